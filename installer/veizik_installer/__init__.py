@@ -1,0 +1,1 @@
+"""Gets signed packs and weights onto a machine, and checks them there. Knows no engine."""

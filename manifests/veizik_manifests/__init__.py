@@ -1,0 +1,1 @@
+"""Signed formats and tree digests. No network and no policy."""

@@ -1,0 +1,103 @@
+"""The models that a pack offers, and the exact bytes of their weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from veizik_manifests.fields import Fields
+from veizik_manifests.tree import is_plain_path
+
+CATALOGUE_NAME = "catalogue.json"
+CATALOGUE_FORMAT = 1
+MODEL_KEY = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """One file on the Hugging Face Hub. Repositories reuse names, so all five parts are pinned."""
+
+    repo: str
+    revision: str
+    name: str
+    size: int
+    sha256: str
+
+    @classmethod
+    def read(cls, file: Fields, origin: Fields) -> HubFile:
+        repo, revision, name = origin.text("repo"), origin.text("revision"), file.text("name")
+        for part in (repo, revision, name):
+            if not is_plain_path(part):
+                file.fail(f"{part!r} is not a plain name")
+        return cls(repo, revision, name, file.integer("size"), file.digest("sha256"))
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    file: HubFile
+    role: str  # "model", or "projector" for the vision tower
+    type: str  # the number format, such as "q4_k_m"
+    mtp: bool  # holds the layer that drafts several tokens at once
+
+
+@dataclass(frozen=True)
+class Model:
+    key: str
+    name: str
+    aliases: tuple[str, ...] = ()
+    architecture: str = ""
+    licence: str = ""
+    options: tuple[str, ...] = ()  # flags beyond those that every model takes
+    thinking: bool | None = None  # whether it thinks by default; None if it can't
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # advice, by "thinking" and "plain"
+    shape: Mapping[str, Any] = field(default_factory=dict)  # with the names of a config.json
+    files: tuple[WeightsFile, ...] = ()
+    checkpoint: tuple[HubFile, ...] = ()  # the original safetensors folder, whole or not at all
+
+    @classmethod
+    def read(cls, fields: Fields) -> Model:
+        """Files with no digest yet are left out: a catalogue's source may only name them."""
+        key = fields.text("key")
+        if not MODEL_KEY.fullmatch(key):
+            fields.fail(f"{key!r} is not a model key")
+        origin = fields.child("checkpoint")
+        parts = origin.children("files")
+        complete = all(part.has("sha256") for part in parts)
+        return cls(
+            key=key,
+            name=fields.text("name"),
+            aliases=fields.texts("aliases"),
+            architecture=fields.text("architecture"),
+            licence=fields.text("licence", ""),
+            options=fields.texts("options"),
+            thinking=fields.flag("thinking") if fields.has("thinking") else None,
+            sampling=fields.child("sampling").raw,
+            shape=fields.child("shape").raw,
+            files=tuple(
+                WeightsFile(
+                    HubFile.read(entry, entry),
+                    entry.text("role", "model"),
+                    entry.text("type"),
+                    entry.flag("mtp", False),
+                )
+                for entry in fields.children("files")
+                if entry.has("sha256")
+            ),
+            checkpoint=tuple(HubFile.read(part, origin) for part in parts) if complete else (),
+        )
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    models: tuple[Model, ...]
+    allow_import: bool
+
+    @classmethod
+    def read(cls, fields: Fields) -> Catalogue:
+        fields.expect_format(CATALOGUE_FORMAT)
+        models = tuple(Model.read(entry) for entry in fields.children("models"))
+        if len({model.key for model in models}) != len(models):
+            fields.fail("two models have the same key")
+        return cls(models, fields.flag("allow_import", True))

@@ -1,0 +1,65 @@
+"""File digests: SHA-256 because others publish it, BLAKE3 because it uses every core."""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+_CHUNK = 4 << 20
+# Mapping a window at a time keeps the pages counted against this process few.
+_WINDOW = 64 << 20
+_WORTH_THREADS = 256 << 10
+
+
+@dataclass(frozen=True)
+class Digests:
+    size: int
+    sha256: str
+    blake3: str
+
+
+class Digester:
+    """Both digests from one pass, so that they describe the same bytes."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._sha256 = hashlib.sha256()
+        self._blake3 = blake3()
+
+    def update(self, data: bytes) -> None:
+        self.size += len(data)
+        self._sha256.update(data)
+        self._blake3.update(data)
+
+    def result(self) -> Digests:
+        return Digests(self.size, self._sha256.hexdigest(), self._blake3.hexdigest())
+
+
+def digest_file(path: Path, progress: Callable[[int], None] | None = None) -> Digests:
+    digester = Digester()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(_CHUNK):
+            digester.update(chunk)
+            if progress:
+                progress(digester.size)
+    return digester.result()
+
+
+def blake3_file(path: Path) -> str:
+    """The digest that every start checks."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size < _WORTH_THREADS:
+            return blake3(file.readall()).hexdigest()
+        hasher = blake3(max_threads=blake3.AUTO)
+        for offset in range(0, size, _WINDOW):
+            length = min(_WINDOW, size - offset)
+            with mmap.mmap(file.fileno(), length, prot=mmap.PROT_READ, offset=offset) as window:
+                hasher.update(window)
+        return hasher.hexdigest()

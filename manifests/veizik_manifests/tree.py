@@ -1,0 +1,127 @@
+"""A folder as a list of files with digests, and every way in which a folder differs from one."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from veizik_manifests.digests import blake3_file, digest_file
+from veizik_manifests.errors import InputError
+from veizik_manifests.fields import Fields
+
+_SEGMENT = r"[A-Za-z0-9_+][A-Za-z0-9._+-]*"
+_PLAIN_PATH = re.compile(rf"{_SEGMENT}(/{_SEGMENT})*")
+_MAX_PATH = 200
+
+
+def is_plain_path(path: str) -> bool:
+    """True for a relative path that can't leave its folder or mean two things."""
+    return len(path) <= _MAX_PATH and _PLAIN_PATH.fullmatch(path) is not None
+
+
+@dataclass(frozen=True)
+class TreeFile:
+    path: str
+    size: int
+    sha256: str
+    blake3: str
+    executable: bool
+
+    @classmethod
+    def read(cls, fields: Fields) -> TreeFile:
+        path = fields.text("path")
+        if not is_plain_path(path):
+            fields.fail(f"{path[:_MAX_PATH]!r} is not a plain relative path")
+        return cls(
+            path,
+            fields.integer("size"),
+            fields.digest("sha256"),
+            fields.digest("blake3"),
+            fields.flag("executable"),
+        )
+
+
+@dataclass(frozen=True, order=True)
+class Difference:
+    path: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.path}"
+
+
+def folders_of(files: Sequence[TreeFile]) -> set[str]:
+    """Every folder that the files imply."""
+    return {file.path[:at] for file in files for at, c in enumerate(file.path) if c == "/"}
+
+
+def describe_tree(root: Path) -> tuple[TreeFile, ...]:
+    files = []
+    for path, status in sorted(_walk(root, "", None)):
+        if not stat.S_ISREG(status.st_mode) or not is_plain_path(path):
+            raise InputError(
+                f"{root / path} can't go in a pack.",
+                "A pack holds regular files named with letters, digits and ._+- only.",
+            )
+        found = digest_file(root / path)
+        executable = bool(status.st_mode & stat.S_IXUSR)
+        files.append(TreeFile(path, found.size, found.sha256, found.blake3, executable))
+    return tuple(files)
+
+
+def compare_tree(
+    root: Path, files: Sequence[TreeFile], *, beside: Collection[str] = (), sha256: bool = False
+) -> list[Difference]:
+    """Read every byte under `root`. The caller checks the files named in `beside` itself."""
+    found = dict(_walk(root, "", folders_of(files)))
+    differences = []
+    for file in files:
+        problem = _problem(root / file.path, file, found.pop(file.path, None), sha256)
+        if problem:
+            differences.append(Difference(file.path, problem))
+    differences += [Difference(path, "added") for path in found if path not in beside]
+    return sorted(differences)
+
+
+def _problem(path: Path, file: TreeFile, status: os.stat_result | None, sha256: bool) -> str | None:
+    if status is None:
+        return "missing"
+    if stat.S_ISLNK(status.st_mode):
+        return "replaced by a link"
+    if not stat.S_ISREG(status.st_mode):
+        return "no longer a regular file"
+    if status.st_size != file.size:
+        return "changed"
+    try:
+        same = (
+            digest_file(path).sha256 == file.sha256 if sha256 else blake3_file(path) == file.blake3
+        )
+    except OSError:
+        return "unreadable"
+    if not same:
+        return "changed"
+    if file.executable and not status.st_mode & stat.S_IXUSR:
+        return "no longer executable"
+    return None
+
+
+def _walk(
+    root: Path, prefix: str, folders: Collection[str] | None
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield all but the folders entered: those in `folders`, or all if it is None."""
+    try:
+        entries = list(os.scandir(root / prefix))
+    except OSError:
+        if folders is None:
+            raise
+        return  # Its files then count as missing.
+    for entry in entries:
+        path = prefix + entry.name
+        if entry.is_dir(follow_symlinks=False) and (folders is None or path in folders):
+            yield from _walk(root, f"{path}/", folders)
+        else:
+            yield path, entry.stat(follow_symlinks=False)

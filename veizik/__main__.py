@@ -1,0 +1,3 @@
+from veizik.cli.main import main
+
+main()

@@ -1,0 +1,133 @@
+"""All output. Results go to stdout and the rest to stderr, with control characters removed."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, TextIO
+
+import typer
+
+from veizik_manifests.report import Reporter, format_size
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+_STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "33", "cyan": "36"}
+_CONTROLS = dict.fromkeys(c for c in (*range(0x20), *range(0x7F, 0xA0)) if chr(c) not in "\n\t")
+_SECONDS_BETWEEN_LINES = 20
+
+
+def clean(text: str) -> str:
+    """Text that can't steer a terminal."""
+    return text.translate(_CONTROLS).encode(errors="replace").decode()
+
+
+def styled(text: str, style: str, stream: TextIO) -> str:
+    text = clean(text)
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or not stream.isatty()
+    return text if plain or not style else f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
+
+
+def say(text: str = "", style: str = "") -> None:
+    _line(sys.stdout, styled(text, style, sys.stdout))
+
+
+def say_json(value: object) -> None:
+    _line(sys.stdout, json.dumps(value, indent=2, default=str))
+
+
+def note(text: str = "", style: str = "") -> None:
+    _line(sys.stderr, styled(text, style, sys.stderr))
+
+
+def warn(text: str) -> None:
+    _line(sys.stderr, f"{styled('warning:', 'yellow', sys.stderr)} {clean(text)}")
+
+
+def error(message: str, hint: str = "") -> None:
+    _line(sys.stderr, f"{styled('error:', 'red', sys.stderr)} {clean(message)}")
+    if hint:
+        note(hint)
+
+
+def table(rows: Sequence[Sequence[object]], headings: Sequence[str] = ()) -> None:
+    """Aligned columns that never wrap, so that ids and paths can be copied."""
+    lines = [[" ".join(clean(str(cell)).splitlines()) for cell in row] for row in (headings, *rows)]
+    lines = [line for line in lines if line]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        text = "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True))
+        say(text.rstrip(), "bold" if headings and number == 0 else "")
+
+
+def _line(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, errors="replace").decode(encoding) + "\n")
+    stream.flush()
+
+
+class _ConsoleReporter(Reporter):
+    def note(self, message: str) -> None:
+        note(message)
+
+    def warn(self, message: str) -> None:
+        warn(message)
+
+    @contextmanager
+    def task(
+        self, label: str, total: int | None = None, unit: str = "bytes"
+    ) -> Iterator[Callable[[int], None]]:
+        def amount(done: int) -> str:
+            show = format_size if unit == "bytes" else str
+            text = f"{show(done)} of {show(total)}" if total else show(done) if done else ""
+            return text if unit == "bytes" or not text else f"{text} {unit}"
+
+        display = _bar if sys.stderr.isatty() else _lines
+        with display(clean(label), total, amount) as update:
+            yield update
+
+
+@contextmanager
+def _lines(
+    label: str, total: int | None, amount: Callable[[int], str]
+) -> Iterator[Callable[[int], None]]:
+    """For a log: one line at the start, and one now and then."""
+    note(label)
+    last = time.monotonic()
+
+    def update(done: int) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            note(f"{label}: {amount(done)}")
+
+    yield update
+
+
+@contextmanager
+def _bar(
+    label: str, total: int | None, amount: Callable[[int], str]
+) -> Iterator[Callable[[int], None]]:
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.fields[amount]}"),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=5,
+    ) as bar:
+        task = bar.add_task(label, total=total, amount="")
+        yield lambda done: bar.update(task, completed=done, amount=amount(done))
+
+
+REPORTER: Reporter = _ConsoleReporter()

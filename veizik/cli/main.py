@@ -1,0 +1,172 @@
+"""Finds the command, runs it, and turns errors into exit codes."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from typing import Annotated, NoReturn
+
+import typer
+
+from veizik import __version__
+from veizik.cli import console
+from veizik_manifests import errors
+
+EXIT_CODES: dict[type[errors.VeizikError], int] = {
+    errors.MachineError: 1,
+    errors.UsageError: 2,
+    errors.InputError: 3,
+    errors.IntegrityError: 4,
+    errors.UnavailableError: 6,
+    errors.NotActivatedError: 70,
+    errors.NotAllowedError: 74,
+}
+_INTERRUPTED = 130
+
+# Section of the help, then each command's "module:name". A start imports only its own command.
+_SECTIONS = {
+    "Use a model": {
+        "quickstart": "quickstart:quickstart",
+        "run": "run:run",
+        "chat": "chat:chat",
+        "serve": "serve:serve",
+    },
+    "Models": {
+        "models": "models:models",
+        "pull": "models:pull",
+        "import": "models:import_",
+        "remove": "models:remove",
+        "convert": "convert:convert",
+        "fit": "fit:fit",
+        "bench": "bench:bench",
+        "tune": "tune:tune",
+    },
+    "Engine": {
+        "install": "install:install",
+        "update": "install:update",
+        "rollback": "install:rollback",
+        "repair": "install:repair",
+        "verify": "verify:verify",
+        "uninstall": "install:uninstall",
+        "doctor": "doctor:doctor",
+        "version": "version:version",
+    },
+    "Licence": {
+        "activate": "activate:activate",
+        "deactivate": "activate:deactivate",
+        "status": "status:status",
+        "devices": "devices:devices",
+        "device-id": "status:device_id",
+    },
+    "For publishers": {"publish": "publish:app", "licensing": "licensing:app"},
+}
+COMMANDS = {
+    name: (section, target)
+    for section, commands in _SECTIONS.items()
+    for name, target in commands.items()
+}
+# `run` answers unknown options itself, in the words that its contract fixes.
+_CONTEXT = {"run": {"ignore_unknown_options": True, "allow_extra_args": True}}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        console.say(f"veizik {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
+) -> None:
+    """Run local language models on a signed, licensed engine that is checked at every start.
+
+    Example: `veizik quickstart`
+    """
+
+
+def build_app(names: Iterable[str], *, completion: bool = True) -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        add_completion=completion,
+        rich_markup_mode="markdown",
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    for name in names:
+        section, target = COMMANDS[name]
+        module, attribute = target.split(":")
+        command = getattr(importlib.import_module(f"veizik.cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, rich_help_panel=section)
+        else:
+            app.command(name, rich_help_panel=section, context_settings=_CONTEXT.get(name))(command)
+    return app
+
+
+def main() -> NoReturn:
+    # Collecting the young objects that imports make only slows a start.
+    gc.set_threshold(50_000)
+    signal.signal(signal.SIGTERM, _terminate)
+    arguments = sys.argv[1:]
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    debug = "--debug" in arguments[:end]
+    arguments = [word for word in arguments[:end] if word != "--debug"] + arguments[end:]
+    try:
+        code = _dispatch(arguments or ["--help"])
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        code = _INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Keep the interpreter's last flush quiet.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 1
+    except Exception as error:
+        if debug:
+            sys.excepthook(type(error), error, error.__traceback__)
+        code = _explain(error)
+    gc.freeze()  # Spares the interpreter a last walk over every object.
+    sys.exit(code)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments[0] in COMMANDS:
+        app = build_app(arguments[:1], completion=False)
+    else:
+        app = build_app(COMMANDS)
+    code = app(arguments, prog_name="veizik", standalone_mode=False)
+    return code if isinstance(code, int) else 0
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    """Unwind, so that partial files and child processes are cleared away."""
+    sys.exit(128 + number)
+
+
+def _explain(error: Exception) -> int:
+    if isinstance(error, errors.VeizikError):
+        console.error(error.message, error.hint)
+        return next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
+    if isinstance(error, typer.TyperException):
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "veizik"
+        console.error(error.format_message(), f"See `{command} --help`.")
+        return EXIT_CODES[errors.UsageError]
+    if isinstance(error, OSError):
+        place = f": {error.filename}" if error.filename else ""
+        console.error(f"{error.strerror or error}{place}", "`veizik doctor` checks this machine.")
+    elif isinstance(error, MemoryError):
+        console.error("Out of memory.", "Close other programs, or try `--mode low-memory`.")
+    else:
+        console.error(
+            f"Unexpected {type(error).__name__}: {error}",
+            "This is a fault in veizik. Add --debug to see where, and please report it.",
+        )
+    return EXIT_CODES[errors.MachineError]

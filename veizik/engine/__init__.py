@@ -1,0 +1,1 @@
+"""The llama.cpp process: its settings, its memory and its life."""

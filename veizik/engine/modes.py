@@ -1,0 +1,47 @@
+"""The five trade-offs between quality, speed and memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from veizik_manifests.errors import UsageError
+
+DEFAULT_MODE = "balanced"
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    types: tuple[str, ...]  # the weight formats that are its own; the first is the one it derives
+    kv_type: str = "f16"
+    batch: int = 2048
+    micro_batch: int = 512
+    repack: bool = True  # copy weights into the CPU's preferred layout: quicker, but more memory
+    speculate: bool = False
+
+
+_BALANCED = Mode("balanced", ("q4_k_m", "q4_k_xl"))
+MODES = {
+    mode.name: mode
+    for mode in (
+        Mode("quality", ("q8_0",)),
+        _BALANCED,
+        replace(_BALANCED, name="fast", speculate=True),
+        Mode("ultrafast", ("q4_0",), speculate=True),
+        Mode(
+            "low-memory",
+            ("q3_k_m", "iq3_xxs", "iq3_s", "q3_k_s"),
+            kv_type="q8_0",
+            batch=128,
+            micro_batch=128,
+            repack=False,
+        ),
+    )
+}
+
+
+def find_mode(name: str) -> Mode:
+    mode = MODES.get(name.strip().lower().replace("_", "-"))
+    if mode is None:
+        raise UsageError(f"There is no mode {name!r}.", f"The modes are {', '.join(MODES)}.")
+    return mode

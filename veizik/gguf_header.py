@@ -1,0 +1,194 @@
+"""What a GGUF file says about itself.
+
+The `gguf` package makes an array of every vocabulary entry, which takes many seconds for a Qwen
+model. This reader steps over the vocabulary instead.
+"""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from veizik_manifests.errors import InputError
+from veizik_manifests.fields import Fields
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LONGEST_KEPT = 256
+_MAX_ENTRIES = 1 << 16
+_MAX_STRINGS = 1 << 22
+# llama.cpp's llama_ftype.
+FILE_TYPES = {
+    0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 7: "q8_0", 8: "q5_0", 9: "q5_1", 10: "q2_k",
+    11: "q3_k_s", 12: "q3_k_m", 13: "q3_k_l", 14: "q4_k_s", 15: "q4_k_m", 16: "q5_k_s",
+    17: "q5_k_m", 18: "q6_k", 19: "iq2_xxs", 20: "iq2_xs", 21: "q2_k_s", 22: "iq3_xs",
+    23: "iq3_xxs", 24: "iq1_s", 25: "iq4_nl", 26: "iq3_s", 27: "iq3_m", 28: "iq2_s", 29: "iq2_m",
+    30: "iq4_xs", 31: "iq1_m", 32: "bf16",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]  # innermost dimension first, as in ggml
+    type: int  # a ggml_type
+    size: int  # bytes, with padding
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Mapping[str, Any]  # without long lists and long text
+    tensors: Mapping[str, Tensor]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def type(self) -> str:
+        """The number format, such as "q4_k_m"."""
+        number = self.metadata.get("general.file_type")
+        return FILE_TYPES.get(number, "unknown") if isinstance(number, int) else "unknown"
+
+    @property
+    def mtp(self) -> bool:
+        return any(".nextn." in name for name in self.tensors)
+
+    def number(self, key: str) -> int:
+        """A whole number under the architecture's prefix, such as "block_count"; else 0."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) else 0
+
+    def to_json(self) -> dict[str, Any]:
+        tensors = {name: [t.shape, t.type, t.size] for name, t in self.tensors.items()}
+        return {"metadata": dict(self.metadata), "tensors": tensors}
+
+    @classmethod
+    def from_json(cls, fields: Fields) -> Header:
+        try:
+            tensors = {
+                name: Tensor(tuple(shape), kind, size)
+                for name, (shape, kind, size) in fields.child("tensors").raw.items()
+            }
+        except (TypeError, ValueError):
+            fields.fail("its list of tensors is malformed")
+        return cls(fields.child("metadata").raw, tensors)
+
+
+def read_header(path: Path) -> Header:
+    fetch_again = "Download or convert it again."
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+            if start.startswith(b"version https://git-lfs"):
+                raise InputError(
+                    f"{path} is a Git LFS pointer, not the weights.",
+                    "Run `git lfs pull` in that repository.",
+                )
+            if not start.startswith(b"GGUF"):
+                raise InputError(
+                    f"{path} is not a GGUF file.", "Name a GGUF file or a checkpoint folder."
+                )
+            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                return _Reader(data).header()
+    except OSError as cause:
+        raise InputError(f"Could not read {path}: {cause.strerror}.", "Check the path.") from cause
+    except (struct.error, EOFError, OverflowError) as cause:
+        raise InputError(f"{path} is cut short.", fetch_again) from cause
+    except ValueError as cause:
+        raise InputError(f"{path} is damaged: {cause}.", fetch_again) from cause
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self._at = 4
+
+    def header(self) -> Header:
+        version, tensor_count, key_count = self._take("IQQ")
+        if version not in (2, 3):
+            raise ValueError(f"GGUF version {version} is unknown")
+        if max(tensor_count, key_count) > _MAX_ENTRIES:
+            raise ValueError(f"it lists more than {_MAX_ENTRIES} entries")
+        metadata = {}
+        for _ in range(key_count):
+            key, value = self._string(), self._value(self._take("I")[0])
+            if key and value is not None:
+                metadata[key] = value
+        placed = sorted(self._tensor() for _ in range(tensor_count))
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise ValueError("its alignment is not a positive number")
+        data_size = len(self._data) - -(-self._at // alignment) * alignment
+        if placed and placed[-1][0] + _least_size(*placed[-1][2:]) > data_size:
+            raise EOFError
+        ends = [offset for offset, *_ in placed[1:]] + [data_size]
+        tensors = {
+            name: Tensor(shape, kind, end - offset)
+            for (offset, name, shape, kind), end in zip(placed, ends, strict=False)
+        }
+        return Header(metadata, tensors)
+
+    def _tensor(self) -> tuple[int, str, tuple[int, ...], int]:
+        name, rank = self._string() or "", self._take("I")[0]
+        if rank > 4:
+            raise ValueError(f"a tensor has {rank} dimensions")
+        shape = self._take(f"{rank}Q")
+        kind, offset = self._take("IQ")
+        return offset, name, shape, kind
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind != _ARRAY:
+            return self._take(self._code(kind))[0]
+        kind, count = self._take("IQ")
+        if kind == _STRING:
+            self._skip_strings(count)
+        elif count <= _LONGEST_KEPT:
+            return list(self._take(f"{count}{self._code(kind)}"))
+        else:
+            self._at += count * struct.calcsize(self._code(kind))
+        return None
+
+    def _skip_strings(self, count: int) -> None:
+        if count > _MAX_STRINGS:
+            raise ValueError(f"a list has more than {_MAX_STRINGS} entries")
+        length, data, at = struct.Struct("<Q").unpack_from, self._data, self._at
+        for _ in range(count):
+            at += 8 + length(data, at)[0]
+        self._at = at
+
+    def _string(self) -> str | None:
+        length = self._take("Q")[0]
+        start, self._at = self._at, self._at + length
+        if length > _LONGEST_KEPT:
+            return None
+        return self._data[start : self._at].decode(errors="replace")
+
+    def _take(self, codes: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{codes}", self._data, self._at)
+        self._at += struct.calcsize(f"<{codes}")
+        return values
+
+    @staticmethod
+    def _code(kind: int) -> str:
+        if kind not in _SCALARS:
+            raise ValueError(f"a value has the unknown type {kind}")
+        return _SCALARS[kind]
+
+
+def _least_size(shape: tuple[int, ...], kind: int) -> int:
+    """Bytes that a tensor needs; one, for a type newer than the `gguf` package."""
+    from math import prod
+
+    from gguf.constants import GGML_QUANT_SIZES
+
+    sizes = {int(known): size for known, size in GGML_QUANT_SIZES.items()}
+    if kind not in sizes:
+        return 1
+    block, block_bytes = sizes[kind]
+    return prod(shape) // block * block_bytes
