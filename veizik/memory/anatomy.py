@@ -1,0 +1,154 @@
+"""The sizes that decide a model's memory, read from its GGUF header.
+
+Layers are told apart by their tensors, not by the architecture's name, so that a model which this
+release has never met is still measured.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from veizik.gguf_header import Header, Tensor
+
+# ggml types that the CPU back end copies into a quicker layout, by the flag that enables it.
+_Q4_0, _Q4_1, _Q8_0, _Q2_K, _Q4_K, _Q5_K, _Q6_K = 2, 3, 8, 10, 12, 13, 14
+_IQ4_NL, _IQ4_XS, _MXFP4 = 20, 23, 39
+_REPACKED = {
+    "avx2": (_Q4_0, _Q4_K, _IQ4_NL, _MXFP4),
+    "avx512f": (_Q2_K,),
+    "amx_int8": (_Q4_1, _Q8_0, _Q5_K, _Q6_K, _IQ4_XS),
+}
+_RECURRENT = ("ssm_out.weight", "time_mix_output.weight", "shortconv.out_proj.weight")
+
+
+class Layer(NamedTuple):
+    weights: int  # bytes, with the experts
+    experts: int  # bytes of routed experts
+    keys: int  # values cached for each token
+    values: int
+    state: int  # values kept for each sequence, whatever its length
+    drafts: bool  # the MTP layer, which only speculation loads
+
+
+class Anatomy(NamedTuple):
+    layers: tuple[Layer, ...]
+    embeddings: int  # bytes that are only looked up, and so stay on the host
+    output: int  # bytes of the last projection
+    tied: bool  # the last projection is the embeddings again
+    repacked: int  # bytes that this CPU would copy
+    width: int
+    vocabulary: int
+    activations: int  # values alive at once for each token of a micro-batch
+    expert_share: float  # of the routed experts, those that one token uses
+    trained_context: int  # 0 if the file does not say
+
+    @property
+    def weights(self) -> int:
+        output = 0 if self.tied else self.output
+        return self.embeddings + output + sum(layer.weights for layer in self.layers)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.experts for layer in self.layers)
+
+    @property
+    def has_state(self) -> bool:
+        return any(layer.state for layer in self.layers)
+
+    @property
+    def has_mtp(self) -> bool:
+        return any(layer.drafts for layer in self.layers)
+
+
+def dissect(header: Header, cpu_flags: frozenset[str] = frozenset()) -> Anatomy:
+    blocks: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    outside: dict[str, Tensor] = {}
+    for name, tensor in header.tensors.items():
+        parts = name.split(".", 2)
+        if len(parts) == 3 and parts[0] == "blk" and parts[1].isdecimal():
+            blocks[parts[1]][parts[2]] = tensor
+        else:
+            outside[name] = tensor
+    table = outside.get("token_embd.weight", Tensor((0, 0), 0, 0))
+    output = outside.pop("output.weight", table)
+    types = {kind for flag, kinds in _REPACKED.items() if flag in cpu_flags for kind in kinds}
+    multiplied = [output, *(tensor for block in blocks.values() for tensor in block.values())]
+    ordered = [blocks[index] for index in sorted(blocks, key=int)]
+    width = _size(header, "embedding_length")
+    experts, used = _size(header, "expert_count"), _size(header, "expert_used_count")
+    return Anatomy(
+        layers=_layers(header, ordered),
+        embeddings=sum(tensor.size for tensor in outside.values()),
+        output=output.size,
+        tied=output is table,
+        repacked=sum(
+            tensor.size
+            for tensor in multiplied
+            if tensor.type in types and len(tensor.shape) > 1 and tensor.shape[1] % 8 == 0
+        ),
+        width=width,
+        vocabulary=table.shape[-1] if table.shape else 0,
+        activations=_activations(header, width, used),
+        expert_share=min(1, used / experts) if experts else 1,
+        trained_context=_size(header, "context_length"),
+    )
+
+
+def _layers(header: Header, blocks: list[dict[str, Tensor]]) -> tuple[Layer, ...]:
+    heads = _size(header, "attention.head_count")
+    head = _size(header, "embedding_length") // max(1, heads)
+    key = _size(header, "attention.key_length") or head
+    value = _size(header, "attention.value_length") or head
+    if _size(header, "attention.key_length_mla"):
+        value = 0  # Latent attention reads its values out of its keys.
+    kv_heads = header.metadata.get(f"{header.architecture}.attention.head_count_kv", heads)
+    state = _state(header)
+    recurrent = [any(name in block for name in _RECURRENT) for block in blocks]
+    attends = ["attn_output.weight" in block for block in blocks]
+    if not any(attends):
+        attends = [not flag for flag in recurrent]
+    layers = []
+    for index, block in enumerate(blocks):
+        count = kv_heads[index : index + 1] if isinstance(kv_heads, list) else kv_heads
+        count = _largest(count) * attends[index]
+        layers.append(
+            Layer(
+                weights=sum([tensor.size for tensor in block.values()]),
+                experts=sum([tensor.size for name, tensor in block.items() if "exps." in name]),
+                keys=count * key,
+                values=count * value,
+                state=state * recurrent[index],
+                drafts="nextn.eh_proj.weight" in block,
+            )
+        )
+    return tuple(layers)
+
+
+def _state(header: Header) -> int:
+    """What a recurrent layer keeps: its matrix, and the inputs that its convolution still needs."""
+    width = _size(header, "embedding_length")
+    if head := _size(header, "wkv.head_size"):
+        return width * (head + 2)
+    if history := _size(header, "shortconv.l_cache"):
+        return width * (history - 1)
+    inner, size = _size(header, "ssm.inner_size"), _size(header, "ssm.state_size")
+    channels = inner + 2 * _size(header, "ssm.group_count") * size
+    return inner * size + max(0, _size(header, "ssm.conv_kernel") - 1) * channels
+
+
+def _activations(header: Header, width: int, experts_used: int) -> int:
+    dense = 3 * _size(header, "feed_forward_length")
+    routed = experts_used * (_size(header, "expert_feed_forward_length") + 2 * width)
+    linear = 8 * _size(header, "ssm.inner_size")
+    return 4 * width + max(dense, routed, linear)
+
+
+def _size(header: Header, key: str) -> int:
+    return _largest(header.metadata.get(f"{header.architecture}.{key}"))
+
+
+def _largest(value: object) -> int:
+    """A size may be given once or layer by layer. Anything else counts as absent."""
+    values = value if isinstance(value, list) else [value]
+    return max([0, *(number for number in values if isinstance(number, int))])

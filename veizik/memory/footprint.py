@@ -1,0 +1,258 @@
+"""What llama-server allocates for one model with one set of flags, on the host and on the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from veizik.memory.anatomy import Anatomy, Layer
+
+MIB = 1 << 20
+CONTEXT_STEP = 256  # The engine rounds each slot's cache up to this many tokens.
+# Bytes for each value: a quantised block holds 32 values and one 16-bit scale.
+KV_TYPES = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
+
+_FLOAT, _HALF = 4, 2
+_CANDIDATE = 12
+_PROGRAM = 40 * MIB
+_PER_WORD = 400
+_CUDA_CONTEXT = 300 * MIB
+_CUDA_LIBRARIES = 400 * MIB
+_IMAGE_BUFFER = 250 * MIB
+_MTP_DRAFT = 3
+_NGRAM_DRAFT = 12
+_NGRAM_TABLE = 16 * MIB
+
+Group = Literal["weights", "kv_cache", "linear_state", "overhead"]
+
+
+class Settings(NamedTuple):
+    """The engine's flags that change its memory."""
+
+    context: int  # tokens for each slot
+    slots: int
+    kv_type: str
+    micro_batch: int
+    speculate: bool
+    repack: bool
+    snapshots: int  # for each slot
+    prompt_cache: int  # bytes
+    projector: int  # bytes of its file
+    gpus: int = 0
+    gpu_layers: int = 0  # counted from the last, where the output projection is one
+    cpu_expert_layers: int = 0  # counted from the first
+
+
+class Part(NamedTuple):
+    group: Group
+    name: str
+    size: int
+    formula: str
+
+
+class Footprint(NamedTuple):
+    host: tuple[Part, ...]
+    gpu: tuple[Part, ...]
+
+    @property
+    def host_bytes(self) -> int:
+        return total(self.host)
+
+    @property
+    def gpu_bytes(self) -> int:
+        return total(self.gpu)
+
+
+def total(parts: tuple[Part, ...], group: Group | None = None) -> int:
+    return sum(part.size for part in parts if group in (None, part.group))
+
+
+class Share(NamedTuple):
+    """What one side, the host or the GPU, holds of a model."""
+
+    layers: list[Layer]  # those that it runs
+    fixed: int  # bytes of weights that every token reads
+    experts: int
+
+
+def divide(model: Anatomy, settings: Settings) -> tuple[Share, Share]:
+    """The host's share and the GPU's, by llama.cpp's rules for -ngl and --n-cpu-moe."""
+    first_on_gpu = len(model.layers) + 1 - settings.gpu_layers
+    layers: tuple[list[Layer], list[Layer]] = [], []
+    fixed, experts = [0, 0], [0, 0]
+    fixed[settings.gpu_layers > 0] = model.output
+    for index, layer in enumerate(model.layers):
+        if settings.speculate or not layer.drafts:
+            on_gpu = index >= first_on_gpu
+            layers[on_gpu].append(layer)
+            fixed[on_gpu] += layer.weights - layer.experts
+            experts[on_gpu and index >= settings.cpu_expert_layers] += layer.experts
+    return Share(layers[0], fixed[0], experts[0]), Share(layers[1], fixed[1], experts[1])
+
+
+def measure(model: Anatomy, settings: Settings) -> Footprint:
+    host, gpu = divide(model, settings)
+    on_host = [
+        *_host_weights(model, settings, host),
+        *_caches(model, settings, host),
+        *_server(model, settings),
+    ]
+    if not settings.gpu_layers:
+        return Footprint(_present([*on_host, *_working(model, settings)]), ())
+    on_host += [
+        Part("overhead", "CUDA libraries", _CUDA_LIBRARIES, "an allowance"),
+        _inputs(model, settings),
+    ]
+    on_gpu = [
+        Part("weights", "Weights", gpu.fixed + gpu.experts, f"{len(gpu.layers)} layers + output"),
+        *_caches(model, settings, gpu),
+        *_working(model, settings),
+        *_cuda(model, settings, host),
+    ]
+    return Footprint(_present(on_host), _present(on_gpu))
+
+
+def cached_tokens(settings: Settings) -> int:
+    """For one slot."""
+    return -(-settings.context // CONTEXT_STEP) * CONTEXT_STEP
+
+
+def token_bytes(layers: Sequence[Layer], kv_type: str) -> int:
+    return int(sum(layer.keys + layer.values for layer in layers) * KV_TYPES[kv_type])
+
+
+def state_bytes(layers: Sequence[Layer]) -> int:
+    return sum(layer.state for layer in layers) * _FLOAT
+
+
+def _present(parts: list[Part]) -> tuple[Part, ...]:
+    return tuple(part for part in parts if part.size)
+
+
+def _host_weights(model: Anatomy, settings: Settings, host: Share) -> Iterator[Part]:
+    if settings.gpu_layers:
+        size = model.embeddings + host.fixed + host.experts
+        yield Part("weights", "Weights", size, "the embeddings + all that the GPU does not hold")
+        return
+    yield Part("weights", "Weights", model.weights, "every tensor, mapped from the file")
+    if settings.repack:
+        yield Part("overhead", "Repacked weights", model.repacked, "a copy in this CPU's layout")
+
+
+def _caches(model: Anatomy, settings: Settings, share: Share) -> Iterator[Part]:
+    slots, tokens = settings.slots, cached_tokens(settings)
+    widths = [layer.keys + layer.values for layer in share.layers if layer.keys]
+    yield Part(
+        "kv_cache",
+        "KV cache",
+        slots * tokens * token_bytes(share.layers, settings.kv_type),
+        f"{slots} × {tokens:,} tokens × {_layers(widths)} × {KV_TYPES[settings.kv_type]:g} bytes",
+    )
+    # A state can't be wound back, so MTP keeps one for each drafted token that may be rejected.
+    copies = 1 + _MTP_DRAFT if settings.speculate and model.has_mtp else 1
+    states = [layer.state for layer in share.layers if layer.state]
+    drafts = f" × {copies} for drafts" if copies > 1 else ""
+    yield Part(
+        "linear_state",
+        "Linear state",
+        slots * copies * state_bytes(share.layers),
+        f"{slots} × {_layers(states)} × {_FLOAT} bytes{drafts}",
+    )
+
+
+def _layers(widths: list[int]) -> str:
+    if len(set(widths)) == 1:
+        return f"{len(widths)} layers × {widths[0]:,} values"
+    return f"{sum(widths):,} values in {len(widths)} layers"
+
+
+def _outputs(model: Anatomy, settings: Settings) -> int:
+    """Rows of logits: one for each slot, and one for each token that it drafts."""
+    draft = _MTP_DRAFT if model.has_mtp else _NGRAM_DRAFT
+    return settings.slots * (1 + draft * settings.speculate)
+
+
+def _server(model: Anatomy, settings: Settings) -> Iterator[Part]:
+    """What stays on the host wherever the layers run."""
+    slots, words, state = settings.slots, model.vocabulary, state_bytes(model.layers)
+    yield Part(
+        "overhead",
+        "Program and vocabulary",
+        _PROGRAM + words * _PER_WORD,
+        f"{_PROGRAM // MIB} MiB + {words:,} words × {_PER_WORD} bytes",
+    )
+    rows = _outputs(model, settings)
+    yield Part(
+        "overhead",
+        "Logits",
+        words * (rows * _FLOAT + slots * _CANDIDATE),
+        f"{words:,} words × ({rows} × {_FLOAT} + {slots} × {_CANDIDATE} bytes)",
+    )
+    if settings.speculate and not model.has_mtp:
+        yield Part(
+            "overhead",
+            "Speculation",
+            _NGRAM_TABLE + slots * state,
+            f"{_NGRAM_TABLE // MIB} MiB of n-grams + {slots} × {state:,} bytes of saved state",
+        )
+    yield Part(
+        "overhead",
+        "State snapshots",
+        slots * settings.snapshots * state,
+        f"{slots} × {settings.snapshots} snapshots × {state:,} bytes",
+    )
+    yield Part(
+        "overhead", "Prompt cache", settings.prompt_cache, "the limit that the engine is given"
+    )
+
+
+def _micro_batch(settings: Settings) -> int:
+    return min(settings.micro_batch, settings.slots * cached_tokens(settings))
+
+
+def _inputs(model: Anatomy, settings: Settings) -> Part:
+    batch, tokens = _micro_batch(settings), settings.slots * cached_tokens(settings)
+    return Part(
+        "overhead",
+        "Inputs and mask",
+        batch * (model.width * _FLOAT + tokens * _HALF),
+        f"{batch:,} × ({model.width:,} × {_FLOAT} + {tokens:,} tokens × {_HALF} bytes)",
+    )
+
+
+def _working(model: Anatomy, settings: Settings) -> Iterator[Part]:
+    """The buffers of the side that does the arithmetic."""
+    batch = _micro_batch(settings)
+    graphs = max(1, settings.gpus) + (settings.speculate and model.has_mtp)
+    yield Part(
+        "overhead",
+        "Compute buffer",
+        graphs * batch * model.activations * _FLOAT,
+        f"{graphs} × {batch:,} tokens × {model.activations:,} values × {_FLOAT} bytes",
+    )
+    yield _inputs(model, settings)
+    if settings.projector:
+        yield Part("weights", "Projector", settings.projector, "its file")
+        yield Part("overhead", "Image buffer", _IMAGE_BUFFER, "an allowance for one image")
+
+
+def _cuda(model: Anatomy, settings: Settings, host: Share) -> Iterator[Part]:
+    yield Part(
+        "overhead",
+        "CUDA context",
+        settings.gpus * _CUDA_CONTEXT,
+        f"{settings.gpus} × an allowance of {_CUDA_CONTEXT // MIB} MiB",
+    )
+    if settings.kv_type != "f16":
+        tokens = settings.slots * cached_tokens(settings)
+        values = max((layer.keys + layer.values for layer in model.layers), default=0)
+        yield Part(
+            "overhead",
+            "Unpacked cache",
+            settings.gpus * tokens * values * _HALF,
+            f"{settings.gpus} × {tokens:,} tokens × one layer's {values:,} values × {_HALF} bytes",
+        )
+    # To read a prompt, the GPU borrows the host's weights, a layer at a time.
+    borrowed = [layer.weights for layer in host.layers]
+    borrowed += [layer.experts for layer in model.layers[: settings.cpu_expert_layers]]
+    yield Part("overhead", "Borrowed weights", max(borrowed, default=0), "one layer of the host's")

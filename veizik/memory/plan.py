@@ -1,0 +1,140 @@
+"""Choosing the flags that make a model fit, as pure functions of a model, a job and a machine."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from veizik.engine.modes import Mode
+from veizik.memory.anatomy import Anatomy
+from veizik.memory.footprint import (
+    CONTEXT_STEP,
+    MIB,
+    Footprint,
+    Settings,
+    cached_tokens,
+    measure,
+    state_bytes,
+    token_bytes,
+    total,
+)
+
+MAX_CONTEXT = 1 << 24
+MAX_SLOTS = 256  # llama.cpp's LLAMA_MAX_SEQ
+# The server saves two snapshots near the end of each prompt; two more reach back a turn.
+_SNAPSHOTS, _FEWEST_SNAPSHOTS = 4, 2
+_LARGEST_PROMPT_CACHE = 2048 * MIB
+
+
+@dataclass(frozen=True)
+class Demand:
+    context: int  # tokens for each slot
+    slots: int = 1
+    threads: int | None = None
+    gpu: int | None = None
+    conversation: bool = False  # keep snapshots and a prompt cache, as chat and serve do
+    projector_bytes: int = 0
+    micro_batch: int | None = None
+    cpu_expert_layers: int | None = None
+    unified_memory: bool = False  # let CUDA spill into the host's memory
+    allow_paging: bool = False  # run even if the weights must be read from disk again and again
+
+
+class Room(NamedTuple):
+    """Free bytes."""
+
+    host: int
+    gpu: int = 0  # over all of them
+    gpus: int = 0
+
+
+class Plan(NamedTuple):
+    settings: Settings
+    footprint: Footprint
+    fits: bool
+
+
+def ideal(model: Anatomy, mode: Mode, demand: Demand, gpus: int) -> Settings:
+    """What would be chosen with memory to spare."""
+    settings = Settings(
+        context=demand.context,
+        slots=demand.slots,
+        kv_type=mode.kv_type,
+        micro_batch=demand.micro_batch or mode.micro_batch,
+        speculate=mode.speculate,
+        repack=mode.repack,
+        snapshots=_SNAPSHOTS if demand.conversation else 0,
+        prompt_cache=0,
+        projector=demand.projector_bytes,
+        gpus=gpus,
+        gpu_layers=len(model.layers) + 1 if gpus else 0,
+    )
+    if not demand.conversation:
+        return settings
+    one = cached_tokens(settings) * token_bytes(model.layers, mode.kv_type)
+    one += (1 + _SNAPSHOTS) * state_bytes(model.layers)
+    wanted = min(_LARGEST_PROMPT_CACHE, (demand.slots + 1) * one)
+    return settings._replace(prompt_cache=-(-wanted // MIB) * MIB)
+
+
+def plan(model: Anatomy, mode: Mode, demand: Demand, room: Room) -> Plan:
+    """The quickest settings that fit, or else the smallest, marked as not fitting."""
+    settings = ideal(model, mode, demand, room.gpus)
+    if room.gpus:
+        settings = _share_with_gpu(model, settings, demand, room)
+    return _trim_for_host(model, settings, demand, room)
+
+
+def _share_with_gpu(model: Anatomy, whole: Settings, demand: Demand, room: Room) -> Settings:
+    """Experts go to the CPU first, since a token uses few of them; whole layers only after."""
+    count = len(model.layers)
+    asked = demand.cpu_expert_layers if model.has_experts else 0
+    moves = range(count + 1) if asked is None else [min(asked, count)]
+    steps = [whole._replace(cpu_expert_layers=moved) for moved in moves]
+    if asked is not None and demand.cpu_expert_layers is not None and demand.unified_memory:
+        return steps[0]
+    steps += [steps[-1]._replace(gpu_layers=kept) for kept in range(count, 1, -1)]
+
+    def fits(settings: Settings) -> bool:
+        return measure(model, settings).gpu_bytes <= room.gpu
+
+    # The first step is tried alone: the second can be larger, since the GPU then borrows weights.
+    found = 0 if fits(steps[0]) else bisect_left(steps, True, lo=1, key=fits)
+    return steps[found] if found < len(steps) else whole._replace(gpus=0, gpu_layers=0)
+
+
+def _trim_for_host(model: Anatomy, wanted: Settings, demand: Demand, room: Room) -> Plan:
+    """Give up the prompt cache, then repacking, then the spare snapshots, and last of all page."""
+    lean = wanted._replace(prompt_cache=0)
+    unpacked = lean._replace(repack=False)
+    least = unpacked._replace(snapshots=min(wanted.snapshots, _FEWEST_SNAPSHOTS))
+    for settings in (lean, unpacked, least):
+        footprint = measure(model, settings)
+        spare = room.host - footprint.host_bytes - max(0, footprint.gpu_bytes - room.gpu)
+        if spare >= 0:
+            # Half of what is left, so that a cache never takes the machine's last byte.
+            if cache := min(wanted.prompt_cache, spare // 2 // MIB * MIB):
+                settings = settings._replace(prompt_cache=cache)
+                footprint = measure(model, settings)
+            return Plan(settings, footprint, True)
+    mapped = total(footprint.host, "weights") - (0 if least.gpu_layers else least.projector)
+    return Plan(least, footprint, demand.allow_paging and spare + mapped >= 0)
+
+
+def most_context(model: Anatomy, demand: Demand, accept: Callable[[Demand], bool]) -> int:
+    """The largest context that `accept` takes, up to the one that the model was trained for."""
+    limit = min(model.trained_context or MAX_CONTEXT, MAX_CONTEXT)
+    steps = _most(
+        -(-limit // CONTEXT_STEP), lambda n: accept(replace(demand, context=n * CONTEXT_STEP))
+    )
+    return min(limit, steps * CONTEXT_STEP)
+
+
+def most_slots(demand: Demand, accept: Callable[[Demand], bool]) -> int:
+    return _most(MAX_SLOTS, lambda slots: accept(replace(demand, slots=slots)))
+
+
+def _most(limit: int, accept: Callable[[int], bool]) -> int:
+    return bisect_left(range(1, limit + 1), True, key=lambda number: not accept(number))
