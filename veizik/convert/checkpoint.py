@@ -1,0 +1,163 @@
+"""A checkpoint folder, found whole: every tensor that its model needs is there, and no other."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from veizik.convert.config import USE_OTHER_CONVERTER, Config
+from veizik.convert.inputs import check_present, read_json, unreadable
+from veizik.convert.layout import Tensor, model_layout, projector_layout
+from veizik.convert.shards import Stored, find_shards, read_shard
+from veizik_manifests.errors import InputError
+from veizik_manifests.fields import Fields
+
+_NEEDED = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_OPTIONAL = ("generation_config.json", "chat_template.jinja", "chat_template.json")
+_FOR_VISION = ("preprocessor_config.json", "processor_config.json")
+_MIXED = "Its files may come from different models. Download the whole checkpoint again."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    files: tuple[Path, ...]  # all that a conversion reads
+    config: Config
+    stored: Mapping[str, Stored]
+    mtp_layers: int
+    model: tuple[Tensor, ...]
+    projector: tuple[Tensor, ...]
+
+    @property
+    def architecture(self) -> str:
+        return self.config.architecture
+
+    @property
+    def shape(self) -> Mapping[str, Any]:
+        return self.config.shape
+
+    @property
+    def has_mtp(self) -> bool:
+        return self.mtp_layers > 0
+
+    @property
+    def has_vision(self) -> bool:
+        return bool(self.projector)
+
+    def file(self, name: str) -> Path | None:
+        """One of `files`. A file that has appeared since was never checked, so it is not given."""
+        return self.folder / name if self.folder / name in self.files else None
+
+    def json(self, name: str) -> Fields:
+        """One of `files`, parsed; an absent one reads as empty."""
+        path = self.file(name)
+        return read_json(path) if path else Fields({}, name, InputError)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Reads config.json and the shards' headers, but no weights."""
+    try:
+        return _open(folder)
+    except OSError as cause:
+        raise unreadable(folder, cause) from cause
+
+
+def _open(folder: Path) -> Checkpoint:
+    _check_folder(folder)
+    config = Config.read(read_json(folder / "config.json"))
+    index, shards = find_shards(folder)
+    stored = _read_shards(shards)
+    # The tensors decide, because fine-tuning tools drop these parts but keep them in config.json.
+    mtp_layers = next(n for n in count() if f"mtp.layers.{n}.input_layernorm.weight" not in stored)
+    if config.architecture == "llama":
+        mtp_layers = 0
+    has_vision = "vision" in config.shape and any(name.startswith("visual.") for name in stored)
+    model = _match(
+        folder, model_layout(config.architecture, config.shape, mtp_layers, stored), stored
+    )
+    projector = (
+        _match(folder, projector_layout(config.shape["vision"]), stored) if has_vision else ()
+    )
+    _refuse_unused(folder, (*model, *projector), stored)
+
+    optional = (*_OPTIONAL, *_FOR_VISION) if has_vision else _OPTIONAL
+    names = [*_NEEDED, *(name for name in optional if os.path.lexists(folder / name))]
+    for name in names:
+        check_present(folder / name)
+    files = [*(folder / name for name in names), *shards, *([index] if index else [])]
+    return Checkpoint(folder, tuple(sorted(files)), config, stored, mtp_layers, model, projector)
+
+
+def _check_folder(folder: Path) -> None:
+    name_one = "Name the folder that holds config.json and the safetensors files."
+    if not folder.is_dir():
+        fault = "is not a folder" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {fault}.", name_one)
+    if os.path.lexists(folder / "config.json"):
+        return
+    if (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"{folder} holds a LoRA adapter, not a whole model.",
+            "Merge the adapter into its base model and convert the result.",
+        )
+    if inner := next(folder.glob("snapshots/*/config.json"), None):
+        name_one = f"Name one snapshot, such as {inner.parent}."
+    raise InputError(f"{folder} is not a checkpoint: it has no config.json.", name_one)
+
+
+def _read_shards(shards: Iterable[Path]) -> dict[str, Stored]:
+    stored: dict[str, Stored] = {}
+    for shard in shards:
+        for name, tensor in read_shard(shard).items():
+            plain = _plain_name(name)
+            if plain in stored:
+                raise InputError(
+                    f"{name[:200]} is in both {stored[plain].path} and {shard}.", _MIXED
+                )
+            stored[plain] = tensor
+    return stored
+
+
+def _plain_name(name: str) -> str:
+    """A tensor's name without the wrappers that differ between transformers' classes."""
+    name = name.replace("language_model.", "")
+    return name.removeprefix("model.") if name.startswith(("model.visual.", "model.mtp.")) else name
+
+
+def _match(
+    folder: Path, layout: Iterable[Tensor], stored: Mapping[str, Stored]
+) -> tuple[Tensor, ...]:
+    tensors = []
+    for tensor in layout:
+        for part in tensor.parts:
+            found = stored.get(part.source)
+            if found is None:
+                raise InputError(
+                    f"The checkpoint in {folder} is missing the tensor {part.source}.", _MIXED
+                )
+            if found.shape != part.shape:
+                raise InputError(
+                    f"{part.source} has the shape {list(found.shape)} in {found.path}, "
+                    f"but config.json implies {list(part.shape)}.",
+                    _MIXED,
+                )
+        tensors.append(tensor)
+    return tuple(tensors)
+
+
+def _refuse_unused(folder: Path, tensors: Iterable[Tensor], stored: Mapping[str, Stored]) -> None:
+    """To drop a weight would give a model that runs and is wrong."""
+    used = {part.source for tensor in tensors for part in tensor.parts}
+    # Old checkpoints keep their rotation tables, which the engine works out for itself.
+    unused = sorted(name for name in stored.keys() - used if not name.endswith(".inv_freq"))
+    if unused:
+        more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        raise InputError(
+            f"The checkpoint in {folder} has tensors that its architecture has no place for: "
+            f"{unused[0][:200]}{more}.",
+            USE_OTHER_CONVERTER,
+        )

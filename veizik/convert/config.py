@@ -1,0 +1,187 @@
+"""What a checkpoint's config.json says, in the catalogue's form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from veizik.convert.inputs import real
+from veizik_manifests.errors import InputError
+from veizik_manifests.fields import Fields
+
+_ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "Qwen3_5ForCausalLM": "qwen35",
+    "Qwen3_5ForConditionalGeneration": "qwen35",
+    "Qwen3_5MoeForCausalLM": "qwen35moe",
+    "Qwen3_5MoeForConditionalGeneration": "qwen35moe",
+}
+USE_OTHER_CONVERTER = (
+    "veizik converts Qwen3.5, Qwen3.6 and SmolLM2 checkpoints. For another model, make a GGUF file "
+    "with llama.cpp's convert_hf_to_gguf.py and `veizik import` it."
+)
+# Limits far above any real model. _FEW bounds the counts that a layout loops over.
+_FEW, _MANY = 1024, 1 << 30
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    type: str  # "linear" or "yarn"
+    factor: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class Config:
+    architecture: str  # as GGUF names it
+    shape: Mapping[str, Any]
+    rope_theta: float
+    rope_scaling: RopeScaling | None
+    token_ids: Mapping[str, int]  # by role, such as "eos"
+
+    @classmethod
+    def read(cls, config: Fields) -> Config:
+        architecture = _architecture(config)
+        text = config.child("text_config") if config.has("text_config") else config
+        # transformers 5 has one object where earlier releases had loose keys and `rope_scaling`.
+        rope = text.child("rope_parameters" if text.has("rope_parameters") else "rope_scaling")
+        theta = real(rope, "rope_theta", real(text, "rope_theta", 10_000))
+        shape = _attention(text)
+        shape["tie_word_embeddings"] = any(
+            part.flag("tie_word_embeddings", False) for part in (config, text)
+        )
+        if architecture == "qwen35moe":
+            shape |= _experts(text)
+        else:
+            shape["intermediate_size"] = _count(text, "intermediate_size")
+        if architecture != "llama":
+            shape |= _linear_attention(text, shape["num_hidden_layers"])
+            shape["rope"] = _multimodal_rope(text, rope, theta)
+            if config.has("vision_config"):
+                shape["vision"] = _vision(config.child("vision_config"))
+        token_ids = {
+            key.removesuffix("_token_id"): value
+            for part in (text, config)
+            for key, value in part.raw.items()
+            if key.endswith("_token_id") and type(value) is int
+        }
+        return cls(architecture, shape, theta, _rope_scaling(rope, shape), token_ids)
+
+
+def _architecture(config: Fields) -> str:
+    named = config.texts("architectures")
+    if not named or named[0] not in _ARCHITECTURES:
+        name = named[0] if named else config.text("model_type", "none is named")
+        raise InputError(
+            f"The checkpoint has an unknown architecture: {name[:100]}.", USE_OTHER_CONVERTER
+        )
+    if config.has("quantization_config"):
+        method = config.child("quantization_config").text("quant_method", "unnamed method")
+        raise InputError(
+            f"The checkpoint is already quantised ({method[:100]}).",
+            "Use the model's original BF16 checkpoint, or a GGUF file.",
+        )
+    return _ARCHITECTURES[named[0]]
+
+
+def _count(fields: Fields, key: str, default: int | None = None, limit: int = _MANY) -> int:
+    value = fields.integer(key, default, minimum=1)
+    if value > limit:
+        fields.fail(f"'{key}' is over the limit of {limit:,}")
+    return value
+
+
+def _unsupported(what: str) -> InputError:
+    return InputError(f"The checkpoint uses {what}, which is not supported.", USE_OTHER_CONVERTER)
+
+
+def _attention(text: Fields) -> dict[str, Any]:
+    if (activation := text.text("hidden_act", "silu")) != "silu":
+        raise _unsupported(f"the activation {activation[:100]!r}")
+    width, heads = _count(text, "hidden_size"), _count(text, "num_attention_heads", limit=_FEW)
+    head_width = _count(text, "head_dim", width // heads, _FEW)
+    if head_width % 2:
+        text.fail("'head_dim' is odd")
+    return {
+        "hidden_size": width,
+        "num_hidden_layers": _count(text, "num_hidden_layers", limit=_FEW),
+        "num_attention_heads": heads,
+        "num_key_value_heads": _count(text, "num_key_value_heads", heads, _FEW),
+        "head_dim": head_width,
+        "vocab_size": _count(text, "vocab_size"),
+        "rms_norm_eps": real(text, "rms_norm_eps", 1e-6),
+        "max_position_embeddings": _count(text, "max_position_embeddings"),
+    }
+
+
+def _experts(text: Fields) -> dict[str, int]:
+    return {
+        "num_experts": _count(text, "num_experts", limit=_FEW),
+        "num_experts_per_tok": _count(text, "num_experts_per_tok", limit=_FEW),
+        "moe_intermediate_size": _count(text, "moe_intermediate_size"),
+        "num_shared_experts": 1,
+        "shared_expert_intermediate_size": _count(text, "shared_expert_intermediate_size"),
+    }
+
+
+def _linear_attention(text: Fields, layers: int) -> dict[str, Any]:
+    sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    keys = [f"linear_{size}" for size in (*sizes, "conv_kernel_dim")]
+    shape: dict[str, Any] = {key: _count(text, key, limit=_FEW) for key in keys}
+    if shape["linear_num_value_heads"] % shape["linear_num_key_heads"]:
+        text.fail("'linear_num_value_heads' is not a multiple of 'linear_num_key_heads'")
+    interval = _count(text, "full_attention_interval", 4)
+    if full := [kind == "full_attention" for kind in text.texts("layer_types")]:
+        interval = full.index(True) + 1 if any(full) else interval
+        if full != [(layer + 1) % interval == 0 for layer in range(layers)]:
+            raise _unsupported("an irregular list of 'layer_types'")
+    return shape | {
+        "full_attention_interval": interval,
+        "attn_output_gate": True,
+        "mtp_num_hidden_layers": text.integer("mtp_num_hidden_layers", 0),
+    }
+
+
+def _multimodal_rope(text: Fields, rope: Fields, theta: float) -> dict[str, Any]:
+    sections = rope.raw.get("mrope_section") or [11, 11, 10]
+    sound = isinstance(sections, list) and len(sections) <= 4
+    if not sound or any(type(size) is not int or not 0 <= size <= _FEW for size in sections):
+        rope.fail("'mrope_section' is not a short list of sizes")
+    share = real(rope, "partial_rotary_factor", real(text, "partial_rotary_factor", 0.25))
+    if share > 1:
+        rope.fail("'partial_rotary_factor' is over 1")
+    return {
+        "theta": theta,
+        "partial_rotary_factor": share,
+        "mrope_section": sections,
+        "mrope_interleaved": True,
+    }
+
+
+def _rope_scaling(rope: Fields, shape: Mapping[str, Any]) -> RopeScaling | None:
+    kind = rope.text("rope_type", rope.text("type", "default"))
+    if kind == "default":
+        return None
+    if kind not in ("linear", "yarn"):
+        raise _unsupported(f"{kind[:100]!r} position scaling")
+    for key in ("attention_factor", "beta_fast", "beta_slow", "mscale", "truncate"):
+        if rope.has(key):
+            raise _unsupported(f"the position scaling option '{key}'")
+    original = _count(rope, "original_max_position_embeddings", shape["max_position_embeddings"])
+    return RopeScaling(kind, real(rope, "factor"), original)
+
+
+def _vision(vision: Fields) -> dict[str, Any]:
+    if vision.raw.get("deepstack_visual_indexes"):
+        raise _unsupported("DeepStack vision layers")
+    if vision.integer("temporal_patch_size") != 2:
+        raise _unsupported("a 'temporal_patch_size' other than 2")
+    few = ("depth", "num_heads", "patch_size", "spatial_merge_size", "temporal_patch_size")
+    many = ("intermediate_size", "out_hidden_size", "num_position_embeddings")
+    return {
+        **{key: _count(vision, key, limit=_FEW) for key in few},
+        **{key: _count(vision, key) for key in many},
+        "hidden_size": _count(vision, "hidden_size", limit=16 * _FEW),
+        "deepstack_visual_indexes": [],
+    }

@@ -1,0 +1,54 @@
+"""Reading a checkpoint's small files, and naming what a broken download leaves behind."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from veizik_manifests.errors import InputError
+from veizik_manifests.fields import Fields
+from veizik_manifests.files import read_text
+
+FETCH_AGAIN = "Download that file again."
+# Qwen's tokenizer.json, the largest of them, is about 20 MB.
+TEXT_LIMIT = 128 << 20
+
+
+def check_present(path: Path) -> None:
+    """Refuse a file that is missing, empty, or only stands in for the real one."""
+    if not path.is_file():
+        fault = "a link to a file that has gone" if path.is_symlink() else "missing"
+        raise InputError(f"{path} is {fault}.", "Download the whole checkpoint again.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as cause:
+        raise unreadable(path, cause) from cause
+    if not start:
+        raise InputError(f"{path} is cut short: it is empty.", FETCH_AGAIN)
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(
+            f"{path} is a Git LFS pointer, not the file itself.",
+            "Run `git lfs pull` in that repository.",
+        )
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise InputError(f"{path} is a web page, not the file itself.", FETCH_AGAIN)
+
+
+def unreadable(path: Path, cause: OSError) -> InputError:
+    return InputError(
+        f"Could not read {path}: {cause.strerror}.", "Check the path and its permissions."
+    )
+
+
+def read_json(path: Path) -> Fields:
+    check_present(path)
+    text = read_text(path, "checkpoint file", TEXT_LIMIT)
+    return Fields.parse(text, str(path), InputError, "Correct that file, or download it again.")
+
+
+def real(fields: Fields, key: str, default: float | None = None) -> float:
+    """A number that a 32-bit float can hold, and that is not negative."""
+    value = fields.raw[key] if fields.has(key) else default
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e38:
+        fields.fail(f"'{key}' is {'missing' if value is None else 'not a usable number'}")
+    return value

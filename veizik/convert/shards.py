@@ -1,0 +1,127 @@
+"""Where each tensor lies in a checkpoint's safetensors files."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+from veizik.convert.inputs import FETCH_AGAIN, check_present, read_json, unreadable
+from veizik_manifests.errors import InputError
+from veizik_manifests.fields import Fields
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_NUMBERED = re.compile(r"(model.*-)\d{5}-of-(\d{5})\.safetensors")
+_ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2}
+_HEADER_LIMIT = 100_000_000  # the format's own
+_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    offset: int
+    type: str  # "F32", "F16" or "BF16"
+    shape: tuple[int, ...]
+
+    @property
+    def item_size(self) -> int:
+        return _ITEM_SIZES[self.type]
+
+
+def find_shards(folder: Path) -> tuple[Path | None, tuple[Path, ...]]:
+    """The index, if one was used, and the files that hold the weights."""
+    if os.path.lexists(folder / _SINGLE):
+        return None, (folder / _SINGLE,)
+    index = folder / _INDEX if os.path.lexists(folder / _INDEX) else None
+    names = _indexed_names(index) if index else _numbered_names(folder)
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        more = f" and {len(missing) - _LISTED} more" if len(missing) > _LISTED else ""
+        raise InputError(
+            f"The checkpoint in {folder} is missing {len(missing)} of its {len(names)} shards: "
+            f"{', '.join(missing[:_LISTED])}{more}.",
+            "Finish the download, then try again.",
+        )
+    return index, tuple(folder / name for name in names)
+
+
+def _indexed_names(path: Path) -> list[str]:
+    index = read_json(path)
+    places = index.child("weight_map")
+    names = sorted({places.text(tensor) for tensor in places.raw})
+    if not names:
+        index.fail("it lists no tensors")
+    for name in names:
+        if "/" in name or not name.isprintable() or len(name) > 200:
+            index.fail(f"{name[:100]!r} is not the name of a file beside it")
+    return names
+
+
+def _numbered_names(folder: Path) -> list[str]:
+    """Shards are numbered "1 of 3", so a download that skipped the index is still usable."""
+    names = sorted(path.name for path in folder.iterdir())
+    for name in names:
+        if (found := _NUMBERED.fullmatch(name)) and int(found[2]):
+            stem, total = found.groups()
+            return [f"{stem}{n:05}-of-{total}.safetensors" for n in range(1, int(total) + 1)]
+    if any(name.startswith("pytorch_model") for name in names):
+        raise InputError(
+            f"The weights in {folder} are PyTorch pickles, not safetensors files.",
+            "Download the model's safetensors files, or save it again with transformers.",
+        )
+    raise InputError(
+        f"The checkpoint in {folder} has no weights: {_SINGLE} is missing.",
+        "Download the whole checkpoint again.",
+    )
+
+
+def read_shard(path: Path) -> dict[str, Stored]:
+    check_present(path)
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            length = int.from_bytes(file.read(8), "little")
+            if not 2 <= length <= _HEADER_LIMIT:
+                raise InputError(f"{path} is not a safetensors file.", FETCH_AGAIN)
+            text = file.read(length)
+    except OSError as cause:
+        raise unreadable(path, cause) from cause
+    if len(text) < length:
+        raise InputError(f"{path} is cut short: it ends inside its header.", FETCH_AGAIN)
+    header = Fields.parse(text, str(path), InputError, FETCH_AGAIN)
+    tensors = {
+        name: _read_entry(path, 8 + length, name, header.child(name))
+        for name in header.raw
+        if name != "__metadata__"
+    }
+    needed = max((t.offset + prod(t.shape) * t.item_size for t in tensors.values()), default=0)
+    if size < needed:
+        raise InputError(
+            f"{path} is cut short: it has {size:,} of its {needed:,} bytes.", FETCH_AGAIN
+        )
+    return tensors
+
+
+def _read_entry(path: Path, data_start: int, name: str, entry: Fields) -> Stored:
+    kind = entry.text("dtype")
+    if kind not in _ITEM_SIZES:
+        raise InputError(
+            f"{path} stores {name[:200]} as {kind[:20]}; only F32, F16 and BF16 can be converted.",
+            "Use the model's original BF16 checkpoint, or a GGUF file.",
+        )
+    shape, span = _sizes(entry, "shape"), _sizes(entry, "data_offsets")
+    if len(span) != 2 or span[1] - span[0] != prod(shape) * _ITEM_SIZES[kind]:
+        entry.fail(f"the size of {name[:200]} does not match its shape")
+    return Stored(path, data_start + span[0], kind, shape)
+
+
+def _sizes(entry: Fields, key: str) -> tuple[int, ...]:
+    values = entry.raw.get(key)
+    if not isinstance(values, list) or len(values) > 8:
+        entry.fail(f"a tensor's '{key}' is not a short list")
+    if any(type(value) is not int or not 0 <= value < 1 << 63 for value in values):
+        entry.fail(f"a tensor's '{key}' is not a list of sizes")
+    return tuple(values)
