@@ -1,0 +1,164 @@
+"""Writes a catalogue model's true shape with random weights, to measure memory and speed.
+
+    python benchmarks/random_weights.py qwen35_9b 9b.gguf --type q4_k_m --mtp
+    python benchmarks/random_weights.py qwen36_35b_a3b mmproj.gguf --type projector
+    python benchmarks/random_weights.py qwen35_0p8b folder --type checkpoint --mtp
+
+Quantised blocks are made directly from random bytes, so a file takes about as long as the disk
+needs. What such a model says means nothing.
+"""
+
+import argparse
+import re
+from functools import cache
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from tests.support import synthetic
+from veizik.convert import formats, layout, metadata, vocabulary, writer
+from veizik.convert.config import Config
+from veizik.models import BUNDLED_CATALOGUE, find_model, read_catalogue
+from veizik_manifests.errors import UsageError, VeizikError
+from veizik_manifests.fields import Fields
+from veizik_manifests.files import replacing
+from veizik_manifests.report import format_size
+
+TYPES = {"q8_0": Type.Q8_0, "q4_k_m": Type.Q4_K, "q4_0": Type.Q4_0, "q3_k_m": Type.Q3_K}
+# Where a block keeps its 16-bit scale, and its scale for offsets if it has one.
+_SCALE_PLACES = {
+    Type.Q8_0: (0,),
+    Type.Q4_0: (0,),
+    Type.Q3_K: (108,),
+    Type.Q4_K: (0, 2),
+    Type.Q5_K: (0, 2),
+    Type.Q6_K: (208,),
+}
+_SPREAD = 0.02
+_CHUNK = 1 << 20
+# SmolLM2's rows are no multiple of a k-quant's block, and its real weights are small anyway.
+_QWEN = ("qwen35", "qwen35moe")
+
+
+def write_model(model, output, type="q4_k_m", *, mtp=False):
+    """`model` is a catalogue entry."""
+    config = _config(model)
+    mtp_layers = model.shape["mtp_num_hidden_layers"] if mtp else 0
+    values = metadata.describe_model(config, mtp_layers) | vocabulary.describe_tokenizer(
+        Fields(synthetic.tokenizer_json(model.shape["vocab_size"]), "The tokenizer"),
+        Fields(synthetic.tokenizer_config(), "The tokenizer"),
+        model.shape["vocab_size"],
+        config.token_ids,
+    )
+    values["tokenizer.chat_template"] = synthetic.chat_template()
+    blocks = model.shape["num_hidden_layers"] + mtp_layers
+    tensors = [
+        (tensor, mixed_type(tensor, type, blocks, model.shape["tie_word_embeddings"]))
+        for tensor in layout.model_layout(model.architecture, model.shape, mtp_layers, ())
+    ]
+    _write(output, values, type, tensors)
+
+
+def write_projector(model, output):
+    values = metadata.describe_projector(_config(model), metadata.QWEN_PIXEL_SCALING)
+    tensors = layout.projector_layout(model.shape["vision"])
+    _write(output, values, "f16", [(tensor, writer.type_of(tensor, "f16")) for tensor in tensors])
+
+
+def write_checkpoint(model, folder, *, mtp=True):
+    """The BF16 safetensors folder, with the vision tower."""
+    shape = dict(_config(model).shape) | ({} if mtp else {"mtp_num_hidden_layers": 0})
+    synthetic.write_checkpoint(folder, model.architecture, shape)
+
+
+def mixed_type(tensor, type, blocks, tied):
+    """The type that llama.cpp's quantiser gives this tensor in a file of that type."""
+    if writer.type_of(tensor, "f16") == Type.F32:
+        return Type.F32
+    if tensor.name == ("token_embd.weight" if tied else "output.weight") and type != "q8_0":
+        return Type.Q6_K
+    found = re.match(r"blk\.(\d+)\.(attn_v|attn_qkv|attn_output|ffn_down)", tensor.name)
+    if not found:
+        return TYPES[type]
+    block, role = int(found[1]), found[2]
+    if type == "q3_k_m":
+        early = {"attn_output": 0, "ffn_down": blocks // 16}.get(role, 2)
+        return Type.Q5_K if block < early else Type.Q4_K
+    favoured = not blocks // 8 <= block < 7 * blocks // 8 or (block - blocks // 8) % 3 == 2
+    return Type.Q6_K if type == "q4_k_m" and role != "attn_output" and favoured else TYPES[type]
+
+
+def _config(model):
+    if model.architecture not in _QWEN:
+        raise UsageError(f"{model.key} is no Qwen model.", "Pull its real weights instead.")
+    return Config.read(Fields(synthetic.config_json(model.shape), "The shape"))
+
+
+def _write(output, values, type, tensors):
+    chance = np.random.Generator(np.random.SFC64(0))
+    sizes = [writer.byte_size(tensor.count, kind) for tensor, kind in tensors]
+    with replacing(output) as partial:
+        writer.check_space(output, sum(sizes))
+        writer.write_header(partial, values | {"general.name": "Random weights"}, type, tensors)
+        with partial.open("ab") as file:
+            for (tensor, kind), size in zip(tensors, sizes, strict=True):
+                for done in range(0, tensor.count, _CHUNK):
+                    file.write(_random(chance, tensor, kind, min(_CHUNK, tensor.count - done)))
+                file.write(bytes(writer.padded(size) - size))
+
+
+def _random(chance, tensor, kind, count):
+    if kind in _SCALE_PLACES:
+        return _random_blocks(chance, kind, count, _SPREAD / _unit_spread(kind))
+    values = chance.standard_normal(count, np.float32) * _SPREAD
+    if tensor.change == "minus exp":
+        values = -np.exp(values)
+    elif len(tensor.shape) == 1 and tensor.name.endswith(".weight"):
+        values += 1  # a norm's gain
+    return formats.encode(values, kind)
+
+
+def _random_blocks(chance, kind, count, scale):
+    size = writer.byte_size(count, kind)
+    words = chance.bit_generator.random_raw(-(-size // 8)).view(np.uint16)[: size // 2]
+    blocks = words.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1] // 2)
+    # Random signs centre the weights on zero.
+    signs = blocks[:, _SCALE_PLACES[kind][0] // 2] & 0x8000
+    for place in _SCALE_PLACES[kind]:
+        blocks[:, place // 2] = signs | np.float16(scale).view(np.uint16)
+    return blocks.view(np.uint8)
+
+
+@cache
+def _unit_spread(kind):
+    sample = _random_blocks(np.random.default_rng(0), kind, 1 << 16, 1)
+    return float(gguf.dequantize(sample, kind).std())
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--type", choices=[*TYPES, "projector", "checkpoint"], default="q4_k_m")
+    parser.add_argument("--mtp", action="store_true", help="add the MTP layer")
+    given = parser.parse_args()
+    try:
+        model = find_model(read_catalogue(BUNDLED_CATALOGUE).models, given.model)
+        if given.type == "checkpoint":
+            write_checkpoint(model, given.output, mtp=given.mtp)
+        elif given.type == "projector":
+            write_projector(model, given.output)
+        else:
+            write_model(model, given.output, given.type, mtp=given.mtp)
+    except VeizikError as error:
+        parser.exit(1, f"{error}\n")
+    files = given.output.iterdir() if given.output.is_dir() else [given.output]
+    print(f"{given.output}: {format_size(sum(file.stat().st_size for file in files))}")
+
+
+if __name__ == "__main__":
+    main()
