@@ -21,6 +21,9 @@ _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT = 256
 _MAX_ENTRIES = 1 << 16
 _MAX_STRINGS = 1 << 22
+_TOKENS, _TOKEN_TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+_CONTROL_TOKENS = "veizik.control_tokens"
+_CONTROL_TYPE = 3
 # llama.cpp's llama_ftype.
 FILE_TYPES = {
     0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 7: "q8_0", 8: "q5_0", 9: "q5_1", 10: "q2_k",
@@ -56,6 +59,11 @@ class Header:
     @property
     def mtp(self) -> bool:
         return any(".nextn." in name for name in self.tensors)
+
+    @property
+    def control_tokens(self) -> dict[int, str]:
+        """Tokens such as <|im_end|>, which steer the model and are no part of any text."""
+        return dict(self.metadata.get(_CONTROL_TOKENS, ()))
 
     def number(self, key: str) -> int:
         """A whole number under the architecture's prefix, such as "block_count"; else 0."""
@@ -113,9 +121,11 @@ class _Reader:
             raise ValueError(f"GGUF version {version} is unknown")
         if max(tensor_count, key_count) > _MAX_ENTRIES:
             raise ValueError(f"it lists more than {_MAX_ENTRIES} entries")
-        metadata = {}
+        metadata, starts = {}, {}
         for _ in range(key_count):
-            key, value = self._string(), self._value(self._take("I")[0])
+            key = self._string()
+            starts[key] = self._at
+            value = self._value(self._take("I")[0])
             if key and value is not None:
                 metadata[key] = value
         placed = sorted(self._tensor() for _ in range(tensor_count))
@@ -130,7 +140,26 @@ class _Reader:
             name: Tensor(shape, kind, end - offset)
             for (offset, name, shape, kind), end in zip(placed, ends, strict=False)
         }
+        metadata[_CONTROL_TOKENS] = (
+            self._control_tokens(starts[_TOKENS], starts[_TOKEN_TYPES])
+            if _TOKENS in starts and _TOKEN_TYPES in starts
+            else []
+        )
         return Header(metadata, tensors)
+
+    def _control_tokens(self, tokens_at: int, types_at: int) -> list[list[int | str]]:
+        self._at = types_at
+        _, kind, count = self._take("IIQ")
+        types = self._take(f"{min(count, _MAX_STRINGS)}{self._code(kind)}")
+        self._at = tokens_at
+        self._take("IIQ")
+        found: list[list[int | str]] = []
+        passed = 0
+        for token in (token for token, kind in enumerate(types) if kind == _CONTROL_TYPE):
+            self._skip_strings(token - passed)
+            found.append([token, self._string() or ""])
+            passed = token + 1
+        return found
 
     def _tensor(self) -> tuple[int, str, tuple[int, ...], int]:
         name, rank = self._string() or "", self._take("I")[0]

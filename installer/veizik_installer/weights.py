@@ -1,0 +1,94 @@
+"""Checks that a weights file has the bytes that were pinned.
+
+A pin is a SHA-256, which is slow to take. The pass that proves it also records the BLAKE3 of the
+same bytes, and later checks use that. Records only save time: without one, SHA-256 is taken again.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from veizik_manifests.digests import Digests, blake3_file, digest_file
+from veizik_manifests.errors import InputError, IntegrityError, MachineError
+from veizik_manifests.fields import Fields
+from veizik_manifests.files import read_record, write_record
+from veizik_manifests.report import Reporter
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Pin:
+    name: str
+    size: int
+    sha256: str
+
+    @classmethod
+    def read(cls, fields: Fields) -> Pin:
+        return cls(fields.text("name"), fields.integer("size"), fields.digest("sha256"))
+
+
+class Ledger:
+    """`quick` trusts a file whose size, times and inode are as they were when it last matched."""
+
+    def __init__(self, folder: Path, reporter: Reporter, *, quick: bool = False) -> None:
+        self._folder, self._reporter, self._quick = folder, reporter, quick
+
+    def pin(self, path: Path) -> Pin:
+        """Take the file as it is now."""
+        with _reading(path):
+            status = path.stat()
+            found = self._digest(path, status.st_size)
+        self._remember(found.sha256, found.blake3, status)
+        return Pin(path.name, found.size, found.sha256)
+
+    def matches(self, path: Path, pin: Pin) -> bool:
+        with _reading(path):
+            status = path.stat()
+            if status.st_size != pin.size:
+                return False
+            known, identity = self._recall(pin.sha256)
+            if self._quick and identity == _identity(status):
+                return True
+            if known and blake3_file(path) == known:
+                if self._quick:
+                    self._remember(pin.sha256, known, status)
+                return True
+        return self.pin(path).sha256 == pin.sha256
+
+    def _digest(self, path: Path, size: int) -> Digests:
+        if size < 100e6:  # Over before a progress bar could be drawn.
+            return digest_file(path)
+        with self._reporter.task(f"Checking {path.name}", size) as progress:
+            return digest_file(path, progress)
+
+    def _recall(self, sha256: str) -> tuple[str, str]:
+        with suppress(IntegrityError, MachineError):
+            record = read_record(self._folder / f"{sha256}.json", _FORMAT, IntegrityError, "")
+            if record:
+                return record.digest("blake3"), record.text("file")
+        return "", ""
+
+    def _remember(self, sha256: str, blake3: str, status: os.stat_result) -> None:
+        with suppress(MachineError):  # A start must work where nothing can be written.
+            values = {"blake3": blake3, "file": _identity(status)}
+            write_record(self._folder / f"{sha256}.json", _FORMAT, values)
+
+
+def _identity(status: os.stat_result) -> str:
+    parts = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return ":".join(map(str, parts))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as cause:
+        raise InputError(
+            f"Could not read {path}: {cause.strerror}.", "Check the path and its permissions."
+        ) from cause

@@ -1,0 +1,14 @@
+"""One line of `veizik doctor`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    verdict: Literal["pass", "warning", "failure"]
+    detail: str
+    remedy: str = ""

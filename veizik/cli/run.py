@@ -1,0 +1,192 @@
+"""`veizik run`."""
+
+import math
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from veizik.cli import console
+from veizik.cli.options import GpuOption, ModelName, ModeOption, ThreadsOption, WeightsOption
+from veizik.engine.modes import find_mode
+from veizik.home import Home
+from veizik.run import job
+from veizik.run.folders import Folders
+from veizik.run.settings import MAX_SEED, Settings, does_not_apply
+from veizik_manifests.errors import UsageError
+from veizik_manifests.files import decode_text, read_text
+
+_MAX_PROMPT_BYTES = 8 << 20
+_OPTION = re.compile(r"(--?[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
+_PIXELS: dict[str, Any] = {"min": 1024, "max": 1 << 24}
+
+
+def _option(panel: str, text: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **limits)
+
+
+_SAMPLING = "Sampling (experimental; any of these turns it on)"
+_OUTPUT = "Output and checkpoints"
+_MEDIA = "Images and video (qwen36_35b_a3b)"
+
+
+def run(
+    command: typer.Context,
+    model: ModelName,
+    prompt: Annotated[str | None, typer.Argument(help="The text to continue.")] = None,
+    prompt_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Read the prompt from a file; - is stdin.")
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put the prompt in the model's chat template.")
+    ] = False,
+    tokens: Annotated[
+        int | None,
+        typer.Option("--tokens", "--max-tokens", "--steps", min=1, help="The most. Default: 128."),
+    ] = None,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Generate exactly that many tokens.")
+    ] = False,
+    mode: ModeOption = None,
+    weights: WeightsOption = None,
+    context: Annotated[
+        int | None, typer.Option(min=2, help="Tokens of context. Default: what the request needs.")
+    ] = None,
+    threads: ThreadsOption = None,
+    gpu: GpuOption = None,
+    seed: Annotated[int | None, _option(_SAMPLING, "Repeats a run.", min=0, max=MAX_SEED)] = None,
+    temperature: Annotated[
+        float | None, _option(_SAMPLING, "Higher is more varied.", min=0, max=100)
+    ] = None,
+    top_p: Annotated[
+        float | None, _option(_SAMPLING, "The share of probability to keep.", min=0, max=1)
+    ] = None,
+    top_k: Annotated[
+        int | None, _option(_SAMPLING, "Tokens to keep; 0 keeps all.", min=0, max=1 << 30)
+    ] = None,
+    out: Annotated[
+        Path | None,
+        _option(
+            _OUTPUT, "The folder for gen.txt. Default: a new one in VEIZIK_OUT.", readable=False
+        ),
+    ] = None,
+    name: Annotated[str | None, _option(_OUTPUT, "Write to OUT/NAME.")] = None,
+    checkpoint_every: Annotated[int | None, _option(_OUTPUT, "Save every N tokens.", min=1)] = None,
+    resume: Annotated[
+        bool, _option(_OUTPUT, "Continue this run's checkpoint.", "--resume")
+    ] = False,
+    resume_from: Annotated[
+        str | None,
+        _option(_OUTPUT, "Continue that run, with its prompt and settings.", metavar="NAME|FOLDER"),
+    ] = None,
+    image: Annotated[
+        list[Path] | None, _option(_MEDIA, "A picture; repeat for more.", readable=False)
+    ] = None,
+    video: Annotated[
+        Path | None, _option(_MEDIA, "A video file, or a folder of frames.", readable=False)
+    ] = None,
+    image_max_pixels: Annotated[int | None, _option(_MEDIA, "Default: 1048576.", **_PIXELS)] = None,
+    video_max_pixels: Annotated[
+        int | None, _option(_MEDIA, "For each frame. Default: 262144.", **_PIXELS)
+    ] = None,
+    video_fps: Annotated[
+        float | None, _option(_MEDIA, "Frames a second. Default: 2.", min=0.001, max=120)
+    ] = None,
+    as_json: console.JsonFlag = False,
+) -> None:
+    """Generate text once, to the terminal and to gen.txt.
+
+    Decoding is greedy, so the same command always gives the same text.
+
+    Example: `veizik run smollm2_135m "The capital of France is" --out paris`
+    """
+    _refuse_strays(model, prompt, command.args)
+    for option, number in (
+        ("--temperature", temperature),
+        ("--top-p", top_p),
+        ("--video-fps", video_fps),
+    ):
+        if number is not None and math.isnan(number):
+            raise UsageError(f"{option} is not a number.", "See `veizik run --help`.")
+    folders = Folders.choose(out, name, resume, resume_from)
+    settings = Settings(
+        mode=None if mode is None else find_mode(mode).name,
+        prompt=_prompt(prompt, prompt_file),
+        tokens=tokens,
+        ignore_eos=ignore_eos or None,
+        chat=chat or None,
+        seed=seed,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        weights=_absolute(weights) if weights else None,
+        context=context,
+        threads=threads,
+        gpu=gpu,
+        checkpoint_every=checkpoint_every,
+        image=[_absolute(path) for path in image] if image else None,
+        video=_absolute(video) if video else None,
+        image_max_pixels=image_max_pixels,
+        video_max_pixels=video_max_pixels,
+        video_fps=video_fps,
+    )
+    if as_json:
+        pieces: list[str] = []
+        record = job.run(Home.locate(), model, settings, folders, pieces.append, console.REPORTER)
+        console.say_json(record | {"text": "".join(pieces)})
+    else:
+        generate(Home.locate(), model, settings, folders)
+
+
+def generate(home: Home, model: str, settings: Settings, folders: Folders) -> None:
+    """Stream the text, then sum the run up on stderr."""
+    terminal, last = sys.stdout.isatty(), "\n"
+
+    def show(text: str) -> None:
+        nonlocal last
+        last = text[-1:] or last
+        sys.stdout.buffer.write((console.clean(text) if terminal else text).encode())
+        sys.stdout.buffer.flush()
+
+    try:
+        record = job.run(home, model, settings, folders, show, console.REPORTER)
+    finally:
+        if last != "\n":
+            console.note()  # On stderr, so that stdout stays the same as gen.txt.
+    cut = ", stopped by --tokens" if record["finish_reason"] == "length" else ""
+    console.note(
+        f"{record['generated_tokens']} tokens at {record['tokens_per_second']:.0f} a second{cut}. "
+        f"Saved in {record['folder']}",
+        "dim",
+    )
+
+
+def _refuse_strays(model: str, prompt: str | None, rest: list[str]) -> None:
+    """The parser hands on unknown options as if they were arguments."""
+    literal = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    for word in (model, prompt or "", *rest):
+        if (option := _OPTION.fullmatch(word)) and word not in literal:
+            raise does_not_apply(option.group(1))
+    if rest:
+        raise UsageError(f"Unexpected argument {rest[0]!r}.", "Put the whole prompt in quotes.")
+
+
+def _prompt(text: str | None, file: str | None) -> str | None:
+    if text is not None and file is not None:
+        raise UsageError("There is both a prompt and --prompt-file.", "Give one of them.")
+    if file == "-":
+        data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
+        text = decode_text(data, "prompt on stdin", _MAX_PROMPT_BYTES)
+    elif file is not None:
+        text = read_text(Path(file).expanduser(), "prompt file", _MAX_PROMPT_BYTES)
+    elif text is not None and text.encode(errors="replace").decode() != text:
+        raise UsageError("The prompt is not valid UTF-8.", "Check your terminal's encoding.")
+    if text == "":
+        raise UsageError("The prompt is empty.", "Give some text to continue.")
+    return text
+
+
+def _absolute(path: Path) -> str:
+    return str(path.expanduser().absolute())

@@ -1,0 +1,66 @@
+"""Imports llama-cpp-python from a checked pack, and from nowhere else."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from veizik_manifests.errors import UsageError
+
+_NAME = "llama_cpp"
+_SETTINGS = ("GGML_", "LLAMA_", "MTMD_")
+# In the order in which they need each other. One that is already loaded is not searched for, so
+# LD_LIBRARY_PATH can't put another in its place.
+_LIBRARIES = ("gomp", "ggml-base", "ggml-cpu", "ggml", "llama", "mtmd")
+
+
+class _SourceOnly(SourceFileLoader):
+    """Neither reads nor writes bytecode, which would be files that nobody signed."""
+
+    def path_stats(self, path: str) -> dict[str, float]:
+        raise OSError
+
+
+class _PackFinder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != _NAME:
+            return None
+        base = self.folder.joinpath(*name.split("."))
+        for file in (base / "__init__.py", base.with_suffix(".py")):
+            if file.is_file():
+                loader = _SourceOnly(name, str(file))
+                return importlib.util.spec_from_file_location(name, file, loader=loader)
+        raise ModuleNotFoundError(f"The pack has no module {name}", name=name)
+
+
+def import_from(bindings: Path, binaries: Path) -> ModuleType:
+    """Callers pass the folders of a CheckedEngine."""
+    if loaded := sys.modules.get(_NAME):
+        origin = Path(getattr(loaded, "__file__", None) or "an unknown place")
+        if origin.parent.parent == bindings:
+            return loaded
+        raise UsageError(
+            f"Another copy of llama_cpp is already imported, from {origin}.",
+            "Call veizik.load() before anything imports llama_cpp; later imports get the pack's.",
+        )
+    # The engine reads these as it runs, so they can't be put back afterwards.
+    for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
+        del os.environ[name]
+    os.environ["LLAMA_CPP_LIB_PATH"] = os.environ["MTMD_CPP_LIB"] = str(binaries)
+    loaded_libraries = {
+        name: ctypes.CDLL(str(path))
+        for name in _LIBRARIES
+        for path in binaries.glob(f"lib{name}.so*")
+    }
+    # Left to itself, it would look for back ends beside Python and in the current folder.
+    loaded_libraries["ggml"].ggml_backend_load_all_from_path(os.fsencode(binaries))
+    sys.meta_path.insert(0, _PackFinder(bindings))
+    return importlib.import_module(_NAME)

@@ -1,0 +1,74 @@
+"""The command line and environment of llama-server."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from veizik.engine.placement import Demand, Placement
+from veizik.guard import Cleared
+
+PIXELS_PER_TOKEN = 32 * 32
+DEFAULT_IMAGE_PIXELS = 1 << 20
+_MTP_DRAFT = 3
+# Draft from an earlier place in the text once six tokens match it.
+_NGRAM = {"--spec-ngram-mod-n-match": 6, "--spec-ngram-mod-n-min": 2, "--spec-ngram-mod-n-max": 12}
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a command needs of the engine, beyond its share of the machine."""
+
+    slot_folder: Path | None = None  # where checkpoints of its state go
+    image_pixels: int = DEFAULT_IMAGE_PIXELS
+    arguments: tuple[str, ...] = ()
+
+
+def arguments(cleared: Cleared, demand: Demand, placement: Placement, extras: Extras) -> list[str]:
+    mode, weights = cleared.mode, cleared.weights
+    values: dict[str, object] = {
+        "--model": weights.model.path,
+        "--alias": cleared.model.key,
+        "--threads": placement.threads,
+        "--threads-http": demand.slots + 4,
+        "--parallel": demand.slots,
+        "--ctx-size": demand.slots * demand.context,
+        "--batch-size": max(mode.batch, placement.micro_batch),
+        "--ubatch-size": placement.micro_batch,
+        "--cache-type-k": mode.kv_type,
+        "--cache-type-v": mode.kv_type,
+        "--ctx-checkpoints": placement.snapshots,
+        "--cache-ram": placement.prompt_cache_mib,
+        "--gpu-layers": placement.gpu_layers,
+        "--fit": "off",  # The placement has been made already.
+        "--log-colors": "off",
+    }
+    switches = ["--no-ui", "--offline", "--no-warmup", "--no-log-prefix", "--no-log-timestamps"]
+    if demand.slots > 1:
+        # One pool batches best, and a limit for each slot stops one request starving another.
+        switches.append("--kv-unified")
+        values["--kv-unified-per-slot"] = demand.context
+    if not placement.repack:
+        switches.append("--no-repack")
+    if placement.cpu_expert_layers:
+        values["--n-cpu-moe"] = placement.cpu_expert_layers
+    if mode.speculate and weights.header.mtp:
+        values |= {"--spec-type": "draft-mtp", "--spec-draft-n-max": _MTP_DRAFT}
+    elif mode.speculate:
+        values |= {"--spec-type": "ngram-mod", **_NGRAM}
+    if weights.projector:
+        values["--mmproj"] = weights.projector.path
+        # Images arrive at their final size, which the engine must not change.
+        values["--image-min-tokens"] = 1
+        values["--image-max-tokens"] = max(1, extras.image_pixels // PIXELS_PER_TOKEN)
+    if extras.slot_folder:
+        values["--slot-save-path"] = extras.slot_folder
+    pairs = [word for name, value in values.items() for word in (name, str(value))]
+    return [*pairs, *switches, *extras.arguments]
+
+
+def environment(demand: Demand, placement: Placement) -> dict[str, str]:
+    settings = {"CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else ""}
+    if demand.unified_memory:
+        settings["GGML_CUDA_ENABLE_UNIFIED_MEMORY"] = "1"
+    return settings

@@ -1,0 +1,111 @@
+"""A running llama-server, reached over a Unix socket in its private folder."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from veizik.engine import launch
+from veizik.engine.child import Child
+from veizik.engine.launch import Extras
+from veizik.engine.placement import Demand, place
+from veizik.guard import Cleared
+from veizik_installer.store import hold
+from veizik_manifests.errors import MachineError
+from veizik_manifests.report import SILENT, Reporter
+
+# The one place that llama-server reads settings from, whatever its environment says.
+SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
+_READY = "model loaded"
+_NO_EXTRAS = Extras()
+
+
+def settle(cleared: Cleared, demand: Demand) -> Demand:
+    """Fill in what the command left open, from the user's settings and the weights."""
+    config, projector = cleared.config, cleared.weights.projector
+    return replace(
+        demand,
+        threads=demand.threads or config.threads,
+        projector_bytes=projector.size if projector else 0,
+        unified_memory=config.unified_memory,
+        allow_paging=config.weights_check == "quick",
+    )
+
+
+def longest_context(cleared: Cleared) -> int:
+    """The most tokens that the model was trained to hold."""
+    return cleared.weights.header.number("context_length") or 1 << 20
+
+
+class Server:
+    """Ready once constructed. Close it, or use it in a `with` block."""
+
+    def __init__(
+        self,
+        cleared: Cleared,
+        demand: Demand,
+        extras: Extras = _NO_EXTRAS,
+        reporter: Reporter = SILENT,
+    ) -> None:
+        if SYSTEM_CONFIG.exists():
+            raise MachineError(
+                f"{SYSTEM_CONFIG} exists, and would change the engine's settings unchecked.",
+                "Move or delete that file.",
+            )
+        installed = cleared.engine.installed
+        self.cleared = cleared
+        self.demand = demand = settle(cleared, demand)
+        self.placement = place(cleared.weights.header, cleared.mode, demand, installed.pack.backend)
+        for note in self.placement.notes:
+            reporter.note(note)
+        self.child = Child()
+        self.socket = self.child.folder / "engine.sock"
+        self._held = hold(installed)
+        try:
+            self._start(extras)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, extras: Extras) -> None:
+        settled = threading.Event()
+        self.child.start(
+            [
+                str(self.cleared.engine.binaries / "llama-server"),
+                *("--host", str(self.socket)),
+                *launch.arguments(self.cleared, self.demand, self.placement, extras),
+            ],
+            launch.environment(self.demand, self.placement),
+            lambda line: settled.set() if not line or line.endswith(_READY) else None,
+        )
+        # Imported only now, so that its cost hides behind the loading of the model.
+        from veizik.engine.client import Client
+
+        self._client = Client(self.socket, self.child)
+        settled.wait()
+        if self.child.ended.is_set():
+            raise self.child.failure("loading the model")
+
+    def call(self, path: str, body: Mapping[str, object] | None = None) -> Any:
+        """POST `body`, or GET with none, and return the JSON answer."""
+        return self._client.call(path, body)
+
+    def stream(self, path: str, body: Mapping[str, object]) -> Iterator[Any]:
+        """Yield each event of a streamed answer. Closing the iterator cancels the request."""
+        return self._client.stream(path, body)
+
+    def close(self) -> None:
+        self.child.close()
+        if self._held >= 0:
+            os.close(self._held)
+            self._held = -1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,87 @@
+"""The only way to a running model: engine, then model and options, then lease, then weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass
+from pathlib import Path
+
+from veizik.config import Config
+from veizik.engine.checked import CheckedEngine, check_engine
+from veizik.engine.modes import DEFAULT_MODE, Mode, find_mode
+from veizik.home import Home, path_from_environment
+from veizik.licence import require_lease
+from veizik.stopwatch import Stopwatch
+from veizik.weights.library import find_entry
+from veizik.weights.resolve import Resolver, Vision, Weights
+from veizik.weights.store import WeightsStore
+from veizik_manifests.catalogue import Model
+from veizik_manifests.report import SILENT, Reporter
+
+_PROOF = object()
+
+
+@dataclass(frozen=True)
+class Cleared:
+    """Leave to run one model. Made by `guard` alone."""
+
+    home: Home
+    config: Config
+    engine: CheckedEngine
+    model: Model
+    licensed_as: str  # the name to give `require_lease` when asking again
+    mode: Mode
+    weights: Weights
+    stopwatch: Stopwatch
+    proof: InitVar[object]
+
+    def __post_init__(self, proof: object) -> None:
+        if proof is not _PROOF:
+            raise TypeError("Only the guard clears a model to run.")
+
+
+def guard(
+    home: Home,
+    model: str,
+    *,
+    weights: Path | None = None,
+    mode: str | None = None,
+    vision: Vision = "no",
+    check_options: Callable[[Model], None] = lambda model: None,
+    reporter: Reporter = SILENT,
+) -> Cleared:
+    """`check_options` raises UsageError for what the caller can't do with that model."""
+    stopwatch = Stopwatch()
+    chosen_mode = find_mode(DEFAULT_MODE if mode is None else mode)
+    config = Config.load(home)
+
+    engine = check_engine(home)
+    stopwatch.lap("check_engine")
+
+    store = WeightsStore(home)
+    entry = find_entry(engine.catalogue, store, model)
+    check_options(entry.model)
+
+    require_lease(home, engine.installed, entry.licensed_as, reporter)
+    stopwatch.lap("check_lease")
+
+    resolver = Resolver(engine, store, entry, reporter, quick=config.weights_check == "quick")
+    checked = resolver.resolve(
+        chosen_mode,
+        weights.expanduser().absolute() if weights else path_from_environment("VZ_WEIGHTS"),
+        mode_named=mode is not None,
+        vision=vision if "--image" in entry.model.options else "no",
+    )
+    stopwatch.lap("check_weights")
+
+    return Cleared(
+        home,
+        config,
+        engine,
+        entry.model,
+        entry.licensed_as,
+        chosen_mode,
+        checked,
+        stopwatch,
+        _PROOF,
+    )

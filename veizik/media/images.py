@@ -1,0 +1,95 @@
+"""Any photo, as an upright RGB picture of the size that the model will see."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from PIL import Image, ImageOps
+
+from veizik_manifests.errors import InputError
+
+MAX_SOURCE_PIXELS = 150_000_000
+_SIDE = 32  # One token covers a square of this side.
+# Naming them keeps out the formats that Pillow opens by running another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_SAVE_AGAIN = "Save it as JPEG, PNG or WebP and try again."
+
+
+@dataclass(frozen=True)
+class Picture:
+    png: bytes
+    width: int
+    height: int
+
+    @property
+    def tokens(self) -> int:
+        return self.width * self.height // _SIDE**2
+
+    @property
+    def data_url(self) -> str:
+        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
+
+
+def fitted(width: int, height: int, max_pixels: int) -> tuple[int, int]:
+    """The nearest size made of whole tokens that keeps the proportions and the limit."""
+    budget = max(1, max_pixels // _SIDE**2)
+    columns, rows = max(1, round(width / _SIDE)), max(1, round(height / _SIDE))
+    if columns * rows > budget:
+        scale = math.sqrt(budget / (width * height))
+        columns, rows = max(1, int(width * scale)), max(1, int(height * scale))
+        # A sliver's short side can't shrink below one token, so the long side gives way.
+        columns, rows = min(columns, budget), min(rows, budget)
+    return columns * _SIDE, rows * _SIDE
+
+
+def load_picture(source: Path | bytes, max_pixels: int, what: str = "image") -> Picture:
+    with open_image(source, what) as image:
+        # A JPEG can be decoded at a fraction of its size, for a fraction of the work.
+        image.draft(None, fitted(*image.size, max_pixels))
+        return to_picture(ImageOps.exif_transpose(image), max_pixels)
+
+
+@contextmanager
+def open_image(source: Path | bytes, what: str) -> Iterator[Image.Image]:
+    """Reads the header alone, and turns any failure to decode inside the block into InputError."""
+    name = f"The {what} {source}" if isinstance(source, Path) else f"The {what}"
+    too_large = InputError(
+        f"{name} has more than {MAX_SOURCE_PIXELS:,} pixels.", "Scale it down and try again."
+    )
+    try:
+        file: BinaryIO = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+    except OSError as cause:
+        raise InputError(f"{name} can't be read: {cause.strerror}.", "Check the path.") from cause
+    try:
+        with file, warnings.catch_warnings(action="ignore"):
+            image = Image.open(file, formats=_FORMATS)
+            if image.width * image.height > MAX_SOURCE_PIXELS:
+                raise too_large
+            yield image
+    except Image.DecompressionBombError as cause:
+        raise too_large from cause
+    except Image.UnidentifiedImageError as cause:
+        raise InputError(f"{name} is not in a known picture format.", _SAVE_AGAIN) from cause
+    except (OSError, ValueError, SyntaxError, EOFError) as cause:
+        raise InputError(f"{name} is damaged: {cause}.", _SAVE_AGAIN) from cause
+
+
+def to_picture(image: Image.Image, max_pixels: int) -> Picture:
+    if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion clips to white.
+        image = image.convert("I").point(lambda level: level / 256)
+    transparent = image.has_transparency_data
+    image = image.convert("RGBA" if transparent else "RGB")
+    image = image.resize(fitted(*image.size, max_pixels), Image.Resampling.BICUBIC)
+    if transparent:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    output = io.BytesIO()
+    image.save(output, "PNG", compress_level=1, icc_profile=None)
+    return Picture(output.getvalue(), *image.size)

@@ -1,0 +1,1 @@
+"""`veizik run`: one generation, written to a folder."""

@@ -1,0 +1,96 @@
+"""A run's checkpoint: its settings, its tokens so far, and the engine's state after them.
+
+The engine's save is not atomic and its restore checks nothing. So each state goes in a new file,
+and only the atomic write of checkpoint.json, which holds that file's digest, makes it count.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from veizik.run.settings import Settings
+from veizik_manifests.digests import blake3_file
+from veizik_manifests.errors import InputError
+from veizik_manifests.fields import canonical_json
+from veizik_manifests.files import read_record, sync, write_record
+
+FOLDER = "checkpoint"
+_NAME = "checkpoint.json"
+_FORMAT = 1
+_START_AGAIN = "Leave out --resume or --resume-from to start again."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: str
+    mode: str
+    weights_sha256: str
+    engine_sha256: str
+    settings: Settings
+    threads: int  # The engine's sums depend on how they are split.
+    micro_batch: int
+    tokens: tuple[int, ...] = ()
+    finish: str = ""  # why it ended, once it has
+    state_blake3: str = ""
+
+    @property
+    def state_name(self) -> str:
+        return f"state-{len(self.tokens)}.bin"
+
+    @classmethod
+    def load(cls, run: Path) -> Checkpoint | None:
+        record = read_record(run / FOLDER / _NAME, _FORMAT, InputError, _START_AGAIN)
+        if record is None:
+            return None
+        values = record.child("run")
+        if record.digest("sha256") != _digest(values.raw):
+            record.fail("its contents don't match their digest")
+        checkpoint = cls(
+            values.text("model"),
+            values.text("mode"),
+            values.digest("weights_sha256"),
+            values.digest("engine_sha256"),
+            Settings.from_json(values.child("settings").raw),
+            values.integer("threads"),
+            values.integer("micro_batch"),
+            tuple(values.raw["tokens"]),
+            values.text("finish"),
+            values.text("state_blake3"),
+        )
+        state = run / FOLDER / checkpoint.state_name
+        if checkpoint.state_blake3 and not (
+            state.is_file() and blake3_file(state) == checkpoint.state_blake3
+        ):
+            raise InputError(
+                f"The checkpoint is damaged: {state} is changed or gone.", _START_AGAIN
+            )
+        return checkpoint
+
+    def with_state(self, run: Path) -> Checkpoint:
+        """Adopt the state file that the engine has just written."""
+        state = run / FOLDER / self.state_name
+        sync(state)
+        return replace(self, state_blake3=blake3_file(state))
+
+    def save(self, run: Path) -> None:
+        values = asdict(self)
+        write_record(run / FOLDER / _NAME, _FORMAT, {"sha256": _digest(values), "run": values})
+        _clear_states(run, keep=self.state_name if self.state_blake3 else "")
+
+
+def discard(run: Path) -> None:
+    (run / FOLDER / _NAME).unlink(missing_ok=True)
+    _clear_states(run, keep="")
+
+
+def _clear_states(run: Path, keep: str) -> None:
+    for pattern in ("state-*.bin", f".{_NAME}.*.partial"):
+        for file in (run / FOLDER).glob(pattern):
+            if file.name != keep:
+                file.unlink()
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(canonical_json(values)).hexdigest()

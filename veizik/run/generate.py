@@ -1,0 +1,133 @@
+"""The two ways to generate: one streamed request, or fixed segments that can be resumed."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from veizik.engine.server import Server
+from veizik.run.checkpoint import Checkpoint
+from veizik.run.prompt import Prompt
+from veizik.run.settings import Settings
+
+_REPLACEMENT = "\ufffd"
+
+
+@dataclass
+class Tally:
+    """The engine's own counts and timings, summed over this process's requests."""
+
+    tokens: int = 0
+    finish: str = ""
+    read_tokens: int = 0
+    read_seconds: float = 0
+    decoded_tokens: int = 0
+    decode_seconds: float = 0
+
+    def add(self, answer: dict[str, Any]) -> None:
+        timings = answer["timings"]
+        self.read_tokens += timings["prompt_n"]
+        self.read_seconds += timings["prompt_ms"] / 1000
+        # A request's first token falls out of reading its prompt.
+        self.decoded_tokens += timings["predicted_n"] - 1
+        self.decode_seconds += timings["predicted_ms"] / 1000
+
+
+def streamed(
+    server: Server, prompt: Prompt, settings: Settings, write: Callable[[str], None]
+) -> Tally:
+    tally = Tally()
+    request = _request(settings, prompt.value, settings.tokens or 0, position=0)
+    for event in server.stream("/completion", request):
+        write(event["content"])
+        if event["stop"]:
+            tally.add(event)
+            ended = event["stop_type"] == "eos"
+            tally.tokens = event["tokens_predicted"] - ended
+            tally.finish = "stop" if ended else "length"
+    return tally
+
+
+def segmented(
+    server: Server, prompt: Prompt, checkpoint: Checkpoint, run: Path, write: Callable[[str], None]
+) -> Tally:
+    """Streaming loses token ids, so each segment is fetched whole and decoded here."""
+    settings, tally = checkpoint.settings, Tally()
+    assert settings.tokens and settings.checkpoint_every
+    decoder = _Decoder(server)
+    if checkpoint.tokens:
+        write(decoder.add(checkpoint.tokens))
+    if checkpoint.state_blake3:
+        server.call("/slots/0?action=restore", {"filename": checkpoint.state_name})
+    while not checkpoint.finish:
+        done = len(checkpoint.tokens)
+        count = min(settings.checkpoint_every, settings.tokens - done)
+        request = _request(settings, [*prompt.value, *checkpoint.tokens], count, position=done)
+        answer = server.call("/completion", request | {"return_tokens": True})
+        tally.add(answer)
+        ended = answer["stop_type"] == "eos"
+        new = answer["tokens"][: -1 if ended else None]
+        finish = "stop" if ended else "length" if done + len(new) >= settings.tokens else ""
+        checkpoint = replace(
+            checkpoint, tokens=(*checkpoint.tokens, *new), finish=finish, state_blake3=""
+        )
+        if not finish:
+            server.call("/slots/0?action=save", {"filename": checkpoint.state_name})
+            checkpoint = checkpoint.with_state(run)
+        checkpoint.save(run)
+        write(decoder.add(new))
+    write(decoder.rest())
+    tally.tokens, tally.finish = len(checkpoint.tokens), checkpoint.finish
+    return tally
+
+
+class _Decoder:
+    """Gives the same text however the tokens are cut up, by holding back half a character."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._control = server.cleared.weights.header.control_tokens
+        self._pending: list[int] = []
+        self._text, self._given = "", 0
+
+    def add(self, tokens: Sequence[int]) -> str:
+        self._pending += [token for token in tokens if token not in self._control]
+        self._text = self._server.call("/detokenize", {"tokens": self._pending})["content"]
+        whole = self._text.rstrip(_REPLACEMENT)
+        new, self._given = whole[self._given :], len(whole)
+        if whole == self._text:
+            self._pending, self._text, self._given = [], "", 0
+        return new
+
+    def rest(self) -> str:
+        return self._text[self._given :]
+
+
+def _request(settings: Settings, prompt: object, count: int, position: int) -> dict[str, Any]:
+    request = {
+        "prompt": prompt,
+        "n_predict": count,
+        "ignore_eos": settings.ignore_eos,
+        "response_fields": [
+            "content",
+            "tokens",
+            "stop",
+            "stop_type",
+            "tokens_predicted",
+            "timings",
+        ],
+    }
+    if not settings.samples:
+        return request | {"samplers": ["top_k"], "top_k": 1}
+    # The engine's generator restarts with each request, so each gets a seed of its own.
+    seed = hashlib.sha256(f"{settings.seed} {position}".encode()).digest()
+    return request | {
+        "samplers": ["top_k", "top_p", "temperature"],
+        "top_k": settings.top_k,
+        "top_p": settings.top_p,
+        "temperature": settings.temperature,
+        "seed": int.from_bytes(seed[:4]) >> 1,
+    }

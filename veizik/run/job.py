@@ -1,0 +1,274 @@
+"""One run from the guard to run.json. Earlier output is touched only once nothing can refuse it."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from veizik import __version__
+from veizik.engine.launch import DEFAULT_IMAGE_PIXELS, Extras
+from veizik.engine.placement import Demand
+from veizik.engine.server import Server, longest_context
+from veizik.guard import Cleared, guard
+from veizik.home import Home
+from veizik.run import checkpoint as checkpoints
+from veizik.run.checkpoint import Checkpoint
+from veizik.run.folders import Folders, claim
+from veizik.run.generate import Tally, segmented, streamed
+from veizik.run.prompt import Draft, Prompt
+from veizik.run.settings import Settings
+from veizik_manifests.catalogue import Model
+from veizik_manifests.errors import InputError, UsageError
+from veizik_manifests.files import write_record
+from veizik_manifests.report import Reporter
+
+_RECORD_FORMAT = 1
+_CONTEXT_STEP = 256
+
+
+def run(
+    home: Home,
+    model: str,
+    settings: Settings,
+    folders: Folders,
+    on_text: Callable[[str], None],
+    reporter: Reporter,
+) -> dict[str, Any]:
+    """Return what run.json holds."""
+    earlier = _earlier(folders, reporter)
+    if earlier:
+        settings = settings.continuing(earlier.settings, earlier.mode)
+    if settings.prompt is None:
+        raise UsageError(
+            "There is no prompt.", "Give it in quotes after the model, or use --prompt-file."
+        )
+
+    def check_options(found: Model) -> None:
+        settings.check_applies(found)
+        if earlier and earlier.model != found.key:
+            raise UsageError(
+                f"The checkpoint is of {earlier.model}, not {found.key}.", "Name that model."
+            )
+
+    cleared = guard(
+        home,
+        model,
+        weights=Path(settings.weights) if settings.weights else None,
+        mode=settings.mode,
+        vision="required" if settings.has_media else "no",
+        check_options=check_options,
+        reporter=reporter,
+    )
+    settings = settings.completed(cleared.model)
+    if earlier:
+        earlier = _usable(earlier, cleared, reporter)
+    draft = Draft.load(settings)
+    with ExitStack() as stack:
+        folder = stack.enter_context(claim(folders.output, cleared.model.key))
+        stack.callback(_drop_if_empty, folder / checkpoints.FOLDER)
+        server, prompt = _start(stack, cleared, settings, draft, folder, earlier, reporter)
+        checkpoint = _begin(server, settings, folder, earlier, folders.resume)
+        first_token: list[float] = []
+        with (folder / "gen.txt").open("wb", buffering=0) as output:
+
+            def write(text: str) -> None:
+                if not first_token:
+                    first_token.append(cleared.stopwatch.elapsed)
+                    cleared.stopwatch.lap("first_token")
+                output.write(text.encode())
+                on_text(text)
+
+            if checkpoint and not settings.has_media:
+                tally = segmented(server, prompt, checkpoint, folder, write)
+            else:
+                tally = streamed(server, prompt, settings, write)
+        cleared.stopwatch.lap("generate")
+        record = _record(server, settings, prompt, tally, first_token[0], folder)
+        record["resumed_tokens"] = len(earlier.tokens) if earlier else 0
+        write_record(folder / "run.json", _RECORD_FORMAT, record)
+    return {"format": _RECORD_FORMAT, **record}
+
+
+def _earlier(folders: Folders, reporter: Reporter) -> Checkpoint | None:
+    if folders.resume is None:
+        return None
+    earlier = Checkpoint.load(folders.resume)
+    if earlier is None and folders.must_resume:
+        raise InputError(
+            f"There is no checkpoint in {folders.resume}.",
+            "Name a run that was started with --checkpoint-every.",
+        )
+    if earlier is None:
+        reporter.note(f"There is no checkpoint in {folders.resume}: starting from the beginning.")
+    return earlier
+
+
+def _usable(earlier: Checkpoint, cleared: Cleared, reporter: Reporter) -> Checkpoint:
+    found = cleared.weights.model
+    if earlier.weights_sha256 != found.sha256:
+        raise UsageError(
+            f"The checkpoint was made with other weights: SHA-256 {earlier.weights_sha256[:16]}, "
+            f"where {found.path} has {found.sha256[:16]}.",
+            "Name the first weights with --weights, or leave out --resume to start again.",
+        )
+    if earlier.settings.has_media:
+        reporter.note(
+            "A run with an image or video can't be continued: starting from the beginning."
+        )
+    elif earlier.finish:
+        reporter.note("That run had finished; this is its text.")
+    else:
+        reporter.note(f"Continuing after {len(earlier.tokens)} tokens.")
+    if earlier.state_blake3 and earlier.engine_sha256 != cleared.engine.sha256:
+        reporter.warn(
+            "The engine has changed since the checkpoint. Its tokens are kept and read again, "
+            "but what follows may differ from what the old engine would have written."
+        )
+        return replace(earlier, state_blake3="")
+    return earlier
+
+
+def _start(
+    stack: ExitStack,
+    cleared: Cleared,
+    settings: Settings,
+    draft: Draft,
+    folder: Path,
+    earlier: Checkpoint | None,
+    reporter: Reporter,
+) -> tuple[Server, Prompt]:
+    """Start the engine with a context that holds the request."""
+    tokens, longest = settings.tokens or 0, longest_context(cleared)
+    if (settings.context or 0) > longest:
+        raise UsageError(
+            f"--context {settings.context} is more than this model's {longest:,} tokens.",
+            "Give a smaller one.",
+        )
+    _check_room(None, tokens, settings.context, longest)
+    demand = Demand(
+        context=settings.context or min(_rounded(draft.likely_length() + tokens), longest),
+        threads=earlier.threads if earlier else settings.threads,
+        micro_batch=earlier.micro_batch if earlier else None,
+        gpu=settings.gpu,
+    )
+    slot_folder = folder / checkpoints.FOLDER if settings.checkpoint_every else None
+    if slot_folder:
+        slot_folder.mkdir(exist_ok=True)
+    largest = max((p.width * p.height for _, p in draft.pictures), default=DEFAULT_IMAGE_PIXELS)
+    extras = Extras(slot_folder, largest)
+    server = stack.enter_context(Server(cleared, demand, extras, reporter))
+    prompt = draft.prepare(server)
+    _check_room(prompt.length, tokens, settings.context, longest)
+    if prompt.length + tokens > demand.context:
+        server.close()
+        demand = replace(demand, context=min(_rounded(prompt.length + tokens), longest))
+        server = stack.enter_context(Server(cleared, demand, extras, reporter))
+        prompt = draft.prepare(server)
+    cleared.stopwatch.lap("load")
+    return server, prompt
+
+
+def _check_room(prompt: int | None, tokens: int, context: int | None, longest: int) -> None:
+    limit = context or longest
+    if (prompt or 1) + tokens > limit:
+        asked = f"{prompt:,} tokens of prompt" if prompt else "the prompt"
+        raise UsageError(
+            f"A context of {limit:,} tokens can't hold {asked} and {tokens:,} more.",
+            "Raise --context or leave it out."
+            if limit < longest
+            else "That is this model's most. Shorten the prompt, or lower --tokens.",
+        )
+
+
+def _rounded(tokens: int) -> int:
+    return -(-tokens // _CONTEXT_STEP) * _CONTEXT_STEP
+
+
+def _begin(
+    server: Server,
+    settings: Settings,
+    folder: Path,
+    earlier: Checkpoint | None,
+    origin: Path | None,
+) -> Checkpoint | None:
+    """Clear the folder's last run, and record this one so that it can be resumed from now on."""
+    (folder / "run.json").unlink(missing_ok=True)
+    if not (earlier and origin and origin.samefile(folder)):
+        checkpoints.discard(folder)
+        if earlier and origin and earlier.state_blake3:
+            state = Path(checkpoints.FOLDER, earlier.state_name)
+            shutil.copyfile(origin / state, folder / state)
+            earlier = earlier.with_state(folder)
+    if not settings.checkpoint_every:
+        return None
+    cleared, placement = server.cleared, server.placement
+    checkpoint = earlier or Checkpoint(
+        cleared.model.key,
+        cleared.mode.name,
+        cleared.weights.model.sha256,
+        cleared.engine.sha256,
+        settings,
+        placement.threads,
+        placement.micro_batch,
+    )
+    checkpoint = replace(checkpoint, settings=settings, engine_sha256=cleared.engine.sha256)
+    checkpoint.save(folder)
+    return checkpoint
+
+
+def _drop_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _record(
+    server: Server,
+    settings: Settings,
+    prompt: Prompt,
+    tally: Tally,
+    first_token: float,
+    folder: Path,
+) -> dict[str, Any]:
+    def rate(tokens: int, seconds: float) -> float:
+        return round(tokens / seconds, 2) if seconds > 0 else 0.0
+
+    cleared, placement = server.cleared, server.placement
+    weights, pack = cleared.weights, cleared.engine.installed.pack
+    used = replace(
+        settings, mode=cleared.mode.name, context=server.demand.context, threads=placement.threads
+    )
+    return {
+        "model": cleared.model.key,
+        "mode": cleared.mode.name,
+        "prompt_tokens": prompt.length,
+        "generated_tokens": tally.tokens,
+        "finish_reason": tally.finish,
+        "first_token_seconds": first_token,
+        "tokens_per_second": rate(tally.decoded_tokens, tally.decode_seconds),
+        "prompt_tokens_per_second": rate(tally.read_tokens, tally.read_seconds),
+        "read_tokens": tally.read_tokens,
+        "phase_seconds": cleared.stopwatch.laps,
+        "settings": asdict(used),
+        "weights": {
+            **asdict(weights.model),
+            "path": str(weights.model.path),
+            "projector_sha256": weights.projector.sha256 if weights.projector else None,
+            "local": weights.local,
+        },
+        "weights_check": cleared.config.weights_check,
+        "version": __version__,
+        "engine_version": pack.version,
+        "engine": cleared.engine.manifest.engine,
+        "engine_sha256": cleared.engine.sha256,
+        "backend": pack.backend,
+        "device": placement.description,
+        "memory": {
+            "predicted_bytes": placement.host_bytes,
+            "peak_bytes": server.child.peak_memory(),
+        },
+        "folder": str(folder),
+    }

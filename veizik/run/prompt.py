@@ -1,0 +1,83 @@
+"""A run's prompt in the form that the engine takes, and its length in tokens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from veizik.engine.control_tokens import defuser
+from veizik.engine.server import Server
+from veizik.run.settings import Settings
+from veizik_manifests.errors import UsageError
+
+if TYPE_CHECKING:
+    from veizik.media.images import Picture
+
+_TEMPLATE_TOKENS = 96
+_TOKENS_AROUND_A_PICTURE = 16
+_LARGEST_GUESS = 4096
+
+
+@dataclass(frozen=True)
+class Prompt:
+    value: Any  # token ids, or text with pictures
+    length: int
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The text, and each picture with the words that go before it."""
+
+    text: str
+    chat: bool
+    pictures: tuple[tuple[str, Picture], ...] = ()
+
+    @classmethod
+    def load(cls, settings: Settings) -> Draft:
+        pictures: list[tuple[str, Picture]] = []
+        if settings.has_media:
+            from veizik.media.images import load_picture
+            from veizik.media.video import load_video
+
+            assert settings.image_max_pixels and settings.video_max_pixels and settings.video_fps
+            for path in settings.image or ():
+                pictures.append(("", load_picture(Path(path), settings.image_max_pixels)))
+            if settings.video:
+                video = Path(settings.video)
+                for at, frame in load_video(video, settings.video_fps, settings.video_max_pixels):
+                    pictures.append((f"<{at:.1f} seconds>", frame))
+        return cls(settings.prompt or "", bool(settings.chat), tuple(pictures))
+
+    def likely_length(self) -> int:
+        """Enough for a short prompt. A long one is counted first, so as not to waste memory."""
+        text = min(len(self.text.encode()), _LARGEST_GUESS) + (_TEMPLATE_TOKENS if self.chat else 2)
+        return text + sum(picture.tokens + _TOKENS_AROUND_A_PICTURE for _, picture in self.pictures)
+
+    def prepare(self, server: Server) -> Prompt:
+        text = self.text
+        if self.chat:
+            request = self._conversation(server)
+            text = server.call("/apply-template", request)["prompt"]
+            if self.pictures:
+                length = server.call("/v1/chat/completions/input_tokens", request)["input_tokens"]
+                data = [picture.data_url.partition(",")[2] for _, picture in self.pictures]
+                return Prompt({"prompt_string": text, "multimodal_data": data}, length)
+        tokens = server.call("/tokenize", {"content": text, "add_special": True})["tokens"]
+        if not tokens:
+            raise UsageError("The prompt is empty.", "Give some text to continue.")
+        return Prompt(tokens, len(tokens))
+
+    def _conversation(self, server: Server) -> dict[str, Any]:
+        cleared = server.cleared
+        content: Any = defuser(cleared.weights.header)(self.text)
+        if self.pictures:
+            parts: list[dict[str, Any]] = []
+            for words, picture in self.pictures:
+                parts += [{"type": "text", "text": words}] if words else []
+                parts.append({"type": "image_url", "image_url": {"url": picture.data_url}})
+            content = [*parts, {"type": "text", "text": content}]
+        request: dict[str, Any] = {"messages": [{"role": "user", "content": content}]}
+        if cleared.model.thinking is not None:
+            request["chat_template_kwargs"] = {"enable_thinking": cleared.model.thinking}
+        return request

@@ -1,0 +1,106 @@
+"""What a run was asked to do. None means that the user did not say."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
+from veizik_manifests.catalogue import Model
+from veizik_manifests.errors import UsageError
+
+_DEFAULTS = {"tokens": 128, "ignore_eos": False, "chat": False}
+_MEDIA_DEFAULTS = {
+    "image_max_pixels": DEFAULT_IMAGE_PIXELS,
+    "video_max_pixels": 1 << 18,
+    "video_fps": 2.0,
+}
+_MEDIA_OPTIONS = ("image", "video", *_MEDIA_DEFAULTS)
+_SAMPLING_DEFAULTS = {"temperature": 0.7, "top_p": 0.95, "top_k": 40}
+# Files may move between a run and its continuation; their digests are compared instead.
+_PLACES = ("weights", "image", "video", "gpu")
+MAX_SEED = (1 << 63) - 1
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def does_not_apply(option: str, hint: str = "See `veizik run --help`.") -> UsageError:
+    return UsageError(f"{option} does not apply to this model", hint)
+
+
+@dataclass(frozen=True)
+class Settings:
+    prompt: str | None = None
+    tokens: int | None = None
+    ignore_eos: bool | None = None
+    chat: bool | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    mode: str | None = None
+    weights: str | None = None
+    context: int | None = None
+    threads: int | None = None
+    gpu: int | None = None
+    checkpoint_every: int | None = None
+    image: list[str] | None = None
+    video: str | None = None
+    image_max_pixels: int | None = None
+    video_max_pixels: int | None = None
+    video_fps: float | None = None
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Settings:
+        return cls(**{field.name: values.get(field.name) for field in fields(cls)})
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.image or self.video)
+
+    @property
+    def samples(self) -> bool:
+        return any(getattr(self, name) is not None for name in ("seed", *_SAMPLING_DEFAULTS))
+
+    def check_applies(self, model: Model) -> None:
+        for name in _MEDIA_OPTIONS:
+            if getattr(self, name) is not None and flag(name) not in model.options:
+                raise does_not_apply(flag(name), f"{model.key} reads text only.")
+
+    def completed(self, model: Model) -> Settings:
+        """With every default made explicit, so that a checkpoint records what was really used."""
+        defaults: dict[str, Any] = dict(_DEFAULTS)
+        if self.has_media:
+            defaults |= {**_MEDIA_DEFAULTS, "chat": True}
+        if self.samples:
+            advice = model.sampling.get("plain", {})
+            defaults |= {
+                name: advice.get(name, usual) for name, usual in _SAMPLING_DEFAULTS.items()
+            }
+            defaults["seed"] = int.from_bytes(os.urandom(4)) >> 1
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+    def continuing(self, recorded: Settings, mode_used: str) -> Settings:
+        """The recorded settings. What the user gave again must agree with them."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        earlier = asdict(recorded) | {"mode": mode_used}
+        differences = [
+            _describe(name, earlier[name])
+            for name, value in given.items()
+            if name not in _PLACES and value != earlier[name]
+        ]
+        if differences:
+            raise UsageError(
+                f"The checkpoint was made with other settings: it has {', '.join(differences)}.",
+                "Leave those out to continue it, or leave out --resume to start again.",
+            )
+        return replace(recorded, **{name: given[name] for name in _PLACES if name in given})
+
+
+def _describe(name: str, value: object) -> str:
+    if name == "prompt":
+        return "another prompt"
+    return f"no {flag(name)}" if value is None or value is False else f"{flag(name)} {value}"

@@ -1,0 +1,77 @@
+"""Which file a mode runs on. A pure function of what is at hand."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from veizik.engine.modes import Mode
+from veizik.weights.originals import CHECKPOINT, Original
+from veizik.weights.store import Derived
+
+# Quantising weights that are already coarse loses far more than the new format alone would.
+_FINE_ENOUGH_BITS = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    original: Original
+    derived: Derived | None = None  # made from `original` earlier
+    derive: str | None = None  # the type still to make from `original`
+    own: bool = True  # false when the mode makes do with another's weights
+
+
+def bits(kind: str) -> int:
+    found = re.search(r"\d+", kind)
+    return 33 if kind == CHECKPOINT else int(found.group()) if found else 0
+
+
+def choose(mode: Mode, originals: Sequence[Original], derived: Sequence[Derived]) -> Choice | None:
+    """`originals` may include absent ones, since what was derived from them still serves."""
+    models = {original.id: original for original in originals if original.role == "model"}
+    ready = [(o, Choice(o)) for o in models.values() if o.present and o.type != CHECKPOINT]
+    ready += [
+        (made.file, Choice(models[made.source], made))
+        for made in derived
+        if made.source in models and made.file.role == "model"
+    ]
+    if own := [pair for pair in ready if pair[0].type in mode.types]:
+        return min(own, key=lambda pair: preference(mode, pair[0]))[1]
+    if source := finest([o for o in models.values() if o.present]):
+        return Choice(source, derive=mode.types[0])
+    if not ready:
+        return None
+    target = bits(mode.types[0])
+    _, nearest = min(
+        ready, key=lambda pair: (abs(bits(pair[0].type) - target), preference(mode, pair[0]))
+    )
+    return Choice(nearest.original, nearest.derived, own=False)
+
+
+def choose_projector(originals: Sequence[Original], derived: Sequence[Derived]) -> Choice | None:
+    for original in originals:
+        if original.role == "projector" and original.present:
+            return Choice(original)
+    for original in originals:
+        for made in derived:
+            if made.source == original.id and made.file.role == "projector":
+                return Choice(original, made)
+    for original in originals:
+        if original.type == CHECKPOINT and original.present:
+            return Choice(original, derive="f16")
+    return None
+
+
+def preference(mode: Mode, file: Original) -> tuple[bool, int]:
+    """Lower is better: the MTP layer only where it is used, then the mode's own order."""
+    rank = mode.types.index(file.type) if file.type in mode.types else len(mode.types)
+    return file.mtp != mode.speculate, rank
+
+
+def derivable(original: Original) -> bool:
+    return original.role == "model" and bits(original.type) >= _FINE_ENOUGH_BITS
+
+
+def finest(originals: Sequence[Original]) -> Original | None:
+    return max(filter(derivable, originals), key=lambda o: bits(o.type), default=None)

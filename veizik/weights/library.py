@@ -1,0 +1,75 @@
+"""The models on offer here: the catalogue's, and the user's imports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from veizik.models import find_model
+from veizik.weights.originals import CHECKPOINT, Original, catalogue_originals
+from veizik.weights.store import Import, WeightsStore
+from veizik_installer.weights_hub import find_in_cache
+from veizik_manifests.catalogue import Catalogue, Model
+
+# What tells one model from another, as a config.json and a GGUF file both state it.
+SHAPE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+
+
+@dataclass(frozen=True)
+class Entry:
+    model: Model
+    listed: bool  # in the catalogue, and not hidden by an import of other shapes
+    imported: tuple[Original, ...] = ()
+
+    @property
+    def licensed_as(self) -> str:
+        """Taking a licensed model's name must not bring other weights into the plan."""
+        return self.model.name if self.hides else self.model.key
+
+    @property
+    def hides(self) -> bool:
+        return not self.listed and self.model.name != self.model.key
+
+    @property
+    def trusted(self) -> list[Original]:
+        return [*self.imported, *catalogue_originals(self.model)]
+
+
+def entries(catalogue: Catalogue, store: WeightsStore) -> list[Entry]:
+    known = {model.key: Entry(model, listed=True) for model in catalogue.models}
+    for key in store.models() if catalogue.allow_import else ():
+        if imported := store.imported(key):
+            known[key] = entry_for_import(imported, known[key].model if key in known else None)
+    return list(known.values())
+
+
+def find_entry(catalogue: Catalogue, store: WeightsStore, name: str) -> Entry:
+    known = {entry.model.key: entry for entry in entries(catalogue, store)}
+    return known[find_model((entry.model for entry in known.values()), name).key]
+
+
+def entry_for_import(imported: Import, namesake: Model | None) -> Entry:
+    if (
+        namesake
+        and namesake.architecture == imported.architecture
+        and all(namesake.shape.get(key) == imported.shape.get(key) for key in SHAPE_KEYS)
+    ):
+        return Entry(namesake, True, imported.originals)
+    own = Model(imported.name, imported.name, (), imported.architecture, shape=imported.shape)
+    if namesake:
+        aliases = (namesake.name, *namesake.aliases)
+        own = replace(own, name=f"{imported.name} (other shapes)", aliases=aliases)
+    return Entry(own, False, imported.originals)
+
+
+def downloads(model: Model, store: WeightsStore) -> list[Original]:
+    """The catalogue's originals, each at the place where it was fetched to, or would be."""
+    pulled = {original.id: original for original in store.pulled(model.key) if original.present}
+    placed = []
+    for original in catalogue_originals(model):
+        path = pulled[original.id].path if original.id in pulled else None
+        if path is None:
+            path = find_in_cache(original.hub[0], any_revision=original.type != CHECKPOINT)
+            if original.type == CHECKPOINT:
+                path = path.parents[original.hub[0].name.count("/")]
+        placed.append(original.at(path))
+    return placed

@@ -1,0 +1,74 @@
+"""Weights that are trusted: by the signed catalogue, or by the user's own import."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from veizik_installer.weights import Pin
+from veizik_manifests.catalogue import HubFile, Model
+from veizik_manifests.fields import Fields, canonical_json
+
+CHECKPOINT = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Original:
+    """One GGUF file, or the files of one checkpoint folder."""
+
+    pins: tuple[Pin, ...]
+    type: str  # a GGUF number format, or CHECKPOINT
+    role: str = "model"
+    mtp: bool = False
+    hub: tuple[HubFile, ...] = ()  # where to fetch it; empty for an import
+    path: Path | None = None  # where it is, once that is known
+
+    @property
+    def id(self) -> str:
+        if self.type != CHECKPOINT:
+            return self.pins[0].sha256
+        listing = {pin.name: pin.sha256 for pin in self.pins}
+        return hashlib.sha256(canonical_json(listing)).hexdigest()
+
+    @property
+    def size(self) -> int:
+        return sum(pin.size for pin in self.pins)
+
+    @property
+    def files(self) -> list[tuple[Path, Pin]]:
+        assert self.path is not None
+        if self.type != CHECKPOINT:
+            return [(self.path, self.pins[0])]
+        return [(self.path / pin.name, pin) for pin in self.pins]
+
+    @property
+    def present(self) -> bool:
+        return self.path is not None and all(path.is_file() for path, _ in self.files)
+
+    def at(self, path: Path) -> Original:
+        return replace(self, path=path)
+
+    def to_json(self) -> dict[str, object]:
+        pins = [asdict(pin) for pin in self.pins]
+        return {"pins": pins, "type": self.type, "role": self.role, "mtp": self.mtp}
+
+    @classmethod
+    def read(cls, fields: Fields, path: Path) -> Original:
+        pins = tuple(Pin.read(pin) for pin in fields.children("pins"))
+        if not pins:
+            fields.fail("it pins no file")
+        return cls(pins, fields.text("type"), fields.text("role"), fields.flag("mtp"), path=path)
+
+
+def catalogue_originals(model: Model) -> list[Original]:
+    def pins(*files: HubFile) -> tuple[Pin, ...]:
+        return tuple(Pin(file.name, file.size, file.sha256) for file in files)
+
+    originals = [Original(pins(w.file), w.type, w.role, w.mtp, (w.file,)) for w in model.files]
+    if model.checkpoint:
+        mtp = bool(model.shape.get("mtp_num_hidden_layers"))
+        originals.append(
+            Original(pins(*model.checkpoint), CHECKPOINT, mtp=mtp, hub=model.checkpoint)
+        )
+    return originals

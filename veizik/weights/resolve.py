@@ -1,0 +1,201 @@
+"""From a model, a mode and perhaps a path, to files whose every byte has just been checked."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NoReturn
+
+from veizik.engine.checked import CheckedEngine
+from veizik.engine.modes import Mode
+from veizik.gguf_header import Header, read_header
+from veizik.weights.choice import Choice, choose, choose_projector
+from veizik.weights.library import Entry, downloads
+from veizik.weights.originals import CHECKPOINT, Original
+from veizik.weights.scan import scan
+from veizik.weights.store import WeightsStore
+from veizik_installer.weights import Pin
+from veizik_manifests.errors import InputError, IntegrityError
+from veizik_manifests.report import Reporter
+
+Vision = Literal["no", "if-present", "required"]
+
+
+@dataclass(frozen=True)
+class CheckedFile:
+    path: Path
+    size: int
+    sha256: str
+    type: str
+
+
+@dataclass(frozen=True)
+class Weights:
+    model: CheckedFile
+    header: Header
+    projector: CheckedFile | None
+    local: bool  # trusted by an import, not by the catalogue
+
+
+class Resolver:
+    def __init__(
+        self,
+        engine: CheckedEngine,
+        store: WeightsStore,
+        entry: Entry,
+        reporter: Reporter,
+        *,
+        quick: bool = False,
+    ) -> None:
+        self._engine, self._store, self._entry, self._reporter = engine, store, entry, reporter
+        self._key = entry.model.key
+        self._ledger = store.ledger(reporter, quick=quick)
+        self._derived = store.derived(self._key)
+        self._checked: set[tuple[Path, Pin]] = set()
+
+    def resolve(
+        self, mode: Mode, given: Path | None, *, mode_named: bool, vision: Vision
+    ) -> Weights:
+        """A lone GGUF file that the user chose runs as it is, unless a mode was named too."""
+        originals = self._under(given, vision) if given else self._at_hand()
+        models = [o for o in originals if o.role == "model"]
+        chosen = len(models) == 1 and (given.is_file() if given else not models[0].hub)
+        choice: Choice | None
+        if chosen and not mode_named and models[0].type != CHECKPOINT and models[0].present:
+            choice = Choice(models[0])
+        else:
+            choice = choose(mode, originals, self._derived)
+        if choice is None:
+            self._none_here(mode)
+        model = self._realise(choice, "model", named=given is not None)
+        if not choice.own:
+            fetch = f" `veizik pull {self._key} --mode {mode.name}` gets its own."
+            self._reporter.note(
+                f"Mode {mode.name} has no {mode.types[0]} weights here, so it runs its settings "
+                f"on the {model.type} weights.{fetch if choice.original.hub else ''}"
+            )
+        projector = None
+        if vision != "no" and (seeing := choose_projector(originals, self._derived)):
+            projector = self._realise(seeing, "projector", named=False)
+        elif vision == "required":
+            raise InputError(
+                f"Images and video need the vision projector of {self._key}, which is not here.",
+                "Put its mmproj file beside the weights, and import them again if they are yours."
+                if given or not choice.original.hub
+                else f"Run `veizik pull {self._key}`.",
+            )
+        header = self._store.header(model.path, model.sha256)
+        return Weights(model, header, projector, local=not choice.original.hub)
+
+    def _at_hand(self) -> list[Original]:
+        """An import stands for its name, so it is never mixed with the catalogue's files."""
+        return list(self._entry.imported) or downloads(self._entry.model, self._store)
+
+    def _under(self, given: Path, vision: Vision) -> list[Original]:
+        files, folders = scan(given)
+        trusted = self._entry.trusted
+        sources = {original.id: original for original in trusted}
+        for made in self._derived:
+            if made.source in sources and given.is_file():  # `models` shows their paths.
+                trusted.append(replace(made.file, hub=sources[made.source].hub))
+        found = [match for path in files for match in self._same_size(path, trusted)]
+        found += [
+            placed
+            for folder in folders
+            for placed in (o.at(folder) for o in trusted if o.type == CHECKPOINT)
+            if all(_size(path) == pin.size for path, pin in placed.files)
+        ]
+        if vision != "no" and given.is_file():
+            projectors = [original for original in trusted if original.role == "projector"]
+            for path in sorted(given.parent.glob("*.gguf")):
+                found += self._same_size(path, projectors)
+        # Size tells originals apart, but for a fine-tune and its base.
+        paths = [original.path for original in found]
+        found = [o for o in found if paths.count(o.path) == 1 or self._changed(o) is None]
+        if not any(original.role == "model" for original in found):
+            self._refuse(files, folders, given)
+        return found
+
+    @staticmethod
+    def _same_size(path: Path, trusted: list[Original]) -> list[Original]:
+        size = _size(path)
+        matches = {o.id: o for o in reversed(trusted) if o.type != CHECKPOINT and o.size == size}
+        return [original.at(path) for original in matches.values()]
+
+    def _realise(self, choice: Choice, role: str, *, named: bool) -> CheckedFile:
+        original, made = choice.original, choice.derived
+        # Weights that the user points at are checked even when an earlier conversion will run.
+        if (named or made is None) and (changed := self._changed(original)):
+            self._refuse_changed(changed, original, named)
+        if choice.derive:
+            from veizik.weights.derive import derive
+
+            made = derive(
+                self._engine, self._store, self._key, original, role, choice.derive, self._reporter
+            )
+        if made and (changed := self._changed(made.file)):
+            raise IntegrityError(
+                f"The converted weights {changed} have changed since they were made.",
+                "Delete that file. The next start makes it again.",
+            )
+        file = made.file if made else original
+        path, pin = file.files[0]
+        return CheckedFile(path.resolve(), pin.size, pin.sha256, file.type)
+
+    def _changed(self, original: Original) -> Path | None:
+        for path, pin in original.files:
+            if (path, pin) not in self._checked and not self._ledger.matches(path, pin):
+                return path
+            self._checked.add((path, pin))
+        return None
+
+    def _refuse_changed(self, path: Path, original: Original, named: bool) -> NoReturn:
+        assert original.path is not None
+        trust = self._how_to_trust(original.path)
+        if not original.hub:
+            raise IntegrityError(f"{path} does not match what was imported as {self._key}.", trust)
+        repair = f"`veizik pull {self._key}` fetches the catalogue's weights."
+        raise IntegrityError(
+            f"{path} does not match the signed catalogue.",
+            f"{repair} {trust}" if named else f"Run `veizik pull {self._key}` to repair it.",
+        )
+
+    def _refuse(self, files: list[Path], folders: list[Path], given: Path) -> NoReturn:
+        """Weights that can't even be read are an input error, and say why."""
+        if len(files) + len(folders) == 1:
+            if folders:
+                from veizik.convert.checkpoint import open_checkpoint
+
+                open_checkpoint(folders[0])
+            else:
+                read_header(files[0])
+            given = (files + folders)[0]
+        raise IntegrityError(
+            f"The weights at {given} match neither the catalogue's {self._key} nor an import.",
+            self._how_to_trust(given),
+        )
+
+    def _how_to_trust(self, path: Path) -> str:
+        if not self._engine.catalogue.allow_import:
+            return "This engine's publisher allows the catalogue's weights only."
+        return f"If you trust these: veizik import {self._key} {shlex.quote(str(path))}"
+
+    def _none_here(self, mode: Mode) -> NoReturn:
+        if imported := self._entry.imported:
+            raise InputError(
+                f"The weights imported as {self._key} are no longer at {imported[0].path}.",
+                f"Name their new place with --weights, or `veizik import {self._key} PATH`.",
+            )
+        option = "" if mode.name == "balanced" else f" --mode {mode.name}"
+        raise InputError(
+            f"There are no weights for {self._key} on this machine.",
+            f"Run `veizik pull {self._key}{option}`, or name them with --weights.",
+        )
+
+
+def _size(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None

@@ -1,0 +1,56 @@
+"""What a path given by the user holds."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from veizik_manifests.errors import InputError
+
+_DEPTH = 3  # Enough for a Hugging Face cache entry: snapshots/REVISION/FOLDER.
+_MAX_ENTRIES = 20_000
+WHAT_TO_NAME = "Name a GGUF file, a Hugging Face checkpoint folder, or a folder that holds either."
+
+
+def scan(path: Path) -> tuple[list[Path], list[Path]]:
+    """Return the GGUF files and the checkpoint folders at or under `path`; never none of both."""
+    if path.is_file():
+        if path.suffix == ".safetensors" or path.name == "config.json":
+            return [], [path.parent]
+        return [path], []
+    files: list[Path] = []
+    checkpoints: list[Path] = []
+    level, seen = [path], 0
+    for depth in range(_DEPTH + 1):
+        folders, level = level, []
+        for folder in folders:
+            listing = _listing(folder, must=depth == 0)
+            seen += len(listing)
+            if seen > _MAX_ENTRIES:
+                raise InputError(
+                    f"{path} holds more than {_MAX_ENTRIES:,} files.",
+                    "Name the weights' own file or folder.",
+                )
+            here = [
+                Path(e.path) for e in listing if e.name.lower().endswith(".gguf") and e.is_file()
+            ]
+            names = [entry.name for entry in listing]
+            # A GGUF repository often carries a config.json too.
+            if any(".safetensors" in n for n in names) or ("config.json" in names and not here):
+                checkpoints.append(folder)
+            files += here
+            level += [Path(e.path) for e in listing if e.is_dir() and not e.name.startswith(".")]
+    if not files and not checkpoints:
+        raise InputError(f"{path} holds no GGUF file and no checkpoint.", WHAT_TO_NAME)
+    return files, checkpoints
+
+
+def _listing(folder: Path, *, must: bool) -> list[os.DirEntry[str]]:
+    try:
+        return sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as cause:
+        if must:
+            raise InputError(
+                f"Could not read the weights at {folder}: {cause.strerror}.", WHAT_TO_NAME
+            ) from cause
+        return []

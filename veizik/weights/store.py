@@ -1,0 +1,135 @@
+"""This user's records of weights: imports, downloads and derived files."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from veizik.gguf_header import Header, read_header
+from veizik.home import Home
+from veizik.weights.originals import CHECKPOINT, Original
+from veizik_installer.weights import Ledger
+from veizik_installer.weights_hub import delete_from_cache
+from veizik_manifests.errors import IntegrityError, MachineError
+from veizik_manifests.fields import Fields
+from veizik_manifests.files import read_record, write_record
+from veizik_manifests.report import Reporter
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Import:
+    name: str
+    architecture: str
+    shape: dict[str, Any]
+    originals: tuple[Original, ...]
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A file made here from an original that had just been checked."""
+
+    source: str  # the original's id
+    converter: int  # its version then, so that a later one can tell what to make again
+    file: Original
+
+
+class WeightsStore:
+    def __init__(self, home: Home) -> None:
+        self._folder = home.state / "weights"
+        self.derived_folder = home.cache / "weights"
+
+    def ledger(self, reporter: Reporter, *, quick: bool = False) -> Ledger:
+        return Ledger(self._folder / "digests", reporter, quick=quick)
+
+    def header(self, path: Path, sha256: str) -> Header:
+        """The header of a checked file. Reading it past the vocabulary is too slow for a start."""
+        kept = self._folder / "headers" / f"{sha256}.json"
+        with suppress(IntegrityError, MachineError):
+            if record := read_record(kept, _FORMAT, IntegrityError, ""):
+                return Header.from_json(record)
+        header = read_header(path)
+        with suppress(MachineError):
+            write_record(kept, _FORMAT, header.to_json())
+        return header
+
+    def models(self) -> list[str]:
+        return sorted(folder.name for folder in (self._folder / "models").glob("*"))
+
+    def imported(self, key: str) -> Import | None:
+        for record in self._records(key, "import"):
+            originals = tuple(
+                Original.read(entry, Path(entry.text("path")))
+                for entry in record.children("originals")
+            )
+            return Import(key, record.text("architecture"), record.child("shape").raw, originals)
+        return None
+
+    def save_import(self, entry: Import) -> None:
+        originals = [{**each.to_json(), "path": str(each.path)} for each in entry.originals]
+        values = {"architecture": entry.architecture, "shape": entry.shape, "originals": originals}
+        self._save(entry.name, "import", values)
+
+    def pulled(self, key: str) -> list[Original]:
+        return [Original.read(r, Path(r.text("path"))) for r in self._records(key, "pulled-*")]
+
+    def save_pulled(self, key: str, original: Original) -> None:
+        values = {**original.to_json(), "path": str(original.path)}
+        self._save(key, f"pulled-{original.id[:16]}", values)
+
+    def derived(self, key: str) -> list[Derived]:
+        """Those still in the cache."""
+        found = []
+        for record in self._records(key, "derived-*"):
+            file = Original.read(record, self.derived_folder / Path(record.text("file")).name)
+            if file.present:
+                found.append(Derived(record.text("source"), record.integer("converter"), file))
+        return found
+
+    def save_derived(self, key: str, derived: Derived) -> None:
+        file = derived.file
+        slot = hashlib.sha256(f"{derived.source} {file.role} {file.type}".encode()).hexdigest()
+        values = {
+            "source": derived.source,
+            "converter": derived.converter,
+            "file": file.pins[0].name,
+        }
+        self._save(key, f"derived-{slot[:16]}", values | file.to_json())
+
+    def remove(self, key: str, also: Sequence[Original] = ()) -> int:
+        """Delete downloads and derived files, and return the bytes freed. Imported files stay."""
+        freed = 0
+        with suppress(IntegrityError):  # Removing is the cure for a damaged record.
+            for derived in self.derived(key):
+                freed += derived.file.size
+                derived.file.files[0][0].unlink()
+            also = [*also, *self.pulled(key)]
+        for original in also:
+            freed += sum(delete_from_cache(path) for path, _ in original.files)
+            if original.type == CHECKPOINT and original.path:
+                with suppress(OSError):
+                    original.path.rmdir()
+        shutil.rmtree(self._folder / "models" / key, ignore_errors=True)
+        return freed
+
+    def _records(self, key: str, pattern: str) -> Iterator[Fields]:
+        hint = f"Run `veizik remove {key}`, then pull or import the model again."
+        for path in sorted((self._folder / "models" / key).glob(f"{pattern}.json")):
+            if record := read_record(path, _FORMAT, IntegrityError, hint):
+                yield record
+
+    def _save(self, key: str, name: str, values: dict[str, Any]) -> None:
+        write_record(self._folder / "models" / key / f"{name}.json", _FORMAT, values)
+
+
+def remove_all(home: Home) -> int:
+    store = WeightsStore(home)
+    freed = sum(store.remove(key) for key in store.models())
+    shutil.rmtree(home.state / "weights", ignore_errors=True)
+    return freed
