@@ -48,6 +48,13 @@ class Checkpoint:
     def has_vision(self) -> bool:
         return bool(self.projector)
 
+    @property
+    def type(self) -> str:
+        """The number format that keeps every weight exactly. Vectors always get 32 bits."""
+        matrices = (tensor for tensor in self.model if len(tensor.shape) > 1 and not tensor.precise)
+        kinds = {self.stored[part.source].type for tensor in matrices for part in tensor.parts}
+        return kinds.pop().lower() if len(kinds) == 1 else "f32"
+
     def file(self, name: str) -> Path | None:
         """One of `files`. A file that has appeared since was never checked, so it is not given."""
         return self.folder / name if self.folder / name in self.files else None

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -23,6 +23,7 @@ from veizik.convert.inputs import FETCH_AGAIN, unreadable
 from veizik.convert.layout import Tensor
 from veizik.convert.metadata import Metadata
 from veizik.convert.shards import Stored
+from veizik.engine.host import default_threads
 from veizik.gguf_header import FILE_TYPES
 from veizik_manifests.errors import InputError, MachineError
 from veizik_manifests.files import replacing
@@ -52,11 +53,17 @@ def write_gguf(
 ) -> None:
     """`progress` is told how many of `data_size` bytes are written."""
     kinds = [type_of(tensor, type) for tensor in tensors]
+    with writing(output), replacing(output) as partial_file:
+        check_space(output, data_size(tensors, type))
+        write_header(partial_file, metadata, type, list(zip(tensors, kinds, strict=True)))
+        _write_data(partial_file, tensors, kinds, stored, progress)
+
+
+@contextmanager
+def writing(output: Path) -> Iterator[None]:
+    """Reports the system's errors as a failure to write `output`."""
     try:
-        with replacing(output) as partial_file:
-            check_space(output, data_size(tensors, type))
-            write_header(partial_file, metadata, type, list(zip(tensors, kinds, strict=True)))
-            _write_data(partial_file, tensors, kinds, stored, progress)
+        yield
     except OSError as cause:
         raise MachineError(
             f"Could not write {output}: {cause.strerror}.",
@@ -132,7 +139,7 @@ def _write_data(
     progress: Callable[[int], None],
 ) -> None:
     start = offset = path.stat().st_size
-    threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+    threads = min(default_threads(), _MAX_THREADS)
     with path.open("r+b", buffering=0) as file:
         pool = ThreadPoolExecutor(threads)
         try:
