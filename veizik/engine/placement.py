@@ -71,7 +71,7 @@ class Machine:
         )
 
     def room(self, gpu: Gpu | None) -> Room:
-        return Room(self.memory, gpu.memory_free, 1) if gpu else Room(self.memory)
+        return Room(self.memory, gpu.memory_free if gpu else None)
 
 
 def place(

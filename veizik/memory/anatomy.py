@@ -19,14 +19,16 @@ _REPACKED = {
     "avx512f": (_Q2_K,),
     "amx_int8": (_Q4_1, _Q8_0, _Q5_K, _Q6_K, _IQ4_XS),
 }
+# One layer in this many sees the whole context. llama.cpp knows it; these files don't say.
+_SLIDING_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4}
 _RECURRENT = ("ssm_out.weight", "time_mix_output.weight", "shortconv.out_proj.weight")
 
 
 class Layer(NamedTuple):
     weights: int  # bytes, with the experts
     experts: int  # bytes of routed experts
-    keys: int  # values cached for each token
-    values: int
+    cached: int  # keys and values kept for each token
+    slides: bool  # it caches only the last `Anatomy.window` tokens
     state: int  # values kept for each sequence, whatever its length
     drafts: bool  # the MTP layer, which only speculation loads
 
@@ -40,6 +42,8 @@ class Anatomy(NamedTuple):
     width: int
     vocabulary: int
     activations: int  # values alive at once for each token of a micro-batch
+    window: int
+    channels: int  # of a linear layer's convolution
     expert_share: float  # of the routed experts, those that one token uses
     trained_context: int  # 0 if the file does not say
 
@@ -51,10 +55,6 @@ class Anatomy(NamedTuple):
     @property
     def has_experts(self) -> bool:
         return any(layer.experts for layer in self.layers)
-
-    @property
-    def has_state(self) -> bool:
-        return any(layer.state for layer in self.layers)
 
     @property
     def has_mtp(self) -> bool:
@@ -90,6 +90,8 @@ def dissect(header: Header, cpu_flags: frozenset[str] = frozenset()) -> Anatomy:
         width=width,
         vocabulary=table.shape[-1] if table.shape else 0,
         activations=_activations(header, width, used),
+        window=_size(header, "attention.sliding_window"),
+        channels=_channels(header),
         expert_share=min(1, used / experts) if experts else 1,
         trained_context=_size(header, "context_length"),
     )
@@ -103,7 +105,8 @@ def _layers(header: Header, blocks: list[dict[str, Tensor]]) -> tuple[Layer, ...
     if _size(header, "attention.key_length_mla"):
         value = 0  # Latent attention reads its values out of its keys.
     kv_heads = header.metadata.get(f"{header.architecture}.attention.head_count_kv", heads)
-    state = _state(header)
+    state, slides = _state(header), _sliding(header, len(blocks))
+    sliding_pair = 2 * _size(header, "attention.key_length_swa") or key + value
     recurrent = [any(name in block for name in _RECURRENT) for block in blocks]
     attends = ["attn_output.weight" in block for block in blocks]
     if not any(attends):
@@ -116,13 +119,24 @@ def _layers(header: Header, blocks: list[dict[str, Tensor]]) -> tuple[Layer, ...
             Layer(
                 weights=sum([tensor.size for tensor in block.values()]),
                 experts=sum([tensor.size for name, tensor in block.items() if "exps." in name]),
-                keys=count * key,
-                values=count * value,
+                cached=count * (sliding_pair if slides[index] else key + value),
+                slides=slides[index],
                 state=state * recurrent[index],
                 drafts="nextn.eh_proj.weight" in block,
             )
         )
     return tuple(layers)
+
+
+def _sliding(header: Header, count: int) -> list[bool]:
+    """Where the pattern is unknown no layer slides, which can only overstate the cache."""
+    if not _size(header, "attention.sliding_window"):
+        return [False] * count
+    pattern = header.metadata.get(f"{header.architecture}.attention.sliding_window_pattern")
+    if isinstance(pattern, list):
+        return [bool(flag) for flag in pattern] + [False] * count
+    period = _largest(pattern) or _SLIDING_PERIODS.get(header.architecture, 1)
+    return [index % period != period - 1 for index in range(count)]
 
 
 def _state(header: Header) -> int:
@@ -132,9 +146,13 @@ def _state(header: Header) -> int:
         return width * (head + 2)
     if history := _size(header, "shortconv.l_cache"):
         return width * (history - 1)
-    inner, size = _size(header, "ssm.inner_size"), _size(header, "ssm.state_size")
-    channels = inner + 2 * _size(header, "ssm.group_count") * size
-    return inner * size + max(0, _size(header, "ssm.conv_kernel") - 1) * channels
+    matrix = _size(header, "ssm.inner_size") * _size(header, "ssm.state_size")
+    return matrix + max(0, _size(header, "ssm.conv_kernel") - 1) * _channels(header)
+
+
+def _channels(header: Header) -> int:
+    keys = _size(header, "ssm.group_count") * _size(header, "ssm.state_size")
+    return _size(header, "ssm.inner_size") + 2 * keys
 
 
 def _activations(header: Header, width: int, experts_used: int) -> int:

@@ -16,7 +16,7 @@ _FLOAT, _HALF = 4, 2
 _CANDIDATE = 12
 _PROGRAM = 40 * MIB
 _PER_WORD = 400
-_CUDA_CONTEXT = 300 * MIB
+_CUDA_CONTEXT = 512 * MIB
 _CUDA_LIBRARIES = 400 * MIB
 _IMAGE_BUFFER = 250 * MIB
 _MTP_DRAFT = 3
@@ -38,7 +38,6 @@ class Settings(NamedTuple):
     snapshots: int  # for each slot
     prompt_cache: int  # bytes
     projector: int  # bytes of its file
-    gpus: int = 0
     gpu_layers: int = 0  # counted from the last, where the output projection is one
     cpu_expert_layers: int = 0  # counted from the first
 
@@ -114,11 +113,27 @@ def measure(model: Anatomy, settings: Settings) -> Footprint:
 
 def cached_tokens(settings: Settings) -> int:
     """For one slot."""
-    return -(-settings.context // CONTEXT_STEP) * CONTEXT_STEP
+    return _padded(settings.context)
 
 
-def token_bytes(layers: Sequence[Layer], kv_type: str) -> int:
-    return int(sum(layer.keys + layer.values for layer in layers) * KV_TYPES[kv_type])
+def _padded(tokens: int) -> int:
+    return -(-tokens // CONTEXT_STEP) * CONTEXT_STEP
+
+
+def sequence_bytes(model: Anatomy, settings: Settings) -> int:
+    """One full slot, as the prompt cache keeps it."""
+    values = cached_tokens(settings) * sum(
+        layer.cached for layer in model.layers if not layer.slides
+    )
+    snapshots = (1 + settings.snapshots) * snapshot_bytes(model, settings)
+    return int(values * KV_TYPES[settings.kv_type]) + snapshots
+
+
+def snapshot_bytes(model: Anatomy, settings: Settings) -> int:
+    """What can't be wound back to an earlier token: linear state, and sliding windows."""
+    window = min(cached_tokens(settings), model.window)
+    values = window * sum(layer.cached for layer in model.layers if layer.slides)
+    return state_bytes(model.layers) + int(values * KV_TYPES[settings.kv_type])
 
 
 def state_bytes(layers: Sequence[Layer]) -> int:
@@ -141,13 +156,19 @@ def _host_weights(model: Anatomy, settings: Settings, host: Share) -> Iterator[P
 
 def _caches(model: Anatomy, settings: Settings, share: Share) -> Iterator[Part]:
     slots, tokens = settings.slots, cached_tokens(settings)
-    widths = [layer.keys + layer.values for layer in share.layers if layer.keys]
-    yield Part(
-        "kv_cache",
-        "KV cache",
-        slots * tokens * token_bytes(share.layers, settings.kv_type),
-        f"{slots} × {tokens:,} tokens × {_layers(widths)} × {KV_TYPES[settings.kv_type]:g} bytes",
-    )
+    size = KV_TYPES[settings.kv_type]
+    for name, sliding in (("KV cache", False), ("Sliding cache", True)):
+        widths = [
+            layer.cached for layer in share.layers if layer.cached and layer.slides == sliding
+        ]
+        if sliding:
+            tokens = min(tokens, _padded(model.window + settings.micro_batch))
+        yield Part(
+            "kv_cache",
+            name,
+            int(slots * tokens * sum(widths) * size),
+            f"{slots} × {tokens:,} tokens × {describe_layers(widths)} × {size:g} bytes",
+        )
     # A state can't be wound back, so MTP keeps one for each drafted token that may be rejected.
     copies = 1 + _MTP_DRAFT if settings.speculate and model.has_mtp else 1
     states = [layer.state for layer in share.layers if layer.state]
@@ -156,11 +177,11 @@ def _caches(model: Anatomy, settings: Settings, share: Share) -> Iterator[Part]:
         "linear_state",
         "Linear state",
         slots * copies * state_bytes(share.layers),
-        f"{slots} × {_layers(states)} × {_FLOAT} bytes{drafts}",
+        f"{slots} × {describe_layers(states)} × {_FLOAT} bytes{drafts}",
     )
 
 
-def _layers(widths: list[int]) -> str:
+def describe_layers(widths: list[int]) -> str:
     if len(set(widths)) == 1:
         return f"{len(widths)} layers × {widths[0]:,} values"
     return f"{sum(widths):,} values in {len(widths)} layers"
@@ -174,7 +195,7 @@ def _outputs(model: Anatomy, settings: Settings) -> int:
 
 def _server(model: Anatomy, settings: Settings) -> Iterator[Part]:
     """What stays on the host wherever the layers run."""
-    slots, words, state = settings.slots, model.vocabulary, state_bytes(model.layers)
+    slots, words, state = settings.slots, model.vocabulary, snapshot_bytes(model, settings)
     yield Part(
         "overhead",
         "Program and vocabulary",
@@ -223,7 +244,7 @@ def _inputs(model: Anatomy, settings: Settings) -> Part:
 def _working(model: Anatomy, settings: Settings) -> Iterator[Part]:
     """The buffers of the side that does the arithmetic."""
     batch = _micro_batch(settings)
-    graphs = max(1, settings.gpus) + (settings.speculate and model.has_mtp)
+    graphs = 1 + (settings.speculate and model.has_mtp)
     yield Part(
         "overhead",
         "Compute buffer",
@@ -237,20 +258,15 @@ def _working(model: Anatomy, settings: Settings) -> Iterator[Part]:
 
 
 def _cuda(model: Anatomy, settings: Settings, host: Share) -> Iterator[Part]:
-    yield Part(
-        "overhead",
-        "CUDA context",
-        settings.gpus * _CUDA_CONTEXT,
-        f"{settings.gpus} × an allowance of {_CUDA_CONTEXT // MIB} MiB",
-    )
+    yield Part("overhead", "CUDA context", _CUDA_CONTEXT, "an allowance, with its scratch space")
     if settings.kv_type != "f16":
         tokens = settings.slots * cached_tokens(settings)
-        values = max((layer.keys + layer.values for layer in model.layers), default=0)
+        values = max((layer.cached for layer in model.layers), default=0)
         yield Part(
             "overhead",
             "Unpacked cache",
-            settings.gpus * tokens * values * _HALF,
-            f"{settings.gpus} × {tokens:,} tokens × one layer's {values:,} values × {_HALF} bytes",
+            tokens * values * _HALF,
+            f"{tokens:,} tokens × one layer's {values:,} values × {_HALF} bytes",
         )
     # To read a prompt, the GPU borrows the host's weights, a layer at a time.
     borrowed = [layer.weights for layer in host.layers]

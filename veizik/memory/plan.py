@@ -14,10 +14,8 @@ from veizik.memory.footprint import (
     MIB,
     Footprint,
     Settings,
-    cached_tokens,
     measure,
-    state_bytes,
-    token_bytes,
+    sequence_bytes,
     total,
 )
 
@@ -46,8 +44,7 @@ class Room(NamedTuple):
     """Free bytes."""
 
     host: int
-    gpu: int = 0  # over all of them
-    gpus: int = 0
+    gpu: int | None = None
 
 
 class Plan(NamedTuple):
@@ -56,7 +53,7 @@ class Plan(NamedTuple):
     fits: bool
 
 
-def ideal(model: Anatomy, mode: Mode, demand: Demand, gpus: int) -> Settings:
+def ideal(model: Anatomy, mode: Mode, demand: Demand, *, on_gpu: bool) -> Settings:
     """What would be chosen with memory to spare."""
     settings = Settings(
         context=demand.context,
@@ -68,41 +65,38 @@ def ideal(model: Anatomy, mode: Mode, demand: Demand, gpus: int) -> Settings:
         snapshots=_SNAPSHOTS if demand.conversation else 0,
         prompt_cache=0,
         projector=demand.projector_bytes,
-        gpus=gpus,
-        gpu_layers=len(model.layers) + 1 if gpus else 0,
+        gpu_layers=len(model.layers) + 1 if on_gpu else 0,
     )
     if not demand.conversation:
         return settings
-    one = cached_tokens(settings) * token_bytes(model.layers, mode.kv_type)
-    one += (1 + _SNAPSHOTS) * state_bytes(model.layers)
-    wanted = min(_LARGEST_PROMPT_CACHE, (demand.slots + 1) * one)
+    wanted = min(_LARGEST_PROMPT_CACHE, (demand.slots + 1) * sequence_bytes(model, settings))
     return settings._replace(prompt_cache=-(-wanted // MIB) * MIB)
 
 
 def plan(model: Anatomy, mode: Mode, demand: Demand, room: Room) -> Plan:
     """The quickest settings that fit, or else the smallest, marked as not fitting."""
-    settings = ideal(model, mode, demand, room.gpus)
-    if room.gpus:
-        settings = _share_with_gpu(model, settings, demand, room)
+    settings = ideal(model, mode, demand, on_gpu=room.gpu is not None)
+    if room.gpu is not None:
+        settings = _share_with_gpu(model, settings, demand, room.gpu)
     return _trim_for_host(model, settings, demand, room)
 
 
-def _share_with_gpu(model: Anatomy, whole: Settings, demand: Demand, room: Room) -> Settings:
+def _share_with_gpu(model: Anatomy, whole: Settings, demand: Demand, free: int) -> Settings:
     """Experts go to the CPU first, since a token uses few of them; whole layers only after."""
     count = len(model.layers)
     asked = demand.cpu_expert_layers if model.has_experts else 0
     moves = range(count + 1) if asked is None else [min(asked, count)]
     steps = [whole._replace(cpu_expert_layers=moved) for moved in moves]
-    if asked is not None and demand.cpu_expert_layers is not None and demand.unified_memory:
+    if demand.unified_memory and demand.cpu_expert_layers is not None:
         return steps[0]
     steps += [steps[-1]._replace(gpu_layers=kept) for kept in range(count, 1, -1)]
 
     def fits(settings: Settings) -> bool:
-        return measure(model, settings).gpu_bytes <= room.gpu
+        return measure(model, settings).gpu_bytes <= free
 
     # The first step is tried alone: the second can be larger, since the GPU then borrows weights.
     found = 0 if fits(steps[0]) else bisect_left(steps, True, lo=1, key=fits)
-    return steps[found] if found < len(steps) else whole._replace(gpus=0, gpu_layers=0)
+    return steps[found] if found < len(steps) else whole._replace(gpu_layers=0)
 
 
 def _trim_for_host(model: Anatomy, wanted: Settings, demand: Demand, room: Room) -> Plan:
@@ -112,7 +106,8 @@ def _trim_for_host(model: Anatomy, wanted: Settings, demand: Demand, room: Room)
     least = unpacked._replace(snapshots=min(wanted.snapshots, _FEWEST_SNAPSHOTS))
     for settings in (lean, unpacked, least):
         footprint = measure(model, settings)
-        spare = room.host - footprint.host_bytes - max(0, footprint.gpu_bytes - room.gpu)
+        spilled = max(0, footprint.gpu_bytes - (room.gpu or 0))
+        spare = room.host - footprint.host_bytes - spilled
         if spare >= 0:
             # Half of what is left, so that a cache never takes the machine's last byte.
             if cache := min(wanted.prompt_cache, spare // 2 // MIB * MIB):
@@ -132,8 +127,8 @@ def most_context(model: Anatomy, demand: Demand, accept: Callable[[Demand], bool
     return min(limit, steps * CONTEXT_STEP)
 
 
-def most_slots(demand: Demand, accept: Callable[[Demand], bool]) -> int:
-    return _most(MAX_SLOTS, lambda slots: accept(replace(demand, slots=slots)))
+def most_slots(demand: Demand, accept: Callable[[Demand], bool], limit: int = MAX_SLOTS) -> int:
+    return _most(limit, lambda slots: accept(replace(demand, slots=slots)))
 
 
 def _most(limit: int, accept: Callable[[int], bool]) -> int:

@@ -1,0 +1,61 @@
+"""The published rule of thumb for vLLM and Transformers. Neither runtime was measured here."""
+
+from __future__ import annotations
+
+from veizik.memory.anatomy import Anatomy
+from veizik.memory.footprint import Part, describe_layers
+from veizik.memory.plan import Demand
+
+# The share of a GPU's memory that each runtime lets itself use.
+UTILISATION = {"vllm": 0.9, "transformers": 1.0}
+WEIGHT_BYTES = 2
+_CACHE_BYTES = {"f16": 2, "q8_0": 1, "q4_0": 0.5}
+_STATE_BYTES = 4
+_LEAST_OVERHEAD = 1_500_000_000
+
+
+def published_parts(
+    model: Anatomy, parameters: int, demand: Demand, kv_type: str, gpus: int
+) -> tuple[Part, ...]:
+    requests, context, size = demand.slots, demand.context, _CACHE_BYTES[kv_type]
+    parts = [
+        Part(
+            "weights",
+            "Weights",
+            parameters * WEIGHT_BYTES,
+            f"{parameters:,} parameters × {WEIGHT_BYTES} bytes",
+        )
+    ]
+    for name, sliding in (("KV cache", False), ("Sliding cache", True)):
+        widths = [
+            layer.cached for layer in model.layers if layer.cached and layer.slides == sliding
+        ]
+        tokens = min(context, model.window) if sliding else context
+        parts.append(
+            Part(
+                "kv_cache",
+                name,
+                int(requests * tokens * sum(widths) * size),
+                f"{requests} × {tokens:,} tokens × {describe_layers(widths)} × {size:g} bytes",
+            )
+        )
+    # Unlike llama.cpp, these keep the convolution's newest column too.
+    states = [layer.state + model.channels for layer in model.layers if layer.state]
+    parts.append(
+        Part(
+            "linear_state",
+            "Linear state",
+            requests * sum(states) * _STATE_BYTES,
+            f"{requests} × {describe_layers(states)} × {_STATE_BYTES} bytes",
+        )
+    )
+    core = sum(part.size for part in parts)
+    parts.append(
+        Part(
+            "overhead",
+            "Overhead",
+            max(gpus * _LEAST_OVERHEAD, core // 10),
+            f"the larger of {gpus} × 1.5 GB and 10% of {core:,} bytes",
+        )
+    )
+    return tuple(part for part in parts if part.size)
