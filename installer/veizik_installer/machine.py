@@ -1,0 +1,149 @@
+"""What this machine offers a pack: its CPU, its C libraries and its NVIDIA GPUs."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from veizik_manifests.manifest import Requirements
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    name: str
+    architecture: str  # compute capability 8.6 is "86"
+    memory_total: int
+    memory_free: int
+
+
+def platform() -> str:
+    """As a pack's name spells it, such as "linux-x86_64"."""
+    return f"{sys.platform}-{os.uname().machine.lower()}"
+
+
+def cpu_features() -> frozenset[str]:
+    with suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
+        for line in lines:
+            name, _, value = line.partition(":")
+            if name.strip() in ("flags", "Features"):
+                return frozenset(value.split())
+    return frozenset()
+
+
+def glibc() -> str:
+    """Its version, or nothing where the C library is another, such as musl."""
+    with suppress(OSError, ValueError):
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")
+    return ""
+
+
+def glibcxx() -> str:
+    """The newest GLIBCXX symbol version of the C++ library that programs here load."""
+    import ctypes
+
+    with suppress(OSError):
+        ctypes.CDLL("libstdc++.so.6")
+        maps = Path("/proc/self/maps").read_bytes()
+        if found := re.search(rb" (/[^\n]*/libstdc\+\+\.so[.0-9]*)$", maps, re.MULTILINE):
+            library = Path(os.fsdecode(found[1])).read_bytes()
+            versions = re.findall(rb"GLIBCXX_([0-9.]+)", library)
+            return max((version.decode() for version in versions), key=numbers, default="")
+    return ""
+
+
+def gpus() -> tuple[Gpu, ...]:
+    """Empty where there is no driver. A card that does not answer is left out."""
+    found = []
+    with _driver() as nvml:
+        if nvml:
+            for index in range(nvml.nvmlDeviceGetCount()):
+                with suppress(nvml.NVMLError):
+                    found.append(_describe(nvml, index))
+    return tuple(found)
+
+
+def cuda_driver() -> str:
+    """The newest CUDA version that the driver supports, such as "13.0"; nothing with no driver."""
+    with _driver() as nvml:
+        if nvml:
+            version = nvml.nvmlSystemGetCudaDriverVersion()
+            return f"{version // 1000}.{version % 1000 // 10}"
+    return ""
+
+
+def obstacles(requires: Requirements) -> list[str]:
+    """Why a pack can't run here at all."""
+    found = []
+    if missing := sorted(set(requires.cpu_features) - cpu_features()):
+        found.append(f"it needs a CPU with {', '.join(missing)}")
+    for name, needed, probe in (
+        ("glibc", requires.glibc, glibc),
+        ("a libstdc++ with GLIBCXX", requires.glibcxx, glibcxx),
+    ):
+        if needed and numbers(present := probe()) < numbers(needed):
+            found.append(f"it needs {name} {needed}, and this machine has {present or 'none'}")
+    return found
+
+
+def gpu_obstacles(requires: Requirements) -> list[str]:
+    """Why a GPU pack would run on the CPU here."""
+    cards = gpus()
+    if not cards:
+        return ["no NVIDIA GPU answers"]
+    found = []
+    if numbers(driver := cuda_driver()) < numbers(requires.cuda_driver):
+        found.append(
+            f"it needs a driver for CUDA {requires.cuda_driver}, and this one supports {driver}"
+        )
+    if not any(has_code_for(requires, card) for card in cards):
+        names = ", ".join(f"{card.name} (sm_{card.architecture})" for card in cards)
+        found.append(f"it has no code for {names}")
+    return found
+
+
+def has_code_for(requires: Requirements, gpu: Gpu) -> bool:
+    """Code runs on later cards of its generation, unless an "a" ties it to one."""
+    card = int(gpu.architecture)
+    for architecture in requires.gpu_architectures:
+        if found := re.match(r"([0-9]{1,4})(a?)", architecture):
+            built = int(found[1])
+            if built == card or (not found[2] and built // 10 == card // 10 and built < card):
+                return True
+    return not requires.gpu_architectures
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """A version in a form that sorts."""
+    return tuple(int(part) for part in re.findall(r"[0-9]{1,9}", version))
+
+
+@contextmanager
+def _driver() -> Iterator[ModuleType | None]:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield None
+        return
+    with suppress(pynvml.NVMLError):
+        try:
+            yield pynvml
+        finally:
+            pynvml.nvmlShutdown()
+
+
+def _describe(nvml: ModuleType, index: int) -> Gpu:
+    card = nvml.nvmlDeviceGetHandleByIndex(index)
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)
+    memory = nvml.nvmlDeviceGetMemoryInfo(card)
+    uuid, name = nvml.nvmlDeviceGetUUID(card), nvml.nvmlDeviceGetName(card)
+    return Gpu(index, uuid, name, f"{major}{minor}", memory.total, memory.free)

@@ -1,0 +1,215 @@
+"""What is installed. Reading it writes nothing and imports little, because every start does.
+
+    source.json             the publisher in use: where its releases are, and its root's digest
+    publishers/DIGEST/
+        installed.json      the current and previous packs; replacing this file is the switch
+        packs/NAME/         one unpacked version
+        archives/           the archives that they came from
+        trust/              TUF metadata
+
+No record holds the store's own path, so the whole folder can be moved or copied.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from veizik_manifests.errors import IntegrityError, UnavailableError
+from veizik_manifests.fields import Fields
+from veizik_manifests.files import read_record, write_record
+from veizik_manifests.keys import PublicKey
+from veizik_manifests.manifest import PackId
+
+REPAIR = "Run `veizik repair` to restore it."
+HOW_TO_INSTALL = (
+    "Run `veizik install --source SOURCE --root-sha256 HEX` with the values from your publisher, "
+    "or `veizik quickstart` to build and sign an engine here."
+)
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A source, and the SHA-256 of the `1.root.json` that it must serve."""
+
+    source: str
+    root_sha256: str
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """One pack as it was when the index vouched for it. Later key rotations don't change this."""
+
+    pack: PackId
+    sha256: str
+    manifest_sha256: str
+    signer: PublicKey
+
+    @classmethod
+    def read(cls, fields: Fields) -> Accepted:
+        return cls(
+            PackId.read(fields.child("pack")),
+            fields.digest("sha256"),
+            fields.digest("manifest_sha256"),
+            PublicKey.read(fields, "signer"),
+        )
+
+    def to_json(self) -> dict[str, object]:
+        return {**vars(self), "pack": vars(self.pack), "signer": self.signer.hex}
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that a start needs to know of one publisher."""
+
+    licence_service: str
+    licence_key: PublicKey
+    withdrawn: tuple[str, ...]
+    current: Accepted | None = None
+    previous: Accepted | None = None
+
+    @property
+    def kept(self) -> list[Accepted]:
+        return [accepted for accepted in (self.current, self.previous) if accepted]
+
+
+@dataclass(frozen=True)
+class Installed:
+    path: Path
+    pack: PackId
+    root_sha256: str
+    source: str
+    licence_service: str
+    licence_key: PublicKey
+    withdrawn: bool
+    manifest_sha256: str
+    signer: PublicKey
+
+
+class Shelf:
+    """The folder of one publisher."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.packs = folder / "packs"
+        self.archives = folder / "archives"
+        self.trust = folder / "trust"
+        self._record = folder / "installed.json"
+
+    def pack_folder(self, accepted: Accepted) -> Path:
+        pack = accepted.pack
+        return self.packs / f"{pack.version}-{pack.backend}-{accepted.manifest_sha256[:12]}"
+
+    def archive(self, sha256: str) -> Path:
+        return self.archives / f"{sha256}.vzpack"
+
+    def read(self) -> Record | None:
+        fields = read_record(self._record, _FORMAT, IntegrityError, REPAIR)
+        if fields is None:
+            return None
+        current, previous = (
+            Accepted.read(fields.child(key)) if fields.has(key) else None
+            for key in ("current", "previous")
+        )
+        return Record(
+            fields.text("licence_service"),
+            PublicKey.read(fields, "licence_key"),
+            fields.texts("withdrawn"),
+            current,
+            previous,
+        )
+
+    def write(self, record: Record) -> None:
+        values = {
+            "licence_service": record.licence_service,
+            "licence_key": record.licence_key.hex,
+            "withdrawn": record.withdrawn,
+            "current": record.current and record.current.to_json(),
+            "previous": record.previous and record.previous.to_json(),
+        }
+        write_record(self._record, _FORMAT, values)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(os.path.normpath(folder.absolute()))
+        self._origin = self.folder / "source.json"
+        self._publishers = self.folder / "publishers"
+
+    def shelf(self, root_sha256: str) -> Shelf:
+        return Shelf(self._publishers / root_sha256)
+
+    def shelves(self) -> list[Shelf]:
+        return [Shelf(folder) for folder in sorted(self._publishers.glob("*/"))]
+
+    def origin(self) -> Origin | None:
+        """The source in use, which an uninstall does not forget."""
+        fields = read_record(self._origin, _FORMAT, IntegrityError, HOW_TO_INSTALL)
+        if fields is None:
+            return None
+        source = fields.text("source")
+        if source.startswith("."):
+            source = os.path.normpath(self.folder / source)
+        return Origin(source, fields.digest("root_sha256"))
+
+    def set_origin(self, origin: Origin) -> None:
+        source = origin.source
+        # A folder that sits beside the store moves with it.
+        if Path(source).is_relative_to(self.folder.parent):
+            source = f"./{os.path.relpath(source, self.folder)}"
+        write_record(self._origin, _FORMAT, {"source": source, "root_sha256": origin.root_sha256})
+
+    def installed(self) -> Installed | None:
+        origin = self.origin()
+        record = origin and self.shelf(origin.root_sha256).read()
+        if not (origin and record and record.current):
+            return None
+        return self.describe(origin, record, record.current)
+
+    def describe(self, origin: Origin, record: Record, accepted: Accepted) -> Installed:
+        return Installed(
+            self.shelf(origin.root_sha256).pack_folder(accepted),
+            accepted.pack,
+            origin.root_sha256,
+            origin.source,
+            record.licence_service,
+            record.licence_key,
+            accepted.pack.version in record.withdrawn,
+            accepted.manifest_sha256,
+            accepted.signer,
+        )
+
+    def require(self) -> Installed:
+        installed = self.installed()
+        if installed is None:
+            raise self.nothing_installed()
+        if installed.withdrawn:
+            raise UnavailableError(
+                f"The publisher has withdrawn engine {installed.pack.version}.",
+                "Run `veizik update`, or `veizik rollback` for the version before it.",
+            )
+        return installed
+
+    def nothing_installed(self) -> UnavailableError:
+        origin = self.origin()
+        again = f"`veizik install` installs it again from {origin.source}.\n" if origin else ""
+        return UnavailableError("No engine is installed.", again + HOW_TO_INSTALL)
+
+
+def hold(installed: Installed) -> int:
+    """Keep this version from being removed until the returned descriptor is closed."""
+    try:
+        descriptor = os.open(installed.path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as cause:
+        raise UnavailableError(
+            f"Could not open the engine in {installed.path}: {cause.strerror}.",
+            "It may have been replaced just now. Try again.",
+        ) from cause
+    with suppress(OSError):  # A file system without locks can still run an engine.
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return descriptor

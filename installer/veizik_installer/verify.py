@@ -1,0 +1,54 @@
+"""The check of an installed pack that every start makes: record, signature, then every byte."""
+
+from __future__ import annotations
+
+import hashlib
+import stat
+
+from veizik_installer.store import REPAIR, Installed
+from veizik_manifests.errors import IntegrityError
+from veizik_manifests.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest
+from veizik_manifests.tree import Difference, compare_tree
+
+
+def verify_pack(installed: Installed, *, sha256: bool = False) -> Manifest:
+    """Uses no network and writes nothing. `sha256` takes that digest in place of BLAKE3."""
+    manifest = _open_manifest(installed)
+    differences = compare_tree(
+        installed.path, manifest.files, beside=[MANIFEST_NAME], sha256=sha256
+    )
+    if differences:
+        raise _damaged(installed, differences)
+    return manifest
+
+
+def _open_manifest(installed: Installed) -> Manifest:
+    def refuse(problem: str) -> IntegrityError:
+        return _damaged(installed, [Difference(MANIFEST_NAME, problem)])
+
+    path = installed.path / MANIFEST_NAME
+    try:
+        if not stat.S_ISREG(path.lstat().st_mode):
+            raise refuse("no longer a regular file")
+        with path.open("rb") as file:
+            data = file.read(MAX_MANIFEST_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError) as cause:
+        raise refuse("missing") from cause
+    except OSError as cause:
+        raise refuse("unreadable") from cause
+    if hashlib.sha256(data).hexdigest() != installed.manifest_sha256:
+        raise refuse("changed")
+    try:
+        manifest, _ = Manifest.open(data, [installed.signer])
+    except IntegrityError as cause:
+        raise refuse("not signed by the key that was accepted at install") from cause
+    if manifest.pack != installed.pack:
+        raise refuse("made for another pack")
+    return manifest
+
+
+def _damaged(installed: Installed, differences: list[Difference]) -> IntegrityError:
+    lines = "".join(f"\n  {difference}" for difference in differences)
+    return IntegrityError(
+        f"The engine in {installed.path} is not what its publisher signed:{lines}", REPAIR
+    )
