@@ -1,0 +1,80 @@
+"""Running the programs of a build, so that none outlives it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from veizik_manifests.errors import MachineError
+
+_PR_SET_PDEATHSIG = 1
+
+Listener = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ok: bool
+    output: str
+
+    def excerpt(self, lines: int = 8) -> str:
+        """The first lines that report an error, or else the last lines."""
+        everything = [line.rstrip() for line in self.output.splitlines() if line.strip()]
+        marks = ("error:", "ERROR:", "CMake Error")
+        first = next(
+            (at for at, line in enumerate(everything) if any(mark in line for mark in marks)),
+            max(len(everything) - lines, 0),
+        )
+        return "\n".join(f"  {line[:200]}" for line in everything[first : first + lines])
+
+
+def run(
+    command: Sequence[str | Path],
+    *,
+    environment: Mapping[str, str],
+    folder: Path | None = None,
+    lock: int | None = None,
+    on_line: Listener | None = None,
+) -> Outcome:
+    prctl = ctypes.CDLL(None).prctl
+    try:
+        child = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            pass_fds=() if lock is None else (lock,),
+            # Ninja answers SIGTERM by stopping its compilers and deleting their half-made files.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        )
+    except OSError as cause:
+        raise MachineError(
+            f"Could not start {command[0]}: {cause.strerror}.",
+            "If the cache is on a noexec mount, set VEIZIK_CACHE to another folder.",
+        ) from cause
+    lines = []
+    with child:
+        try:
+            for line in child.stdout or ():
+                lines.append(line)
+                if on_line:
+                    on_line(line)
+        except BaseException:
+            child.terminate()
+            raise
+    return Outcome(child.returncode == 0, "".join(lines))
+
+
+def plain_environment() -> dict[str, str]:
+    """Enough to find and run a compiler. CFLAGS and the like would change a build unnoticed."""
+    kept = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH")
+    return {name: os.environ[name] for name in kept if name in os.environ} | {"LC_ALL": "C"}
