@@ -1,7 +1,8 @@
 """The CUDA toolkit on this machine, and the stage that it builds.
 
-That stage is one module, which the engine loads if it can. So a CUDA pack is a CPU pack with a
-few more files, and runs on the CPU where there is no driver.
+That stage is one module, which the engine loads if it can. So a CUDA pack is a portable CPU pack
+with a few more files, and runs on the CPU where there is no driver. It can't be a native one:
+the engine looks for modules only when no back end is built in.
 """
 
 from __future__ import annotations
@@ -145,7 +146,7 @@ def stage(
     return stages.Stage(
         "cuda",
         f"the code for {', '.join(f'sm_{name}' for name in architectures)}",
-        stages.GGML_RECIPE,
+        ("ggml.cmake", "cuda.cmake"),
         "ggml-cuda",
         ("libggml-cuda.so",),
         options,

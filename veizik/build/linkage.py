@@ -77,6 +77,11 @@ def outside_needs(files: Mapping[str, Linkage]) -> dict[str, str]:
     }
 
 
+def loadable_without_driver(files: Mapping[str, Linkage]) -> list[str]:
+    libraries = (name for name in files if name.startswith("lib"))
+    return [name for name in libraries if "libcuda.so.1" not in files[name].needed]
+
+
 def locate(library: str, user: Path) -> Path:
     """Where this machine's loader finds `library` for the file `user`."""
     listing = programs.run(["ldd", user], environment=programs.plain_environment()).output

@@ -28,7 +28,7 @@ from veizik_manifests.fields import canonical_json
 from veizik_manifests.report import Reporter
 
 _RECIPES = Path(__file__).with_name("recipes")
-GGML_RECIPE = _RECIPES / "ggml.cmake"
+_GGML = ("ggml.cmake",)
 _LIBRARIES = ("lib*.so",)
 _PROGRESS = re.compile(r"\[(\d+)/(\d+)\] ")
 _MEMORY_PER_JOB = 1536 << 20
@@ -38,7 +38,7 @@ _MEMORY_PER_JOB = 1536 << 20
 class Stage:
     name: str
     label: str
-    recipe: Path
+    recipes: tuple[str, ...]  # joined, they make its CMakeLists.txt
     target: str
     outputs: tuple[str, ...]  # patterns in the build's bin folder
     options: tuple[str, ...] = ()
@@ -47,7 +47,7 @@ class Stage:
 
     def recipe_files(self) -> dict[str, str]:
         return {
-            "CMakeLists.txt": self.recipe.read_text(),
+            "CMakeLists.txt": "".join((_RECIPES / name).read_text() for name in self.recipes),
             "shared.cmake": (_RECIPES / "shared.cmake").read_text(),
         }
 
@@ -61,15 +61,15 @@ class Stage:
 
 def core() -> Stage:
     outputs = ("llama-server", *_LIBRARIES)
-    return Stage("core", "llama.cpp", _RECIPES / "core.cmake", "llama-server", outputs)
+    return Stage("core", "llama.cpp", ("core.cmake",), "llama-server", outputs)
 
 
 def cpu(portable: bool) -> Stage:
     if portable:
         options = ("GGML_NATIVE=OFF", "GGML_BACKEND_DL=ON", "GGML_CPU_ALL_VARIANTS=ON")
-        return Stage("portable", "the code for every CPU", GGML_RECIPE, "ggml", _LIBRARIES, options)
+        return Stage("portable", "the code for every CPU", _GGML, "ggml", _LIBRARIES, options)
     label, native = "the code for this CPU", ("GGML_NATIVE=ON",)
-    return Stage("native", label, GGML_RECIPE, "ggml", _LIBRARIES, native, native_features())
+    return Stage("native", label, _GGML, "ggml", _LIBRARIES, native, native_features())
 
 
 def cached(stage: Stage, cache: Path) -> Path | None:
@@ -107,6 +107,8 @@ def _compile(
     cmake, ninja = fetch.cmake(cache, reporter), fetch.ninja(cache, reporter)
     _prepare(work, stage, _digest(str(work), compilers.c, compilers.cxx, stage.locations))
     environment = programs.plain_environment() | {"CC": compilers.c, "CXX": compilers.cxx}
+    if Path(compilers.cxx).is_file():  # nvcc takes a path, not a command such as "ccache g++"
+        environment["CUDAHOSTCXX"] = compilers.cxx
 
     def step(*command: str | Path, on_line: programs.Listener | None = None) -> str:
         outcome = programs.run(

@@ -53,6 +53,7 @@ def stage_pack(
     """Build what the cache lacks, and yield a folder that lasts as long as the block."""
     # Every mistake that can be seen now is reported before minutes go on compiling.
     architectures = _architectures(pack, tuple(cuda_architectures))
+    portable = portable or pack.backend == "cuda"
     check_toolchain(cache, pack.backend, portable=portable, cuda_architectures=architectures)
     models = filled_catalogue(catalogue, reporter)
 
@@ -79,7 +80,7 @@ def stage_pack(
             (folder / CATALOGUE_NAME).write_bytes(models)
             components.write(folder, pack, parts)
         with reporter.task("Starting the new engine once"):
-            try_engine(folder)
+            try_engine(folder, linkage.loadable_without_driver(files))
         glibc, glibcxx = (linkage.newest_version(files, name) for name in ("GLIBC", "GLIBCXX"))
         yield Staged(folder, str(fetch.ENGINE), replace(requires, glibc=glibc, glibcxx=glibcxx))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -19,22 +20,25 @@ _PATIENCE = 180  # seconds; a start takes well under one
 _TOKENS = 4
 _WIDTH = 64
 # Python is isolated from the user's surroundings, and so has to be told where veizik is.
-_IMPORT_BINDINGS = """\
-import sys
+_LOAD = """\
+import ctypes, sys
 from pathlib import Path
-folder, sys.path[:] = Path(sys.argv[1]), sys.argv[2:]
+folder, libraries, sys.path[:] = Path(sys.argv[1]), sys.argv[2].split(), sys.argv[3:]
 from veizik.engine.bindings import import_from
 import_from(folder / "python", folder / "bin").llama_backend_init()
+for name in libraries:
+    ctypes.CDLL(str(folder / "bin" / name))
 """
 
 
-def try_engine(folder: Path) -> None:
+def try_engine(folder: Path, libraries: Iterable[str]) -> None:
+    """`libraries` are loaded by name, as the engine says nothing of a module that won't load."""
     with closing(Child()) as bindings, closing(Child()) as server:
-        command = [sys.executable, "-I", "-c", _IMPORT_BINDINGS, str(folder), *sys.path]
+        command = [sys.executable, "-I", "-c", _LOAD, str(folder), " ".join(libraries), *sys.path]
         bindings.start(command, {"OPENBLAS_NUM_THREADS": "1"}, lambda line: None)
         _generate(folder, server)
         if not bindings.ended.wait(_PATIENCE) or bindings.exit_code:
-            raise _failure("Its Python bindings did not load", bindings)
+            raise _failure("Its libraries and bindings did not load", bindings)
 
 
 def _generate(folder: Path, server: Child) -> None:
