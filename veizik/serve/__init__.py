@@ -1,0 +1,1 @@
+"""An OpenAI-compatible front for one engine, which sees only requests that were rebuilt here."""

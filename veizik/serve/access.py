@@ -1,0 +1,101 @@
+"""Who may ask: the names that the server answers to, and its API keys."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from veizik.serve.errors import ApiError, quoted
+from veizik_manifests.errors import InputError, UsageError
+from veizik_manifests.files import read_text
+
+_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_AUTHORITY = re.compile(r"([a-z0-9_.-]+?|\[[0-9a-f:.]+\])\.?(:[0-9]{1,5})?")
+_SCHEME = re.compile(r"^[a-z][a-z0-9+.-]*://")
+# Printable ASCII. Quotes and list separators are left out: they would be a mistake in the file.
+_KEY = re.compile(r"""(?:(?![\"',;`])[!-~])+""")
+_MAX_KEY_FILE = 1 << 20
+
+
+class Access:
+    def __init__(self, hosts: Iterable[str] = (), keys: Iterable[str] = ()) -> None:
+        self._hosts = {*_LOOPBACK, *map(_allowed_name, hosts)}
+        # Looking up a digest takes a time that says nothing about the key.
+        self._keys = {_digest(key) for key in keys}
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self._keys)
+
+    def check_source(self, hosts: list[str], origins: list[str]) -> None:
+        """A web page can reach 127.0.0.1 too, but its browser then gives the page's own name."""
+        for host in hosts:
+            if _name(host) not in self._hosts:
+                raise _foreign("Host", host)
+        for origin in origins:
+            if _name(_SCHEME.sub("", origin)) not in self._hosts:
+                raise _foreign("Origin", origin)
+
+    def check_key(self, authorization: str) -> None:
+        scheme, _, key = authorization.partition(" ")
+        if not self._keys or (scheme.lower() == "bearer" and _digest(key.strip()) in self._keys):
+            return
+        raise ApiError(
+            401,
+            "invalid_api_key",
+            f"The API key is {'wrong' if authorization else 'missing'}. Send a key from the "
+            "server's key file, in the header 'Authorization: Bearer KEY'.",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
+
+
+def read_keys(path: Path) -> list[str]:
+    """One key a line. An error names the line and never shows it."""
+    keys = []
+    for number, line in enumerate(read_text(path, "key file", _MAX_KEY_FILE).split("\n"), 1):
+        # Files joined with `cat` keep their byte-order marks, and DOS ended files with Ctrl-Z.
+        key = line.strip("\ufeff\x1a").strip()
+        if not key or key.startswith("#"):
+            continue
+        if not _KEY.fullmatch(key):
+            raise InputError(
+                f"Line {number} of the key file {path} is not a key.",
+                "Put one key on each line, in ASCII, with no spaces, quotes, commas or semicolons.",
+            )
+        keys.append(key)
+    if not keys:
+        raise InputError(
+            f"The key file {path} holds no key.",
+            "Put one in it, such as the output of `openssl rand -hex 32`.",
+        )
+    return keys
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _name(authority: str) -> str | None:
+    found = _AUTHORITY.fullmatch(authority.lower())
+    return found[1] if found else None
+
+
+def _allowed_name(given: str) -> str:
+    name = _name(_SCHEME.sub("", given.strip().lower()).rstrip("/"))
+    if name is None:
+        raise UsageError(
+            f"--allow-host {quoted(given)} is not a host name.",
+            "Give one name in ASCII, such as llm.example.com, and repeat the option for more.",
+        )
+    return name
+
+
+def _foreign(header: str, value: str) -> ApiError:
+    return ApiError(
+        403,
+        f"{header.lower()}_not_allowed",
+        f"This server does not answer to the {header} {quoted(value)}. "
+        "To admit a local proxy's name, start `veizik serve` with --allow-host NAME.",
+    )

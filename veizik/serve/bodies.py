@@ -1,0 +1,278 @@
+"""The fields that a request may carry. Any other is dropped here, and never reaches the engine."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from veizik.serve.errors import invalid
+
+MAX_CHOICES = 16
+_MAX_DEPTH = 64
+_LARGEST_INT = 2**31 - 1
+_USE_SCHEMA = "Use response_format with a JSON schema."
+
+_T = TypeVar("_T")
+# A long list of bad entries must not make as long a list of errors.
+_List = Annotated[list[_T], Field(fail_fast=True)]
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+def _as_prompts(value: object) -> object:
+    ids = isinstance(value, list) and value and isinstance(value[0], int)
+    return [value] if ids else _listed(value)
+
+
+def shallow(value: _T) -> _T:
+    """Free-form JSON is walked recursively, here and in the engine."""
+    level: list[Any] = [value]
+    for _ in range(_MAX_DEPTH):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return value
+    raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
+
+
+Schema = Annotated[dict[str, Any], AfterValidator(shallow)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            raise ValueError("it must be a JSON object")
+        return {key: item for key, item in value.items() if item is not None}
+
+
+class ImageUrl(_Object):
+    url: str
+    detail: str = "auto"
+
+
+class Part(_Object):
+    type: Literal["text", "refusal", "image_url"]
+    text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
+    image_url: ImageUrl | None = None
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _bare_address(cls, value: object) -> object:
+        return {"url": value} if isinstance(value, str) else value
+
+
+class CalledFunction(_Object):
+    name: str
+    arguments: Any = ""
+
+
+class ToolCall(_Object):
+    id: str = ""
+    function: CalledFunction
+
+
+class Message(_Object):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[_List[Part] | None, BeforeValidator(_as_parts)] = None
+    reasoning_content: str = Field(
+        "", validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: _List[ToolCall] = []
+    tool_call_id: str = ""
+
+
+class Function(_Object):
+    name: ToolName
+    description: str = ""
+    parameters: Schema = {}
+
+
+class Tool(_Object):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(_Object):
+    mode: Literal["auto", "required"]
+    tools: _List[Tool]
+
+
+class ToolChoice(_Object):
+    type: Literal["auto", "none", "required", "function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class NamedSchema(_Object):
+    schema_: Schema = Field({}, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+
+
+class TemplateOptions(_Object):
+    enable_thinking: bool | None = None
+
+
+class Request(_Object):
+    """What both kinds of completion take."""
+
+    # Ignoring one of these would give an answer of another kind than the client expects.
+    unsupported: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("grammar", "json_schema", "guided_json", "guided_regex", "guided_choice"), _USE_SCHEMA
+    )
+
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stop: Annotated[
+        _List[Annotated[str, Field(max_length=1024)]],
+        Field(max_length=64),
+        BeforeValidator(_listed),
+    ] = []
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, le=_LARGEST_INT)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repeat_penalty: float | None = Field(
+        None, ge=0.01, le=100, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+    )
+    logit_bias: dict[
+        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = Field({}, max_length=1024)
+    ignore_eos: bool = False
+
+    @field_validator("max_tokens", "max_completion_tokens")
+    @classmethod
+    def _positive(cls, value: int) -> int | None:
+        if value < 1 and value != -1:
+            raise ValueError("it must be at least 1")
+        return None if value == -1 else value  # Clients of llama.cpp write "no limit" so.
+
+    @property
+    def token_limit(self) -> int | None:
+        return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
+
+
+class ChatRequest(Request):
+    unsupported: ClassVar[dict[str, str]] = Request.unsupported | {
+        "functions": "Use tools and tool_choice.",
+        "audio": "These models write text only.",
+        "continue_final_message": "Use /v1/completions to continue a text.",
+    }
+
+    messages: _List[Message] = Field(min_length=1, max_length=20_000)
+    tools: _List[Tool] = Field([], max_length=512)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    reasoning_effort: str = ""
+    reasoning_budget_tokens: int | None = Field(None, ge=0, le=_LARGEST_INT)
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _bare_word(cls, value: object) -> object:
+        return {"type": value} if isinstance(value, str) else value
+
+
+class TextRequest(Request):
+    unsupported: ClassVar[dict[str, str]] = dict.fromkeys(
+        Request.unsupported, "Use response_format with /v1/chat/completions."
+    ) | {"suffix": "Put the model's own fill-in-the-middle tokens in the prompt."}
+
+    prompt: Annotated[
+        _List[str | _List[Annotated[int, Field(ge=0, le=_LARGEST_INT)]]],
+        Field(min_length=1, max_length=MAX_CHOICES),
+        BeforeValidator(_as_prompts),
+    ]
+    echo: bool = False
+    best_of: int = 1
+    logprobs: int | None = Field(None, ge=0, le=20)
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _as_in_chat(cls, value: object) -> object:
+        return {True: 0, False: None}[value] if isinstance(value, bool) else value
+
+
+_R = TypeVar("_R", bound=Request)
+
+
+def parse(kind: type[_R], body: bytes) -> _R:
+    try:
+        value = parse_json(body)
+    except ValueError as cause:
+        raise invalid(None, f"The body is not valid JSON: {cause}.", "invalid_json") from cause
+    try:
+        request = kind.model_validate(value)
+    except ValidationError as cause:
+        error = cause.errors(include_url=False, include_input=False)[0]
+        path = "".join(
+            f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in error["loc"]
+        )
+        reason = error["msg"].removeprefix("Value error, ")
+        if not path:
+            raise invalid(None, f"The body is wrong: {reason}.") from cause
+        code = "missing_required_parameter" if error["type"] == "missing" else "invalid_value"
+        raise invalid(path[1:], f"{reason[0].lower()}{reason[1:]}.", code) from cause
+    for name, instead in kind.unsupported.items():
+        if value.get(name):
+            raise invalid(name, f"this is not supported. {instead}", "unsupported_parameter")
+    return request
+
+
+def parse_json(data: bytes | str) -> Any:
+    """Raises ValueError, for numbers that could not be written again too."""
+    try:
+        return json.loads(data, parse_float=_finite, parse_constant=_finite)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:40]} is not a finite number")
+    return number

@@ -1,0 +1,97 @@
+"""From a chat request to the plan for its answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from veizik.serve.answer import Answer, Plan
+from veizik.serve.bodies import ChatRequest
+from veizik.serve.conversation import Conversation
+from veizik.serve.engine import COUNT_CHAT, Engine
+from veizik.serve.errors import invalid
+from veizik.serve.job import Job
+from veizik.serve.replies import ChatReply
+from veizik.serve.sampling import sampling, seed
+from veizik.serve.tools import Tools, answer_schema
+from veizik.serve.upstream import encode, post
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """The server's own settings."""
+
+    default: bool | None = None  # None leaves it to the model
+    budget: int | None = None
+
+    def budget_for(self, request: ChatRequest) -> int | None:
+        budgets = (self.budget, request.reasoning_budget_tokens)
+        return min((budget for budget in budgets if budget is not None), default=None)
+
+    def thinks(self, request: ChatRequest, engine: Engine) -> bool:
+        if engine.thinks is None or self.budget_for(request) == 0:
+            return False
+        effort = request.reasoning_effort
+        wishes = (
+            request.chat_template_kwargs.enable_thinking,
+            effort != "none" if effort else None,
+            self.default,
+            engine.thinks,
+        )
+        return next(wish for wish in wishes if wish is not None)
+
+
+async def prepare_chat(request: ChatRequest, engine: Engine, reasoning: Reasoning) -> Job:
+    if request.top_logprobs and not request.logprobs:
+        raise invalid("top_logprobs", "it needs logprobs to be true.")
+    tools = Tools.read(request, engine)
+    schema = None if tools.forced else answer_schema(request)
+    if request.ignore_eos and (tools.offered or schema):
+        raise invalid("ignore_eos", "it can't be used with tools or a response_format.")
+    as_json = tools.forced and engine.tools != "xml"
+    thinking = reasoning.thinks(request, engine)
+    conversation = Conversation.read(
+        request.messages, engine, tools.instruction() if as_json else ""
+    )
+    body: dict[str, Any] = {"messages": conversation.messages}
+    if engine.thinks is not None:
+        body["chat_template_kwargs"] = {"enable_thinking": thinking}
+    if tools.offered and not as_json:
+        body["tools"] = tools.definitions()
+
+    size = len(encode(body))
+    engine.check_size("messages", size)
+    await conversation.load_images(engine)
+    # Thinking may not use up the tokens that a call or a schema needs.
+    shares = thinking and (tools.forced or schema is not None)
+    limit = request.token_limit
+    if conversation.images or (shares and limit is None) or not engine.surely_fits(size, limit):
+        counted = await post(engine.socket, COUNT_CHAT, body | {"tool_choice": "none"})
+        limit = engine.room("messages", counted["input_tokens"], limit)
+    limit = limit or engine.context
+
+    budget = reasoning.budget_for(request)
+    if shares:
+        budget = min(budget or limit, limit // 2)
+    if thinking and budget is not None:
+        body["reasoning_budget_tokens"] = budget
+    prose = not (tools.offered or schema)
+    body |= sampling(request, engine.model, thinking=thinking, prose=prose)
+    if request.logprobs:
+        body["n_probs"] = max(1, request.top_logprobs)
+
+    plan = Plan(
+        engine=engine,
+        body=body,
+        limit=limit,
+        thinking=thinking,
+        tools=tools,
+        knows_calls=bool(request.tools) or request.tool_choice.type == "none",
+        parallel=request.parallel_tool_calls and not tools.only,
+        schema=schema,
+        stops=request.stop,
+    )
+    reply = ChatReply(request, engine, request.top_logprobs if request.logprobs else None)
+    return Job(
+        reply, request.n, lambda index: Answer(plan, reply, index, seed(request, index)).run()
+    )

@@ -1,0 +1,151 @@
+"""A client's messages, in the one form that every chat template takes."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
+from veizik.media.images import Picture, load_picture
+from veizik.serve.bodies import ImageUrl, Message, ToolCall, parse_json, shallow
+from veizik.serve.engine import Engine
+from veizik.serve.errors import invalid
+from veizik_manifests.errors import InputError
+
+_MAX_IMAGES = 256
+_LOW_DETAIL_PIXELS = 512 * 512
+# One at a time, since a large photo takes hundreds of megabytes to decode.
+_DECODER = ThreadPoolExecutor(1)
+
+
+@dataclass
+class Conversation:
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    # Each image's place in the request, and the empty part that `load_images` fills for it.
+    images: list[tuple[str, ImageUrl, dict[str, Any]]] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, messages: list[Message], engine: Engine, instruction: str = "") -> Conversation:
+        """System and developer messages, then `instruction`, become one that leads."""
+        if not any(message.role == "user" for message in messages):
+            raise invalid("messages", "there must be a message with the role 'user'.")
+        self, system = cls(), []
+        for number, message in enumerate(messages):
+            where = f"messages[{number}]"
+            content = self._content(message, where, engine)
+            if message.role in ("system", "developer"):
+                system.append(content)
+                continue
+            entry: dict[str, Any] = {"role": message.role, "content": content}
+            if message.role == "tool":
+                entry["tool_call_id"] = engine.defuse(message.tool_call_id)
+            elif message.role == "assistant":
+                if message.reasoning_content:
+                    entry["reasoning_content"] = engine.defuse(message.reasoning_content)
+                if message.tool_calls:
+                    entry["tool_calls"] = [
+                        _call(call, f"{where}.tool_calls[{place}]", engine.defuse)
+                        for place, call in enumerate(message.tool_calls)
+                    ]
+            self.messages.append(entry)
+        if leading := "\n\n".join(filter(None, (*system, instruction))):
+            self.messages.insert(0, {"role": "system", "content": leading})
+        return self
+
+    def _content(self, message: Message, where: str, engine: Engine) -> Any:
+        if message.content is None and message.role != "assistant":
+            raise invalid(f"{where}.content", "field required.", "missing_required_parameter")
+        parts: list[dict[str, Any]] = []
+        texts: list[str] = []
+
+        # Joined before it is defused, or a control token could be spelt across two parts.
+        def joined() -> str:
+            text = engine.defuse("\n".join(texts))
+            texts.clear()
+            return text
+
+        for number, part in enumerate(message.content or ()):
+            place = f"{where}.content[{number}]"
+            if part.type != "image_url":
+                if part.text is None:
+                    raise invalid(f"{place}.text", "field required.", "missing_required_parameter")
+                texts.append(part.text)
+                continue
+            if not engine.vision:
+                raise invalid(place, _no_vision(engine), "images_not_supported")
+            if part.image_url is None or message.role not in ("user", "tool"):
+                raise invalid(place, "an image needs an image_url, in a user or tool message.")
+            if len(self.images) == _MAX_IMAGES:
+                raise invalid(place, f"a request may have at most {_MAX_IMAGES} images.")
+            parts += [{"type": "text", "text": joined()}] if texts else []
+            parts.append({"type": "image_url"})
+            self.images.append((place, part.image_url, parts[-1]))
+        if not parts:
+            return joined()
+        return [*parts, {"type": "text", "text": joined()}] if texts else parts
+
+    async def load_images(self, engine: Engine) -> None:
+        """The engine gets only pictures that were decoded and written again here."""
+        loop, tokens = asyncio.get_running_loop(), 0
+        for place, image, part in self.images:
+            picture = await loop.run_in_executor(_DECODER, _decode, image, place)
+            part["image_url"] = {"url": picture.data_url}
+            tokens += picture.tokens
+            if tokens > engine.context:
+                raise engine.too_long("messages", f"its images alone take at least {tokens}")
+
+
+def defused(value: Any, defuse: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {defuse(key): defused(item, defuse) for key, item in value.items()}
+    if isinstance(value, list):
+        return [defused(item, defuse) for item in value]
+    return defuse(value) if isinstance(value, str) else value
+
+
+def _call(call: ToolCall, where: str, defuse: Callable[[str], str]) -> dict[str, Any]:
+    arguments = call.function.arguments
+    try:
+        if isinstance(arguments, str):
+            arguments = parse_json(arguments) if arguments.strip() else {}
+        if not isinstance(arguments, dict):
+            raise ValueError("it is another kind of value")
+        shallow(arguments)
+    except ValueError as cause:
+        raise invalid(f"{where}.function.arguments", f"not a JSON object: {cause}.") from cause
+    text = json.dumps(defused(arguments, defuse), ensure_ascii=False)
+    function = {"name": defuse(call.function.name), "arguments": text}
+    return {"id": defuse(call.id), "type": "function", "function": function}
+
+
+def _decode(image: ImageUrl, place: str) -> Picture:
+    head, _, data = image.url.partition(",")
+    head, param = head.lower(), f"{place}.image_url"
+    if not (head.startswith("data:") and head.endswith(";base64")):
+        raise invalid(
+            param,
+            "this server fetches no address and reads no file. "
+            "Send the image inline, as data:image/png;base64,...",
+            "invalid_image_url",
+        )
+    try:
+        content = base64.urlsafe_b64decode(f"{data}==")  # It takes either alphabet.
+    except ValueError as cause:
+        raise invalid(param, "the image is not in base64.", "invalid_image") from cause
+    pixels = _LOW_DETAIL_PIXELS if image.detail == "low" else DEFAULT_IMAGE_PIXELS
+    try:
+        return load_picture(content, pixels)
+    except InputError as cause:
+        raise invalid(param, f"{cause.message} {cause.hint}", "invalid_image") from cause
+
+
+def _no_vision(engine: Engine) -> str:
+    key = engine.model.key
+    if "--image" in engine.model.options:
+        return f"the vision projector is missing. Run `veizik pull {key}` and start again."
+    return f"{key} does not take images. Send text alone, or serve a model with vision."

@@ -1,0 +1,103 @@
+"""What the front knows of one running engine, and the limit on a request's length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from veizik.engine.control_tokens import defuser
+from veizik.engine.server import Server
+from veizik.serve.errors import ApiError
+from veizik_manifests.catalogue import Model
+from veizik_manifests.errors import MachineError
+
+COUNT_CHAT = "/v1/chat/completions/input_tokens"
+CALL_TAG = "<tool_call>"
+# Text beyond both of these is refused uncounted, since counting it would take seconds.
+_MOST_BYTES_A_TOKEN, _ALWAYS_COUNTED = 32, 1 << 18
+
+
+@dataclass(frozen=True)
+class Engine:
+    socket: Path
+    model: Model
+    fingerprint: str
+    context: int
+    stops_at_context: bool  # its own limit is the same; it rounds some up
+    template_tokens: int  # what the chat template adds to the shortest conversation, with a tool
+    vocabulary: int
+    vision: bool
+    thinks: bool | None  # by default; None if it can't be switched
+    tools: Literal["xml", "native", "none"]  # how the template writes calls; Qwen's is XML
+    call_token: int | None
+    defuse: Callable[[str], str]
+
+    @classmethod
+    def inspect(cls, server: Server) -> Engine:
+        cleared, context = server.cleared, server.demand.context
+        properties = server.call("/props")
+        own_limit = properties["default_generation_settings"]["n_ctx"]
+        if own_limit < context:
+            raise MachineError(
+                f"The engine holds only {own_limit:,} tokens a request with this model.",
+                f"Give --context {own_limit}.",
+            )
+        template = properties["chat_template"]
+        native = properties["chat_template_caps"].get("supports_tools")
+        xml = CALL_TAG in template and "<function=" in template
+        tag = server.call("/tokenize", {"content": CALL_TAG})["tokens"]
+        shortest: dict[str, Any] = {"messages": [{"role": "user", "content": "a"}]}
+        thinks = cleared.model.thinking
+        if thinks is None and "enable_thinking" in template:  # An import has no catalogue entry.
+            thinks = "</think>" not in server.call("/apply-template", shortest)["prompt"]
+        if xml or native:
+            shortest["tools"] = [{"type": "function", "function": {"name": "a", "parameters": {}}}]
+        return cls(
+            socket=server.socket,
+            model=cleared.model,
+            fingerprint=f"fp_{cleared.engine.sha256[:8]}{cleared.weights.model.sha256[:8]}",
+            context=context,
+            stops_at_context=own_limit == context,
+            template_tokens=server.call(COUNT_CHAT, shortest)["input_tokens"],
+            vocabulary=server.call("/v1/models")["data"][0]["meta"]["n_vocab"],
+            vision=cleared.weights.projector is not None,
+            thinks=thinks,
+            tools="xml" if xml else "native" if native else "none",
+            call_token=tag[0] if len(tag) == 1 else None,
+            defuse=defuser(cleared.weights.header),
+        )
+
+    def surely_fits(self, size: int, limit: int | None) -> bool:
+        """Whether `size` bytes of prompt need no counting, which takes milliseconds.
+
+        A token is at least one byte. Twice that allows for what a template adds to each message.
+        """
+        if limit is None and not self.stops_at_context:
+            return False
+        return self.template_tokens + 2 * size + (limit or 1) <= self.context
+
+    def check_size(self, param: str, size: int) -> None:
+        if size > max(_ALWAYS_COUNTED, _MOST_BYTES_A_TOKEN * self.context):
+            raise self.too_long(param, f"this one has {size:,} bytes of text, which is far more")
+
+    def room(self, param: str, prompt: int, limit: int | None) -> int:
+        """How many tokens may follow a prompt of that many."""
+        if limit is None and prompt >= self.context:
+            raise self.too_long(param, f"this one has {prompt} in the prompt alone")
+        if limit is not None and prompt + limit > self.context:
+            parts = f"{prompt} in the prompt and {limit} for max_tokens"
+            raise self.too_long(param, f"this one asks for {prompt + limit} ({parts})")
+        return limit or self.context - prompt
+
+    def too_long(self, param: str, finding: str) -> ApiError:
+        # Agents look for OpenAI's opening words, and shorten their conversation on seeing them.
+        return ApiError(
+            400,
+            "context_length_exceeded",
+            f"This model's maximum context length is {self.context} tokens a request, and "
+            f"{finding}. Shorten it, or start `veizik serve` with a larger --context "
+            "(or --context auto).",
+            param,
+        )

@@ -1,0 +1,15 @@
+"""One request, checked in full and ready for the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from veizik.serve.replies import Reply
+
+
+@dataclass(frozen=True)
+class Job:
+    reply: Reply
+    choices: int
+    generate: Callable[[int], Awaitable[None]]  # writes that choice to `reply`, using one slot

@@ -1,0 +1,214 @@
+"""A server's life: the guard, the port, the engine, and a clean end."""
+
+from __future__ import annotations
+
+import errno
+import gc
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
+from typing import Literal
+
+import uvicorn
+
+from veizik.engine.placement import Demand, largest_context
+from veizik.engine.server import longest_context, settle
+from veizik.guard import Cleared, guard
+from veizik.home import Home
+from veizik.serve.access import Access
+from veizik.serve.app import Front
+from veizik.serve.chat import Reasoning
+from veizik.serve.gate import Gate
+from veizik.serve.supervisor import Supervisor
+from veizik_manifests.catalogue import Model
+from veizik_manifests.errors import MachineError, UsageError
+from veizik_manifests.report import SILENT, Reporter
+
+ADDRESS = "127.0.0.1"
+_DEFAULT_CONTEXT = 4096
+_DEFAULT_SLOTS = (4, 2, 1)
+_SECONDS_TO_DRAIN = 300
+# Longer than clients keep a connection, so that none is closed just as it is used again.
+_SECONDS_IDLE = 120
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    weights: Path | None
+    mode: str | None
+    port: int
+    context: int | Literal["auto"] | None
+    slots: int | None
+    queue: int
+    threads: int | None
+    gpu: int | None
+    reasoning: Reasoning
+    access: Access
+
+
+@dataclass(frozen=True)
+class Started:
+    url: str
+    model: str
+    mode: str
+    placement: str
+    context: int
+    slots: int
+    vision: bool
+
+
+def serve(
+    home: Home,
+    options: Options,
+    reporter: Reporter,
+    on_started: Callable[[Started], None],
+    log: Callable[[str], None] | None,
+) -> None:
+    """Return after SIGTERM, and raise KeyboardInterrupt after Ctrl-C, once requests have ended."""
+
+    def clear(reporter: Reporter = SILENT) -> Cleared:
+        return guard(
+            home,
+            options.model,
+            weights=options.weights,
+            mode=options.mode,
+            vision="if-present",
+            check_options=lambda model: _check_reasoning(model, options.reasoning),
+            reporter=reporter,
+        )
+
+    cleared = clear(reporter)
+    demand = _demand(cleared, options)
+    # A client that comes while the model loads waits in the port's backlog.
+    with (
+        _listen(options.port) as listener,
+        closing(Supervisor(cleared, demand, clear, reporter)) as supervisor,
+    ):
+        gate = Gate(demand.slots, options.queue)
+        front = Front(supervisor, gate, options.access, options.reasoning, reporter, log)
+        started = Started(
+            url=f"http://{ADDRESS}:{listener.getsockname()[1]}/v1",
+            model=cleared.model.key,
+            mode=cleared.mode.name,
+            placement=supervisor.server.placement.description,
+            context=demand.context,
+            slots=demand.slots,
+            vision=supervisor.engine.vision,
+        )
+        http = _Http(front, gate, supervisor, reporter, lambda: on_started(started))
+        supervisor.watch(http.stop)
+        gc.freeze()  # A full collection would otherwise stall every stream.
+        gc.set_threshold(2000)
+        http.run([listener])
+    if supervisor.failure:
+        raise supervisor.failure
+    if http.interrupted:
+        raise KeyboardInterrupt
+
+
+class _Http(uvicorn.Server):
+    def __init__(
+        self,
+        front: Front,
+        gate: Gate,
+        supervisor: Supervisor,
+        reporter: Reporter,
+        on_started: Callable[[], None],
+    ) -> None:
+        config = uvicorn.Config(
+            front,
+            interface="asgi3",
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="critical",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            workers=1,
+            timeout_keep_alive=_SECONDS_IDLE,
+            timeout_graceful_shutdown=_SECONDS_TO_DRAIN,
+        )
+        super().__init__(config)
+        self._gate, self._supervisor = gate, supervisor
+        self._reporter, self._on_started = reporter, on_started
+        self.interrupted = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_started()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := self._gate.open:
+            self._reporter.note(
+                f"Finishing {count} open request{'s' * (count != 1)}. "
+                "Press Ctrl-C, or send the signal again, to stop at once."
+            )
+        await super().shutdown(sockets)
+
+    def stop(self) -> None:
+        self.should_exit = True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.interrupted |= sig == signal.SIGINT
+        if self.should_exit:
+            threading.Thread(target=self._abandon, daemon=True).start()
+        self.stop()
+
+    def _abandon(self) -> None:
+        """Open requests get the error of a stopped engine, and a moment to send it."""
+        self._supervisor.close()
+        time.sleep(0.5)
+        self.force_exit = True
+
+
+def _check_reasoning(model: Model, reasoning: Reasoning) -> None:
+    # Of an import, which lists no files, only its template can tell.
+    if model.files and model.thinking is None and (reasoning.default or reasoning.budget):
+        flag = "--reasoning on" if reasoning.default else "--reasoning-budget"
+        raise UsageError(f"{flag} does not apply to this model.", f"{model.key} does not think.")
+
+
+def _demand(cleared: Cleared, options: Options) -> Demand:
+    longest = longest_context(cleared)
+    base = Demand(1, threads=options.threads, gpu=options.gpu, conversation=True)
+
+    def most(slots: int) -> int:
+        demand = settle(cleared, replace(base, slots=slots))
+        backend = cleared.engine.installed.pack.backend
+        return min(longest, largest_context(cleared.weights.header, cleared.mode, demand, backend))
+
+    if options.context == "auto":
+        slots = options.slots or 1
+        return replace(base, context=most(slots), slots=slots)
+    context = options.context or min(_DEFAULT_CONTEXT, longest)
+    if context > longest:
+        raise UsageError(
+            f"--context {context} is more than this model's {longest:,} tokens.",
+            "Give a smaller one, or --context auto.",
+        )
+    slots = options.slots or next((count for count in _DEFAULT_SLOTS if most(count) >= context), 1)
+    return replace(base, context=context, slots=slots)
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server((ADDRESS, port), backlog=2048)
+    except OSError as cause:
+        reason = {
+            errno.EADDRINUSE: "another program is using it",
+            errno.EACCES: "only root may use it",
+        }.get(cause.errno or 0, cause.strerror)
+        raise MachineError(
+            f"Could not listen on port {port}: {reason}.",
+            "Choose another with --port; --port 0 takes any that is free.",
+        ) from cause

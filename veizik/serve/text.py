@@ -1,0 +1,83 @@
+"""Plain completions. The prompt is used as written, control tokens and all."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from veizik.serve.bodies import MAX_CHOICES, TextRequest
+from veizik.serve.engine import Engine
+from veizik.serve.errors import invalid
+from veizik.serve.job import Job
+from veizik.serve.replies import TextReply, Usage
+from veizik.serve.sampling import sampling, seed
+from veizik.serve.upstream import encode, post
+
+Json = dict[str, Any]
+_FIELDS = ["content", "stop", "stop_type", "timings", "completion_probabilities"]
+
+
+async def prepare_text(request: TextRequest, engine: Engine) -> Job:
+    choices = len(request.prompt) * request.n
+    if choices > MAX_CHOICES:
+        raise invalid("n", f"n times the number of prompts may be at most {MAX_CHOICES}.")
+    if request.best_of > request.n:
+        raise invalid("best_of", "this is not supported. Use n.", "unsupported_parameter")
+    if request.echo and request.logprobs is not None:
+        reason = "the engine gives no logprobs for a prompt. Leave out echo or logprobs."
+        raise invalid("echo", reason, "unsupported_parameter")
+    limits = [await _room(prompt, request.token_limit, engine) for prompt in request.prompt]
+    echoes = [await _text(prompt, engine) if request.echo else "" for prompt in request.prompt]
+    common = sampling(request, engine.model, thinking=False, prose=False) | {
+        "stop": request.stop,
+        "stream": request.stream,
+        "n_probs": 0 if request.logprobs is None else max(1, request.logprobs),
+        "response_fields": _FIELDS,
+    }
+    reply = TextReply(request, engine, request.logprobs)
+
+    async def generate(index: int) -> None:
+        which, echo = index // request.n, echoes[index // request.n]
+
+        def hear(event: Json) -> bool:
+            nonlocal echo
+            if not event:
+                reply.alive()
+                return False
+            text, tokens = echo + event["content"], event.get("completion_probabilities")
+            echo = ""
+            if text or tokens:
+                reply.add(index, {"content": text}, tokens)
+            if event["stop"]:
+                reason = "length" if event["stop_type"] == "limit" else "stop"
+                reply.finish(index, reason, Usage.read(event["timings"]))
+            return bool(event["stop"])
+
+        own = {"prompt": request.prompt[which], "n_predict": limits[which]}
+        body = common | own | seed(request, index % request.n)
+        if request.stream:
+            await post(engine.socket, "/completion", body, hear)
+        else:
+            hear(await post(engine.socket, "/completion", body))
+
+    return Job(reply, choices, generate)
+
+
+async def _room(prompt: str | list[int], limit: int | None, engine: Engine) -> int:
+    if not prompt:
+        raise invalid("prompt", "it is empty.")
+    if isinstance(prompt, list):
+        if max(prompt) >= engine.vocabulary:
+            raise invalid("prompt", f"this model's token ids are below {engine.vocabulary}.")
+        return engine.room("prompt", len(prompt), limit)
+    size = len(encode(prompt))
+    engine.check_size("prompt", size)
+    if engine.surely_fits(size, limit):
+        return limit or engine.context
+    counted = await post(engine.socket, "/tokenize", {"content": prompt, "add_special": True})
+    return engine.room("prompt", len(counted["tokens"]), limit)
+
+
+async def _text(prompt: str | list[int], engine: Engine) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return str((await post(engine.socket, "/detokenize", {"tokens": prompt}))["content"])

@@ -1,0 +1,107 @@
+"""The tools that an answer may call, and the schemas that hold it to a form."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from veizik.serve.bodies import ChatRequest, Function
+from veizik.serve.conversation import defused
+from veizik.serve.engine import Engine
+from veizik.serve.errors import invalid, quoted
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: dict[str, Json]  # each function that the model is told of, by name
+    forced: bool = False  # the answer must be a call
+    only: str = ""  # and of this one
+
+    @classmethod
+    def read(cls, request: ChatRequest, engine: Engine) -> Tools:
+        given = {tool.function.name: tool.function for tool in request.tools}
+        if len(given) < len(request.tools):
+            raise invalid("tools", "two tools have the same name.")
+        choice = request.tool_choice
+        mode: str = choice.type
+        named: list[str] = []
+        if choice.type == "function" and choice.function:
+            named = [choice.function.name]
+        elif choice.type == "allowed_tools" and choice.allowed_tools:
+            mode = choice.allowed_tools.mode
+            named = [tool.function.name for tool in choice.allowed_tools.tools]
+        elif choice.type in ("function", "allowed_tools"):
+            raise invalid(f"tool_choice.{mode}", "field required.", "missing_required_parameter")
+        for name in named:
+            if name not in given:
+                raise invalid("tool_choice", f"there is no tool {quoted(name)} in tools.")
+        if choice.type == "allowed_tools":
+            given = {name: given[name] for name in named}
+        forced = mode in ("required", "function")
+        if forced and not given:
+            raise invalid("tool_choice", "a call is required, but there are no tools.")
+        # A model that is told of tools and then barred from them writes calls as text.
+        if mode == "none" or (engine.tools == "none" and not forced):
+            return cls({})
+        offered = {name: defused(_function(tool), engine.defuse) for name, tool in given.items()}
+        return cls(offered, forced, named[0] if mode == "function" else "")
+
+    def definitions(self) -> list[Json]:
+        return [{"type": "function", "function": function} for function in self.offered.values()]
+
+    def call_schema(self) -> Json:
+        """A call as JSON, to force one from a model that does not write Qwen's XML."""
+        return {
+            "anyOf": [
+                {
+                    "properties": {
+                        "name": {"const": function["name"]},
+                        "arguments": _moved(
+                            function["parameters"], f"#/anyOf/{number}/properties/arguments"
+                        ),
+                    },
+                    "required": ["name", "arguments"],
+                }
+                for number, function in enumerate(self._callable())
+            ]
+        }
+
+    def instruction(self) -> str:
+        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in self._callable())
+        return f'Call one of these functions, as JSON with "name" and "arguments":\n{listed}'
+
+    def _callable(self) -> list[Json]:
+        return [self.offered[self.only]] if self.only else list(self.offered.values())
+
+
+def answer_schema(request: ChatRequest) -> Json | None:
+    wanted = request.response_format
+    if wanted.type == "text":
+        return None
+    if wanted.type == "json_schema" and not (wanted.json_schema or wanted.schema_):
+        raise invalid("response_format.json_schema", "field required.")
+    schema = (wanted.json_schema or wanted).schema_ or {"type": "object"}
+    # The engine can't follow a reference to the root, so the schema moves one level down.
+    return {"anyOf": [_moved(schema, "#/anyOf/0")]}
+
+
+def _function(function: Function) -> Json:
+    parameters = function.parameters or {"type": "object", "properties": {}}
+    return {"name": function.name, "description": function.description, "parameters": parameters}
+
+
+def _moved(schema: Any, root: str) -> Any:
+    """The schema with its references rewritten for a new place in a larger one."""
+    if isinstance(schema, list):
+        return [_moved(item, root) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: root + value[1:]
+        if key == "$ref" and isinstance(value, str) and value.startswith("#")
+        else _moved(value, root)
+        for key, value in schema.items()
+    }

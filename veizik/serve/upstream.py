@@ -1,0 +1,119 @@
+"""Requests to the engine's socket, from the event loop.
+
+Each has a connection of its own, so closing that cancels it and no other. Events are handed on
+straight from the parser: a general HTTP client's work for each token would slow the engine down.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import httptools
+
+from veizik.serve.errors import ApiError, invalid, try_later
+
+# Gets each event, and {} for a mere sign of life. It returns True once it has heard enough.
+Listener = Callable[[dict[str, Any]], bool]
+_LONGEST_REASON = 500
+
+
+def encode(body: object) -> bytes:
+    # Half a surrogate pair, which JavaScript leaves when it cuts a string, becomes "?".
+    return json.dumps(body, ensure_ascii=False).encode(errors="replace")
+
+
+def engine_stopped() -> ApiError:
+    return try_later("engine_unavailable", "The engine has stopped.")
+
+
+async def post(socket: Path, path: str, body: object, listener: Listener | None = None) -> Any:
+    """Return the answer's JSON, or pass a stream's events to `listener` until it is content."""
+    loop = asyncio.get_running_loop()
+    exchange = _Exchange(loop.create_future(), listener)
+    data = encode(body)
+    head = (
+        f"POST {path} HTTP/1.1\r\nHost: engine\r\nConnection: close\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
+    )
+    try:
+        transport, _ = await loop.create_unix_connection(lambda: exchange, str(socket))
+    except OSError as cause:
+        raise engine_stopped() from cause
+    try:
+        if not transport.is_closing():
+            transport.write(head.encode() + data)
+        outcome = await exchange.outcome
+    finally:
+        transport.abort()
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+class _Exchange(asyncio.Protocol):
+    def __init__(self, outcome: asyncio.Future[Any], listener: Listener | None) -> None:
+        self.outcome = outcome
+        self._listener = listener
+        self._parser: Any = httptools.HttpResponseParser(self)
+        self._status = 0
+        self._received = bytearray()
+        self._complete = False
+
+    def on_headers_complete(self) -> None:
+        self._status = self._parser.get_status_code()
+
+    def on_body(self, data: bytes) -> None:
+        self._received += data
+
+    def on_message_complete(self) -> None:
+        self._complete = True
+
+    def data_received(self, data: bytes) -> None:
+        if self.outcome.done():
+            return
+        try:
+            waiting = not self._status
+            self._parser.feed_data(data)
+            if self._listener and self._status == 200:
+                if waiting:
+                    self._listener({})
+                self._pass_on(self._listener)
+            elif self._complete:
+                self._end(self._whole())
+        except Exception as error:
+            self._end(error)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._end(engine_stopped())
+        self._parser = self._listener = None  # The parser and this object refer to each other.
+
+    def _pass_on(self, listener: Listener) -> None:
+        *events, self._received = self._received.split(b"\n\n")
+        for text in events:
+            event = json.loads(text[6:].decode()) if text.startswith(b"data: {") else {}
+            if "error" in event:
+                raise ApiError(500, "engine_error", f"The engine failed: {_reason(event)}")
+            if listener(event):
+                self._end(None)
+                return
+
+    def _whole(self) -> Any:
+        answer = json.loads(self._received)
+        if self._status == 200:
+            return answer
+        # A template or a schema that the engine can't use comes back as a 500.
+        return invalid(None, f"The model can't take this request: {_reason(answer)}")
+
+    def _end(self, outcome: object) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+
+
+def _reason(answer: dict[str, Any]) -> str:
+    """The last line: a template's error starts with a listing of the template."""
+    lines = str(answer["error"].get("message")).strip().splitlines()
+    return "".join(lines[-1:])[:_LONGEST_REASON]
