@@ -9,7 +9,6 @@ needs. What such a model says means nothing.
 """
 
 import argparse
-import re
 from functools import cache
 from pathlib import Path
 
@@ -20,13 +19,15 @@ from gguf import GGMLQuantizationType as Type
 from tests.support import synthetic
 from veizik.convert import formats, layout, metadata, vocabulary, writer
 from veizik.convert.config import Config
+from veizik.gguf_header import Header, Tensor
+from veizik.memory.formats import requantise
 from veizik.models import BUNDLED_CATALOGUE, find_model, read_catalogue
 from veizik_manifests.errors import UsageError, VeizikError
 from veizik_manifests.fields import Fields
 from veizik_manifests.files import replacing
 from veizik_manifests.report import format_size
 
-TYPES = {"q8_0": Type.Q8_0, "q4_k_m": Type.Q4_K, "q4_0": Type.Q4_0, "q3_k_m": Type.Q3_K}
+TYPES = ("q8_0", "q4_k_m", "q4_0", "q3_k_m")
 # Where a block keeps its 16-bit scale, and its scale for offsets if it has one.
 _SCALE_PLACES = {
     Type.Q8_0: (0,),
@@ -53,12 +54,10 @@ def write_model(model, output, type="q4_k_m", *, mtp=False):
         config.token_ids,
     )
     values["tokenizer.chat_template"] = synthetic.chat_template()
-    blocks = model.shape["num_hidden_layers"] + mtp_layers
-    tensors = [
-        (tensor, mixed_type(tensor, type, blocks, model.shape["tie_word_embeddings"]))
-        for tensor in layout.model_layout(model.architecture, model.shape, mtp_layers, ())
-    ]
-    _write(output, values, type, tensors)
+    tensors = list(layout.model_layout(model.architecture, model.shape, mtp_layers, ()))
+    plain = Header({}, {tensor.name: Tensor(tensor.shape[::-1], 0, 0) for tensor in tensors})
+    mixed = requantise(plain, type).tensors
+    _write(output, values, type, [(tensor, Type(mixed[tensor.name].type)) for tensor in tensors])
 
 
 def write_projector(model, output):
@@ -71,23 +70,6 @@ def write_checkpoint(model, folder, *, mtp=True):
     """The BF16 safetensors folder, with the vision tower."""
     shape = dict(_config(model).shape) | ({} if mtp else {"mtp_num_hidden_layers": 0})
     synthetic.write_checkpoint(folder, model.architecture, shape)
-
-
-def mixed_type(tensor, type, blocks, tied):
-    """The type that llama.cpp's quantiser gives this tensor in a file of that type."""
-    if writer.type_of(tensor, "f16") == Type.F32:
-        return Type.F32
-    if tensor.name == ("token_embd.weight" if tied else "output.weight") and type != "q8_0":
-        return Type.Q6_K
-    found = re.match(r"blk\.(\d+)\.(attn_v|attn_qkv|attn_output|ffn_down)", tensor.name)
-    if not found:
-        return TYPES[type]
-    block, role = int(found[1]), found[2]
-    if type == "q3_k_m":
-        early = {"attn_output": 0, "ffn_down": blocks // 16}.get(role, 2)
-        return Type.Q5_K if block < early else Type.Q4_K
-    favoured = not blocks // 8 <= block < 7 * blocks // 8 or (block - blocks // 8) % 3 == 2
-    return Type.Q6_K if type == "q4_k_m" and role != "attn_output" and favoured else TYPES[type]
 
 
 def _config(model):

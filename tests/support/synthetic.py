@@ -11,7 +11,7 @@ import numpy as np
 
 from tests.support.cli import SHARED_CACHE
 from veizik import build
-from veizik.convert.layout import model_layout, projector_layout
+from veizik.convert.layout import is_linear, model_layout, projector_layout
 from veizik.convert.vocabulary import QWEN35_PATTERN
 from veizik_manifests.report import SILENT
 
@@ -121,6 +121,12 @@ def config_json(shape):
     text |= {
         "model_type": f"{family}_text",
         "eos_token_id": added["<|endoftext|>"],
+        "layer_types": [
+            "linear_attention" if is_linear(shape, layer) else "full_attention"
+            for layer in range(shape["num_hidden_layers"])
+        ],
+        "mamba_ssm_dtype": "float32",
+        "mlp_only_layers": [],
         "rope_parameters": {"rope_type": "default", "rope_theta": rope.pop("theta"), **rope},
     }
     return {

@@ -10,7 +10,7 @@ from veizik.engine import host
 from veizik.engine.modes import MODES, Mode
 from veizik.gguf_header import Header
 from veizik.memory.anatomy import Anatomy, dissect
-from veizik.memory.footprint import CONTEXT_STEP, MIB, Settings, total
+from veizik.memory.footprint import CONTEXT_STEP, MIB, Settings, repacked_bytes, total
 from veizik.memory.plan import Demand, Plan, Room, most_context, most_slots, plan
 from veizik_manifests.errors import MachineError, UsageError
 from veizik_manifests.report import format_size
@@ -167,6 +167,7 @@ def _notes(
     model: Anatomy, mode: Mode, chosen: Plan, room: Room, gpu: Gpu | None, backend: str
 ) -> Iterator[str]:
     settings, need = chosen.settings, chosen.footprint.host_bytes
+    copy = repacked_bytes(model, settings)
     if backend == "cuda" and gpu is None:
         yield "No NVIDIA GPU answers, so the model runs on the CPU."
     elif gpu and not settings.gpu_layers:
@@ -179,9 +180,9 @@ def _notes(
             f"The model needs {format_size(need)} and {format_size(room.host)} is free, so its "
             "weights will be read from disk as it runs. That is slow."
         )
-    elif mode.repack and not settings.repack and model.repacked and not settings.gpu_layers:
+    elif mode.repack and not settings.repack and copy and not settings.gpu_layers:
         yield (
-            f"Repacking the weights would take {format_size(model.repacked)} more than can be "
+            f"Repacking the weights would take {format_size(copy)} more than can be "
             "spared, so prompts are read more slowly."
         )
 
@@ -208,11 +209,28 @@ def _refusal(
         ways.append(f"--context {context}")
     if slots := most_slots(demand, fits):
         ways.append(f"--slots {slots}")
-    ways += [
-        f"--mode {other.name}"
-        for other in (MODES["balanced"], MODES["low-memory"])
-        if other != mode and plan(model, other, demand, room).fits
-    ][:1]
+    if other := _smaller_mode(header, model, mode, demand, room):
+        ways.append(other)
     if ways:
         return MachineError(message, f"It would fit with {' or '.join(ways)}.")
     return MachineError(message, "Close other programs, or choose a smaller model.")
+
+
+def _smaller_mode(header: Header, model: Anatomy, mode: Mode, demand: Demand, room: Room) -> str:
+    """The best mode that would fit, on these weights or else on its own."""
+    from veizik.memory.formats import requantise
+
+    for other in (MODES["balanced"], MODES["low-memory"]):
+        if other.name == mode.name and header.type in mode.types:
+            continue
+        own = dissect(requantise(header, other.types[0]))
+        # A mode prefers its own weights, so it must fit on those as well.
+        if not plan(own, other, demand, room).fits:
+            continue
+        if plan(model, other, demand, room).fits:
+            return f"--mode {other.name}"
+        return (
+            f"--mode {other.name} on that mode's own {other.types[0]} weights "
+            f"(about {format_size(own.weights)}; see `veizik pull --help`)"
+        )
+    return ""

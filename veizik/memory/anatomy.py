@@ -7,6 +7,7 @@ release has never met is still measured.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from veizik.gguf_header import Header, Tensor
@@ -27,6 +28,7 @@ _RECURRENT = ("ssm_out.weight", "time_mix_output.weight", "shortconv.out_proj.we
 class Layer(NamedTuple):
     weights: int  # bytes, with the experts
     experts: int  # bytes of routed experts
+    repacked: int  # bytes that this CPU would copy
     cached: int  # keys and values kept for each token
     slides: bool  # it caches only the last `Anatomy.window` tokens
     state: int  # values kept for each sequence, whatever its length
@@ -38,7 +40,7 @@ class Anatomy(NamedTuple):
     embeddings: int  # bytes that are only looked up, and so stay on the host
     output: int  # bytes of the last projection
     tied: bool  # the last projection is the embeddings again
-    repacked: int  # bytes that this CPU would copy
+    repacked_output: int
     width: int
     vocabulary: int
     activations: int  # values alive at once for each token of a micro-batch
@@ -73,20 +75,15 @@ def dissect(header: Header, cpu_flags: frozenset[str] = frozenset()) -> Anatomy:
     table = outside.get("token_embd.weight", Tensor((0, 0), 0, 0))
     output = outside.pop("output.weight", table)
     types = {kind for flag, kinds in _REPACKED.items() if flag in cpu_flags for kind in kinds}
-    multiplied = [output, *(tensor for block in blocks.values() for tensor in block.values())]
     ordered = [blocks[index] for index in sorted(blocks, key=int)]
     width = _size(header, "embedding_length")
     experts, used = _size(header, "expert_count"), _size(header, "expert_used_count")
     return Anatomy(
-        layers=_layers(header, ordered),
+        layers=_layers(header, ordered, types),
         embeddings=sum(tensor.size for tensor in outside.values()),
         output=output.size,
         tied=output is table,
-        repacked=sum(
-            tensor.size
-            for tensor in multiplied
-            if tensor.type in types and len(tensor.shape) > 1 and tensor.shape[1] % 8 == 0
-        ),
+        repacked_output=_repacked([output], types),
         width=width,
         vocabulary=table.shape[-1] if table.shape else 0,
         activations=_activations(header, width, used),
@@ -97,7 +94,15 @@ def dissect(header: Header, cpu_flags: frozenset[str] = frozenset()) -> Anatomy:
     )
 
 
-def _layers(header: Header, blocks: list[dict[str, Tensor]]) -> tuple[Layer, ...]:
+def _repacked(tensors: Iterable[Tensor], types: set[int]) -> int:
+    return sum(
+        tensor.size
+        for tensor in tensors
+        if tensor.type in types and len(tensor.shape) > 1 and tensor.shape[1] % 8 == 0
+    )
+
+
+def _layers(header: Header, blocks: list[dict[str, Tensor]], types: set[int]) -> tuple[Layer, ...]:
     heads = _size(header, "attention.head_count")
     head = _size(header, "embedding_length") // max(1, heads)
     key = _size(header, "attention.key_length") or head
@@ -119,6 +124,7 @@ def _layers(header: Header, blocks: list[dict[str, Tensor]]) -> tuple[Layer, ...
             Layer(
                 weights=sum([tensor.size for tensor in block.values()]),
                 experts=sum([tensor.size for name, tensor in block.items() if "exps." in name]),
+                repacked=_repacked(block.values(), types),
                 cached=count * (sliding_pair if slides[index] else key + value),
                 slides=slides[index],
                 state=state * recurrent[index],
@@ -157,8 +163,8 @@ def _channels(header: Header) -> int:
 
 def _activations(header: Header, width: int, experts_used: int) -> int:
     dense = 3 * _size(header, "feed_forward_length")
-    routed = experts_used * (_size(header, "expert_feed_forward_length") + 2 * width)
-    linear = 8 * _size(header, "ssm.inner_size")
+    routed = experts_used * (3 * _size(header, "expert_feed_forward_length") + width)
+    linear = 4 * _channels(header)
     return 4 * width + max(dense, routed, linear)
 
 

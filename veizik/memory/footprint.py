@@ -11,17 +11,18 @@ MIB = 1 << 20
 CONTEXT_STEP = 256  # The engine rounds each slot's cache up to this many tokens.
 # Bytes for each value: a quantised block holds 32 values and one 16-bit scale.
 KV_TYPES = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
+MTP_DRAFT, NGRAM_DRAFT = 3, 12  # the most tokens that the engine is told to draft at once
 
 _FLOAT, _HALF = 4, 2
-_CANDIDATE = 12
-_PROGRAM = 40 * MIB
-_PER_WORD = 400
+_CANDIDATE = 12  # The sampler's record of one word.
+_NGRAM_TABLE = 16 * MIB
+# Fitted to the engine's resident memory; benchmarks/true_shapes.py checks them.
+_PROGRAM = 22 * MIB
+_PER_WORD = 310
+_IMAGE_BUFFER = 250 * MIB
+# Allowances, which no GPU has confirmed.
 _CUDA_CONTEXT = 512 * MIB
 _CUDA_LIBRARIES = 400 * MIB
-_IMAGE_BUFFER = 250 * MIB
-_MTP_DRAFT = 3
-_NGRAM_DRAFT = 12
-_NGRAM_TABLE = 16 * MIB
 
 Group = Literal["weights", "kv_cache", "linear_state", "overhead"]
 
@@ -140,6 +141,11 @@ def state_bytes(layers: Sequence[Layer]) -> int:
     return sum(layer.state for layer in layers) * _FLOAT
 
 
+def repacked_bytes(model: Anatomy, settings: Settings) -> int:
+    loaded = (layer for layer in model.layers if settings.speculate or not layer.drafts)
+    return model.repacked_output + sum(layer.repacked for layer in loaded)
+
+
 def _present(parts: list[Part]) -> tuple[Part, ...]:
     return tuple(part for part in parts if part.size)
 
@@ -151,7 +157,8 @@ def _host_weights(model: Anatomy, settings: Settings, host: Share) -> Iterator[P
         return
     yield Part("weights", "Weights", model.weights, "every tensor, mapped from the file")
     if settings.repack:
-        yield Part("overhead", "Repacked weights", model.repacked, "a copy in this CPU's layout")
+        size = repacked_bytes(model, settings)
+        yield Part("overhead", "Repacked weights", size, "a copy in this CPU's layout")
 
 
 def _caches(model: Anatomy, settings: Settings, share: Share) -> Iterator[Part]:
@@ -170,7 +177,7 @@ def _caches(model: Anatomy, settings: Settings, share: Share) -> Iterator[Part]:
             f"{slots} × {tokens:,} tokens × {describe_layers(widths)} × {size:g} bytes",
         )
     # A state can't be wound back, so MTP keeps one for each drafted token that may be rejected.
-    copies = 1 + _MTP_DRAFT if settings.speculate and model.has_mtp else 1
+    copies = 1 + MTP_DRAFT if settings.speculate and model.has_mtp else 1
     states = [layer.state for layer in share.layers if layer.state]
     drafts = f" × {copies} for drafts" if copies > 1 else ""
     yield Part(
@@ -189,7 +196,7 @@ def describe_layers(widths: list[int]) -> str:
 
 def _outputs(model: Anatomy, settings: Settings) -> int:
     """Rows of logits: one for each slot, and one for each token that it drafts."""
-    draft = _MTP_DRAFT if model.has_mtp else _NGRAM_DRAFT
+    draft = MTP_DRAFT if model.has_mtp else NGRAM_DRAFT
     return settings.slots * (1 + draft * settings.speculate)
 
 

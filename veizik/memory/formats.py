@@ -19,7 +19,7 @@ _FOR_SHORT_ROWS = {
     Type.Q6_K: Type.Q8_0,
 }
 _UNQUANTISED = ("norm", "conv1d", "gate_inp")
-_VALUES = ("attn_v.", "attn_qkv.", "attn_kv_b.")
+_VALUES = ("attn_v.", "attn_qkv.", "attn_qkv_gate.", "attn_kv_b.")
 
 
 def requantise(header: Header, kind: str) -> Header:

@@ -62,7 +62,8 @@ class Shape:
         count = self._needed("num_hidden_layers")
         if max(count, self._size("mtp_num_hidden_layers")) > _MAX_LAYERS:
             self._refuse(f"it has more than {_MAX_LAYERS} layers")
-        if any("mamba" in key or key.startswith("ssm_") for key in self._values):
+        # Qwen's own files have a "mamba_ssm_dtype".
+        if not self._inner and any("mamba" in k or k.startswith("ssm_") for k in self._values):
             self._refuse("it has Mamba layers")
         kinds = self._values.get("layer_types")
         if kinds is None:
@@ -139,8 +140,10 @@ class Shape:
     def _linear(self) -> _Tensors:
         width, inner, heads = self._width, self._inner, self._linear_heads
         keys = self._needed("linear_num_key_heads") * self._needed("linear_key_head_dim")
-        yield "attn_qkv", (width, 2 * keys + inner)
-        yield "attn_gate", (width, inner)
+        if self._experts:
+            yield from (("attn_qkv", (width, 2 * keys + inner)), ("attn_gate", (width, inner)))
+        else:  # Joined, so the gate gets the finer format too.
+            yield "attn_qkv_gate", (width, 2 * keys + 2 * inner)
         yield "ssm_conv1d", (self._needed("linear_conv_kernel_dim"), 2 * keys + inner)
         yield from (("ssm_alpha", (width, heads)), ("ssm_beta", (width, heads)))
         yield from (("ssm_a", (heads,)), ("ssm_dt", (heads,)), ("ssm_norm", (inner // heads,)))

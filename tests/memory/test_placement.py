@@ -1,0 +1,195 @@
+"""Placing the catalogue's shapes on made-up machines. No GPU is involved."""
+
+import re
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from veizik.engine.modes import MODES
+from veizik.engine.placement import Demand, Machine, largest_context, place
+from veizik.memory.formats import requantise, stretch
+from veizik.memory.shape import Shape
+from veizik.models import BUNDLED_CATALOGUE, find_model, read_catalogue
+from veizik_installer.machine import Gpu
+from veizik_manifests.errors import MachineError, UsageError
+
+MIB, GIB = 1 << 20, 1 << 30
+NINE, MOE = "qwen35_9b", "qwen36_35b_a3b"
+BALANCED, SHORT = MODES["balanced"], Demand(4096)
+
+
+@cache
+def header(key, type="q4_k_m", mtp=False):
+    model = find_model(read_catalogue(BUNDLED_CATALOGUE).models, key)
+    return requantise(Shape(model.shape, key).header(mtp=mtp), type)
+
+
+def machine(memory, *gpus):
+    """Free memory, in GiB."""
+    cards = [Gpu(n, f"GPU-{n}", "Card", "86", 80 * GIB, int(g * GIB)) for n, g in enumerate(gpus)]
+    return Machine(8, int(memory * GIB), frozenset({"avx2"}), cards)
+
+
+def on_cpu(key, memory, demand=SHORT, mode=BALANCED):
+    return place(header(key, mode.types[0]), mode, demand, "cpu", machine(memory))
+
+
+def on_gpu(key, *gpus, demand=SHORT, memory=64):
+    return place(header(key), BALANCED, demand, "cuda", machine(memory, *gpus))
+
+
+def refusal(*arguments, **options):
+    with pytest.raises(MachineError) as caught:
+        on_cpu(*arguments, **options)
+    return caught.value
+
+
+def test_model_with_room_runs_whole_on_the_gpu():
+    placed = on_gpu(NINE, 24)
+    assert (placed.gpu_layers, placed.cpu_expert_layers) == (33, 0)
+    assert (placed.description, placed.notes) == ("GPU 0 (Card)", ())
+
+
+def test_freest_gpu_is_taken_unless_one_is_named():
+    assert on_gpu(NINE, 8, 24, 12).gpu.uuid == "GPU-1"
+    assert on_gpu(NINE, 8, 24, 12, demand=replace(SHORT, gpu=2)).gpu.uuid == "GPU-2"
+
+
+@pytest.mark.parametrize(
+    ("backend", "named"), [("cuda", r"no GPU 3.\nThis machine has 0"), ("cpu", "needs a CUDA")]
+)
+def test_gpu_that_cannot_be_used_is_refused(backend, named):
+    with pytest.raises(UsageError, match=named):
+        place(header(NINE), BALANCED, replace(SHORT, gpu=3), backend, machine(64, 24))
+
+
+def test_experts_move_only_as_far_as_needed():
+    placed = on_gpu(MOE, 12)
+    assert placed.gpu_layers == 41
+    assert 0 < placed.cpu_expert_layers < 40
+    assert f"the experts of {placed.cpu_expert_layers} layers on the CPU" in placed.description
+    one_fewer = replace(SHORT, cpu_expert_layers=placed.cpu_expert_layers - 1)
+    assert placed.gpu_bytes <= 12 * GIB < on_gpu(MOE, 80, demand=one_fewer).gpu_bytes
+
+
+def test_layers_move_only_after_every_expert():
+    placed = on_gpu(MOE, 2)
+    assert placed.cpu_expert_layers == 40
+    assert 0 < placed.gpu_layers < 41
+
+
+def test_dense_model_gives_up_layers():
+    placed = on_gpu(NINE, 4)
+    assert (placed.cpu_expert_layers, 0 < placed.gpu_layers < 33) == (0, True)
+    assert f"{33 - placed.gpu_layers} of 32 layers on the CPU" in placed.description
+
+
+@pytest.mark.parametrize(("gpus", "named"), [((), "No NVIDIA GPU"), ((0.3,), "has only 322.1 MB")])
+def test_cpu_takes_over_and_says_so(gpus, named):
+    placed = on_gpu(NINE, *gpus)
+    assert (placed.gpu, placed.gpu_layers, placed.description) == (None, 0, "CPU, 8 threads")
+    assert named in placed.notes[0]
+
+
+@pytest.mark.parametrize("micro_batch", [512, 4096])
+@pytest.mark.parametrize("moved", [35, 40])
+def test_published_settings_for_the_35b_fit_an_8_gb_card(moved, micro_batch):
+    weights = stretch(header(MOE, "q4_k_s"), int(19.17 * GIB))
+    demand = replace(SHORT, cpu_expert_layers=moved, micro_batch=micro_batch)
+    placed = place(weights, BALANCED, demand, "cuda", machine(32, 8))
+    assert (placed.gpu_layers, placed.cpu_expert_layers) == (41, moved)
+
+
+def test_projector_is_counted():
+    seeing = replace(SHORT, projector_bytes=900 * MIB)
+    assert on_gpu(MOE, 12, demand=seeing).cpu_expert_layers >= on_gpu(MOE, 12).cpu_expert_layers + 2
+    assert on_cpu(MOE, 64, seeing).host_bytes > on_cpu(MOE, 64).host_bytes + 900 * MIB
+
+
+def test_conversations_caches_are_bounded_and_counted():
+    alone, talking = on_cpu(NINE, 64), on_cpu(NINE, 64, replace(SHORT, conversation=True))
+    assert (alone.snapshots, alone.prompt_cache_mib) == (0, 0)
+    assert 0 < talking.prompt_cache_mib <= 2048
+    caches = talking.prompt_cache_mib + talking.snapshots * 50.25
+    assert talking.host_bytes - alone.host_bytes == caches * MIB
+
+
+def test_tight_memory_costs_the_prompt_cache_then_repacking_then_snapshots():
+    talking, seen = replace(SHORT, conversation=True), []
+    for tenths in range(120, 0, -1):
+        try:
+            placed = on_cpu(NINE, tenths / 10, talking)
+        except MachineError:
+            break
+        assert placed.repack or "Repacking" in placed.notes[0]
+        seen.append((placed.repack, placed.snapshots))
+    assert list(dict.fromkeys(seen)) == [(True, 4), (False, 4), (False, 2)]
+    assert on_cpu(NINE, 9.5, talking).prompt_cache_mib < on_cpu(NINE, 64, talking).prompt_cache_mib
+
+
+def test_mtp_layer_is_repacked_only_when_it_drafts():
+    with_mtp = header(NINE, mtp=True)
+    extra = sum(t.size for name, t in with_mtp.tensors.items() if name.startswith("blk.32."))
+    idle = place(with_mtp, BALANCED, SHORT, "cpu", machine(64)).host_bytes
+    assert idle == pytest.approx(on_cpu(NINE, 64).host_bytes + extra, abs=extra / 4)
+
+
+def test_refusal_gives_the_numbers_and_the_largest_context_that_fits():
+    error = refusal(NINE, 8, Demand(262144))
+    assert re.search(r"needs 1\d.\d GB of memory, and 8.6 GB is free", error.message)
+    context = int(re.search(r"--context (\d+)", error.hint)[1])
+    on_cpu(NINE, 8, Demand(context))
+    refusal(NINE, 8, Demand(context + 256))
+
+
+def test_refusal_gives_slots_that_fit():
+    slots = int(re.search(r"--slots (\d+)", refusal(NINE, 8, Demand(32768, 8)).hint)[1])
+    on_cpu(NINE, 8, Demand(32768, slots))
+    refusal(NINE, 8, Demand(32768, slots + 1))
+
+
+@pytest.mark.parametrize(
+    ("mode", "memory", "advice"),
+    [("quality", 7, "balanced"), ("quality", 5, "low-memory"), ("balanced", 5, "low-memory")],
+)
+def test_refusal_names_a_mode_whose_own_weights_fit(mode, memory, advice):
+    hint = refusal(NINE, memory, mode=MODES[mode]).hint
+    assert f"--mode {advice} on that mode's own {MODES[advice].types[0]} weights" in hint
+    on_cpu(NINE, memory, mode=MODES[advice])
+
+
+def test_refusal_with_no_way_out_says_so():
+    assert "smaller model" in refusal(MOE, 8).hint
+
+
+def test_weights_larger_than_memory_run_only_where_paging_is_allowed():
+    assert "read from disk" in on_cpu(MOE, 8, replace(SHORT, allow_paging=True)).notes[0]
+    refusal(MOE, 2, Demand(262144, allow_paging=True))
+
+
+def test_largest_context_keeps_the_model_on_the_gpu():
+    context = largest_context(header(NINE), BALANCED, SHORT, "cuda", machine(64, 8))
+    assert on_gpu(NINE, 8, demand=Demand(context)).gpu_layers == 33
+    assert on_gpu(NINE, 8, demand=Demand(context + 256)).gpu_layers < 33
+    assert largest_context(header(NINE), BALANCED, SHORT, "cuda", machine(64, 80)) == 262144
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from(["qwen35_0p8b", NINE, MOE]),
+    st.sampled_from(list(MODES.values())),
+    st.builds(Demand, st.integers(1, 262144), st.integers(1, 8), conversation=st.booleans()),
+    st.integers(1, 48),
+    st.integers(0, 24),
+)
+def test_placement_never_takes_more_than_is_free(key, mode, demand, memory, gpu):
+    try:
+        placed = place(header(key, mtp=True), mode, demand, "cuda", machine(memory, gpu))
+    except MachineError as error:
+        assert "does not fit" in error.message
+    else:
+        assert placed.host_bytes <= memory * GIB
+        assert placed.gpu_bytes <= gpu * GIB
