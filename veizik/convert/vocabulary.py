@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 
 from gguf import TokenType
@@ -27,6 +28,7 @@ _SPLITTERS: dict[tuple[str, ...], str] = {
 }
 # transformers' name for each special token's role, and GGUF's (which is misspelt for "sep").
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
+_OWN_TOKENIZER = "Use the tokenizer files that were published with these weights."
 
 
 def describe_vocabulary(checkpoint: Checkpoint) -> Metadata:
@@ -126,7 +128,7 @@ def _tokens(
     if (needed := max((*plain.values(), *added)) + 1) > size:
         raise InputError(
             f"The checkpoint's tokenizer has {needed:,} tokens, but its model has only {size:,}.",
-            "Use the tokenizer files that were published with these weights.",
+            _OWN_TOKENIZER,
         )
     # Models have spare embeddings, and the engine needs a distinct token for each.
     tokens, types = [""] * size, [int(TokenType.UNUSED)] * size
@@ -138,7 +140,14 @@ def _tokens(
         control = token.flag("special", False) or (text.startswith("<|") and text.endswith("|>"))
         tokens[number] = text
         types[number] = int(TokenType.CONTROL if control else TokenType.USER_DEFINED)
-    return [text or f"[PAD{number}]" for number, text in enumerate(tokens)], types
+    tokens = [text or f"[PAD{number}]" for number, text in enumerate(tokens)]
+    if len(set(tokens)) < size:  # The engine would abort.
+        repeated = Counter(tokens).most_common(1)[0][0]
+        raise InputError(
+            f"The checkpoint's tokenizer gives {repeated[:100]!r} more than one number.",
+            _OWN_TOKENIZER,
+        )
+    return tokens, types
 
 
 def _merges(model: Fields) -> list[str]:

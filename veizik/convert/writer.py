@@ -108,7 +108,7 @@ def write_header(
         "general.file_type": {name: number for number, name in FILE_TYPES.items()}[type],
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
-    with closing(gguf.GGUFWriter(path, values.pop("general.architecture"))) as header:
+    with closing(gguf.GGUFWriter(path, str(values.pop("general.architecture")))) as header:
         for tensor, kind in tensors:
             size = byte_size(tensor.count, kind)
             header.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), size, kind)
@@ -173,7 +173,7 @@ def _batches(tensor: Tensor, stored: Mapping[str, Stored]) -> Iterator[_Batch]:
 
 def _write_batch(descriptor: int, start: int, tensor: Tensor, kind: Type, batch: _Batch) -> int:
     """Returns the place in the file where the batch ends."""
-    data = memoryview(_convert(tensor, kind, batch).reshape(-1).view(np.uint8))
+    data = _convert(tensor, kind, batch).reshape(-1).view(np.uint8).data
     at = start + byte_size(batch.first_row * tensor.shape[-1], kind)
     while data:
         written = os.pwrite(descriptor, data, at)
