@@ -1,0 +1,1 @@
+"""The licence service: its rules, its database and its pages."""

@@ -1,0 +1,169 @@
+"""SQLite or PostgreSQL behind one kind of transaction. A commit is on the disk when it returns."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from veizik_licensing.daemon import schema
+from veizik_manifests.errors import UnavailableError, UsageError
+
+_MIGRATION_LOCK = 0x7665697A696B
+
+
+class DatabaseError(UnavailableError):
+    """The database failed. The message never holds a statement's values."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """One transaction: its connection, its time, and who the audit log says did it."""
+
+    db: sa.Connection
+    now: int
+    actor: str
+
+    def audit(self, action: str, licence_id: str | None, **detail: object) -> None:
+        entry = {"at": self.now, "licence_id": licence_id, "actor": self.actor, "action": action}
+        self.db.execute(sa.insert(schema.audit), {**entry, "detail": json.dumps(detail)})
+
+    def upsert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+        return _upsert(self.db.dialect.name, table)
+
+    def insert_new(self, table: sa.Table, **values: object) -> bool:
+        """False if such a row exists, once any transaction that is adding it has ended."""
+        added = self.db.execute(_insert_new(self.db.dialect.name, table), values)
+        return added.first() is not None
+
+
+def _upsert(dialect: str, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+
+
+@cache
+def _insert_new(dialect: str, table: sa.Table) -> sa.Executable:
+    return _upsert(dialect, table).on_conflict_do_nothing().returning(table.columns[0])
+
+
+def digest(*parts: str) -> str:
+    """How random secrets are stored. They are too long to guess, so a quick hash is enough."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+class Database:
+    def __init__(self, location: Path | str) -> None:
+        """`location` is an SQLite file or a PostgreSQL address."""
+        self.is_sqlite = isinstance(location, Path)
+        self._engine = _sqlite(location) if isinstance(location, Path) else _postgres(location)
+        # SQLite's own waiting sleeps and retries; a queue is quicker and fair.
+        self._writer = threading.Lock() if self.is_sqlite else nullcontext()
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        with self._writer, self._connection() as db:
+            if self.is_sqlite:
+                db.exec_driver_sql("BEGIN IMMEDIATE")
+            yield db
+            db.commit()
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """A snapshot, which holds up no writer."""
+        with self._connection() as db:
+            if self.is_sqlite:
+                db.exec_driver_sql("BEGIN")
+            else:
+                db.execution_options(isolation_level="REPEATABLE READ")
+            yield db
+
+    def migrate(self) -> None:
+        with self.reading() as db:
+            found = None
+            if sa.inspect(db).has_table("alembic_version"):
+                found = db.scalar(sa.text("SELECT version_num FROM alembic_version"))
+        if found == schema.REVISION:
+            return
+        if found and found > schema.REVISION:
+            raise UnavailableError(
+                f"The database is at revision {found}; this veizik reads up to {schema.REVISION}.",
+                "Upgrade veizik.",
+            )
+        from alembic import command, config
+
+        folder = str(Path(__file__).with_name("migrations"))
+        settings = config.Config()
+        settings.set_main_option("script_location", folder.replace("%", "%%"))
+        with self.writing() as db:
+            if not self.is_sqlite:
+                db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            settings.attributes["connection"] = db
+            command.upgrade(settings, "head")
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def _connection(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.connect() as db:
+                yield db
+        except sa.exc.SQLAlchemyError as cause:
+            reason = str(getattr(cause, "orig", None) or cause).strip().partition("\n")[0]
+            url = self._engine.url
+            name = url.database if self.is_sqlite else f"{url.database} on {url.host or 'a socket'}"
+            raise DatabaseError(
+                f"The database {name} failed: {reason}.",
+                "Check that it is running, can be written and has free space.",
+            ) from cause
+
+
+def _sqlite(path: Path) -> sa.Engine:
+    # Closing any descriptor of an open database would drop this process's locks on it.
+    if not path.exists():
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(path.absolute())),
+        connect_args={"timeout": 30, "isolation_level": None},
+        max_overflow=-1,
+        hide_parameters=True,
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, record: object) -> None:
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    return engine
+
+
+def _postgres(address: str) -> sa.Engine:
+    example = "Give postgresql://USER@HOST/NAME, or leave --database out to use SQLite."
+    try:
+        url = sa.make_url(address)
+    except (sa.exc.ArgumentError, ValueError) as cause:
+        raise UsageError("That is not a database address.", example) from cause
+    if url.get_backend_name() not in ("postgresql", "postgres"):
+        raise UsageError("That is not a PostgreSQL address.", example)
+    try:
+        return sa.create_engine(
+            url.set(drivername="postgresql+psycopg"),
+            connect_args={} if "connect_timeout" in url.query else {"connect_timeout": 10},
+            pool_size=10,
+            max_overflow=5,
+            hide_parameters=True,
+        )
+    except ImportError as cause:
+        raise UsageError(
+            "PostgreSQL needs the psycopg driver.", "Run `pip install 'veizik[postgres]'`."
+        ) from cause

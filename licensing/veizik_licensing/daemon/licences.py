@@ -1,0 +1,168 @@
+"""Licences: their terms, and finding them."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from veizik_licensing.daemon.database import Work, digest
+from veizik_licensing.daemon.problems import Denied, NotFound
+from veizik_licensing.daemon.schema import licences
+from veizik_licensing.licence_key import parse_key
+from veizik_licensing.protocol import checked_name
+from veizik_licensing.times import (
+    DAY,
+    format_duration,
+    iso_time,
+    parse_duration,
+    parse_expiry,
+    show_time,
+)
+from veizik_manifests.errors import UsageError
+
+MAX_SEATS = 10_000_000
+MAX_LEASE = 3660 * DAY
+_MAX_MODELS = 200
+_ID = re.compile("lic_[0-9a-f]{12}")
+
+
+@dataclass(frozen=True)
+class Terms:
+    owner: str = ""
+    plan: str = "standard"
+    seats: int = 1
+    expires_at: int | None = None
+    lease_seconds: int = 7 * DAY
+    grace_seconds: int = 7 * DAY
+    reclaim: bool = False
+    models: tuple[str, ...] = ()  # empty for all
+
+    def changed(self, now: int, written: Mapping[str, Any]) -> Terms:
+        """Apply terms as the command line and the admin API write them. None changes nothing."""
+        given = {name: value for name, value in written.items() if value is not None}
+        if "expires" in given:
+            given["expires_at"] = parse_expiry(given.pop("expires"), now)
+        for name in ("lease", "grace"):
+            if name in given:
+                given[f"{name}_seconds"] = parse_duration(given.pop(name))
+        # A killed container never returns its lease, so grace would keep its seat from freeing.
+        if given.get("reclaim") and not self.reclaim:
+            given.setdefault("grace_seconds", 0)
+        return replace(self, **given)._checked()
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "owner": self.owner,
+            "plan": self.plan,
+            "seats": self.seats,
+            "expires_at": iso_time(self.expires_at),
+            "lease": format_duration(self.lease_seconds),
+            "grace": format_duration(self.grace_seconds),
+            "reclaim": self.reclaim,
+            "models": list(self.models),
+        }
+
+    def as_row(self) -> dict[str, Any]:
+        return {**vars(self), "models": ",".join(self.models)}
+
+    def _checked(self) -> Terms:
+        if not 1 <= self.seats <= MAX_SEATS:
+            raise UsageError(f"A licence has 1 to {MAX_SEATS:,} seats.", "Choose another number.")
+        check_lease_length(self.lease_seconds)
+        if self.grace_seconds > MAX_LEASE:
+            raise UsageError(f"Grace lasts at most {format_duration(MAX_LEASE)}.", "Shorten it.")
+        if len(self.models) > _MAX_MODELS or any("," in model for model in self.models):
+            raise UsageError(
+                f"A plan names at most {_MAX_MODELS} models, with no comma in a name.",
+                "Name none to allow them all.",
+            )
+        return replace(
+            self,
+            owner=checked_name(self.owner, "The owner's name"),
+            plan=checked_name(self.plan, "The plan's name"),
+            models=tuple(dict.fromkeys(checked_name(m, "A model's name") for m in self.models)),
+        )
+
+
+_TERMS = tuple(field.name for field in fields(Terms))
+
+
+@dataclass(frozen=True)
+class Licence:
+    id: str
+    status: str  # active, suspended or revoked
+    created_at: int
+    terms: Terms
+    password_hash: str
+
+    @classmethod
+    def of(cls, row: sa.Row[Any]) -> Licence:
+        values = row._mapping
+        terms = {name: values[name] for name in _TERMS}
+        terms["models"] = tuple(filter(None, row.models.split(",")))
+        return cls(row.id, row.status, row.created_at, Terms(**terms), row.password_hash)
+
+    def state(self, now: int) -> str:
+        ended = self.terms.expires_at is not None and now >= self.terms.expires_at
+        return "expired" if self.status == "active" and ended else self.status
+
+    def bar(self, now: int) -> Denied | None:
+        """Why no lease can be given, if that is so."""
+        state = self.state(now)
+        if state == "expired":
+            message = f"The licence expired on {show_time(self.terms.expires_at or 0)}."
+            return Denied("licence_expired", message, "Ask its vendor to renew it.")
+        if state != "active":
+            return Denied(f"licence_{state}", f"The licence is {state}.", "Contact its vendor.")
+        return None
+
+
+def check_lease_length(seconds: int) -> None:
+    if not 1 <= seconds <= MAX_LEASE:
+        raise UsageError(
+            f"A lease lasts from 1s to {format_duration(MAX_LEASE)}.", "Choose another length."
+        )
+
+
+def issue(work: Work, terms: Terms, key: str, password_hash: str) -> Licence:
+    licence = Licence(f"lic_{secrets.token_hex(6)}", "active", work.now, terms, password_hash)
+    work.db.execute(
+        sa.insert(licences).values(
+            id=licence.id,
+            key_digest=digest(key),
+            password_hash=password_hash,
+            status=licence.status,
+            created_at=work.now,
+            **terms.as_row(),
+        )
+    )
+    work.audit("licence.issued", licence.id, **terms.as_json())
+    return licence
+
+
+def with_key(work: Work, key: str) -> Licence | None:
+    row = work.db.execute(sa.select(licences).where(licences.c.key_digest == digest(key))).first()
+    return Licence.of(row) if row else None
+
+
+def find(work: Work, reference: str, *, lock: bool = False) -> Licence:
+    """By id or key. Whatever changes a licence or who holds its seats must `lock` it first."""
+    wanted = reference.strip().lower()
+    if wanted.startswith("lic_"):
+        which = licences.c.id == wanted if _ID.fullmatch(wanted) else sa.false()
+    else:
+        which = licences.c.key_digest == digest(parse_key(reference))
+    query = sa.select(licences).where(which)
+    row = work.db.execute(query.with_for_update(key_share=True) if lock else query).first()
+    if row is None:
+        raise NotFound("There is no such licence.", "`veizik licensing list` shows their ids.")
+    return Licence.of(row)
+
+
+def update(work: Work, licence: Licence, **values: object) -> None:
+    work.db.execute(sa.update(licences).where(licences.c.id == licence.id).values(values))

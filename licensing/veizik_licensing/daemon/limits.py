@@ -1,0 +1,62 @@
+"""Limits on guessing. They are counted in the database, so they hold across replicas.
+
+None applies to a device's key, so guessing never stops a lease from renewing.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from veizik_licensing.daemon.database import Work, digest
+from veizik_licensing.daemon.problems import Problem
+from veizik_licensing.daemon.schema import counters
+from veizik_licensing.times import MINUTE, show_span
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    most: int
+    seconds: int = 15 * MINUTE
+
+    @classmethod
+    def on(cls, *subject: str, most: int, seconds: int = 15 * MINUTE) -> Limit:
+        return cls(digest(*subject), most, seconds)
+
+    def wait(self, work: Work) -> int:
+        """Seconds until it lifts; 0 if it has not been reached."""
+        reached = (counters.c.name == self.name) & (counters.c["count"] >= self.most)
+        until: int | None = work.db.scalar(sa.select(counters.c.keep_until).where(reached))
+        return max(0, (until or 0) - work.now)
+
+    def check(self, work: Work) -> None:
+        if seconds := self.wait(work):
+            problem = Problem(
+                429,
+                "too_many_attempts",
+                "There have been too many attempts.",
+                f"Try again in {show_span(seconds)}.",
+            )
+            problem.headers["Retry-After"] = str(seconds)
+            raise problem
+
+    def count(self, work: Work) -> None:
+        lapsed, until = counters.c.keep_until <= work.now, work.now + self.seconds
+        insert = work.upsert(counters).values(name=self.name, count=1, keep_until=until)
+        counted = {
+            "count": sa.case((lapsed, 1), else_=counters.c["count"] + 1),
+            "keep_until": sa.case((lapsed, until), else_=counters.c.keep_until),
+        }
+        work.db.execute(insert.on_conflict_do_update(index_elements=["name"], set_=counted))
+
+
+def network_of(address: str) -> str:
+    """One IPv6 subscriber has a whole /64."""
+    try:
+        parsed = ipaddress.IPv6Address(address)
+    except ValueError:
+        return address
+    return str(parsed.ipv4_mapped or ipaddress.IPv6Network((int(parsed), 64), strict=False))

@@ -1,0 +1,123 @@
+"""An owner's password and sign-ins."""
+
+from __future__ import annotations
+
+import secrets
+import unicodedata
+from functools import cache
+
+import argon2
+import sqlalchemy as sa
+
+from veizik_licensing.daemon import licences
+from veizik_licensing.daemon.database import Work, digest
+from veizik_licensing.daemon.licences import Licence
+from veizik_licensing.daemon.limits import Limit, network_of
+from veizik_licensing.daemon.problems import wrong_credentials
+from veizik_licensing.daemon.schema import approvals, sessions
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.licence_key import parse_key
+from veizik_licensing.protocol import MAX_PASSWORD, UNPRINTABLE
+from veizik_licensing.times import DAY, HOUR
+from veizik_manifests.errors import UsageError
+
+MIN_PASSWORD = 8
+SESSION_SECONDS = 12 * HOUR
+
+# Argon2id at OWASP's advised cost. A guess also needs the key, which is random and stored hashed.
+_HASHER = argon2.PasswordHasher(time_cost=2, memory_cost=19 * 1024, parallelism=1)
+
+
+def hash_password(password: str) -> str:
+    if not MIN_PASSWORD <= len(password) <= MAX_PASSWORD or UNPRINTABLE.search(password):
+        raise UsageError(
+            f"A password must be one line of {MIN_PASSWORD} to {MAX_PASSWORD:,} characters.",
+            "Choose another.",
+        )
+    return _HASHER.hash(_normalised(password))
+
+
+def matches(password_hash: str, password: str) -> bool:
+    try:
+        return _HASHER.verify(password_hash, _normalised(password))
+    except argon2.exceptions.VerifyMismatchError:
+        return False
+
+
+def authenticate(service: Service, key: str, password: str, address: str) -> Licence:
+    """An unknown key takes the same steps, and so the same time, as a wrong password."""
+    key = parse_key(key)
+    with service.reading() as work:
+        licence = licences.with_key(work, key)
+    return check_password(service, licence.id if licence else key, licence, password, address)
+
+
+def check_password(
+    service: Service, subject: str, licence: Licence | None, password: str, address: str
+) -> Licence:
+    """Guesses from everywhere are limited too, but not for an address that has been right."""
+    network = network_of(address)
+    known = Limit.on("known", subject, network, most=1, seconds=90 * DAY)
+    limits = [
+        Limit.on("passwords", subject, network, most=10),
+        Limit.on("passwords from", network, most=100),
+    ]
+    with service.reading() as work:
+        familiar = known.wait(work)
+        if not familiar:
+            limits.append(Limit.on("passwords for", subject, most=100, seconds=HOUR))
+        for limit in limits:
+            limit.check(work)
+    right = matches(licence.password_hash if licence else _decoy(), password)
+    if not (right and familiar):
+        with service.writing("service") as work:
+            for limit in [known] if right else limits:
+                limit.count(work)
+    if licence is None or not right:
+        raise wrong_credentials()
+    return licence
+
+
+def lock_if_unchanged(work: Work, checked: Licence) -> Licence:
+    """Lock the licence, unless its password was changed since `checked` was read."""
+    licence = licences.find(work, checked.id, lock=True)
+    if licence.password_hash != checked.password_hash:
+        raise wrong_credentials()
+    return licence
+
+
+def set_password(work: Work, licence: Licence, password_hash: str) -> None:
+    """Also ends every sign-in, and every approval that a device has not collected yet."""
+    licences.update(work, licence, password_hash=password_hash)
+    work.db.execute(sa.delete(sessions).where(sessions.c.licence_id == licence.id))
+    theirs = approvals.c.licence_id == licence.id
+    work.db.execute(sa.update(approvals).where(theirs).values(status="denied"))
+    work.audit("licence.password_changed", licence.id)
+
+
+def sign_in(work: Work, licence: Licence) -> str:
+    token = secrets.token_urlsafe(32)
+    until = work.now + SESSION_SECONDS
+    work.insert_new(sessions, digest=digest(token), licence_id=licence.id, keep_until=until)
+    work.audit("owner.signed_in", licence.id)
+    return token
+
+
+def signed_in(work: Work, token: str) -> Licence | None:
+    current = (sessions.c.digest == digest(token)) & (sessions.c.keep_until > work.now)
+    licence_id = work.db.scalar(sa.select(sessions.c.licence_id).where(current))
+    return licences.find(work, licence_id) if licence_id else None
+
+
+def sign_out(work: Work, token: str) -> None:
+    work.db.execute(sa.delete(sessions).where(sessions.c.digest == digest(token)))
+
+
+def _normalised(password: str) -> bytes:
+    """Systems differ in how they encode an accent."""
+    return unicodedata.normalize("NFKC", password[: MAX_PASSWORD + 1]).encode(errors="replace")
+
+
+@cache
+def _decoy() -> str:
+    return _HASHER.hash(secrets.token_bytes())

@@ -1,0 +1,141 @@
+"""DPoP (RFC 9449). A proof is as fresh as the daemon's nonce in it, whatever the device's clock."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from joserfc import jwk, jws
+from joserfc.errors import JoseError
+
+from veizik_licensing.daemon.database import Work, digest
+from veizik_licensing.daemon.problems import Problem
+from veizik_licensing.daemon.schema import spent_proofs
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.times import HOUR, MINUTE
+from veizik_manifests.keys import PublicKey
+
+ALGORITHMS = ("Ed25519", "EdDSA", "ES256")
+TOKEN_SECONDS = HOUR
+
+_NONCE_SECONDS = 5 * MINUTE
+_LONGEST_PROOF = 4096
+
+
+class _Registry(jws.JWSRegistry):
+    max_header_length = _LONGEST_PROOF
+
+    def get_alg(self, name: str) -> Any:
+        """Older clients call Ed25519 by the name of its family."""
+        return super().get_alg("Ed25519" if name == "EdDSA" else name)
+
+
+_REGISTRY = _Registry(algorithms=ALGORITHMS, strict_check_header=False)
+
+
+@dataclass(frozen=True)
+class Proof:
+    thumbprint: str
+    jti: str
+    period: int  # of its nonce
+
+    def spend(self, work: Work) -> None:
+        """Call once the sender is known, so that strangers can't fill the table."""
+        until = (self.period + 3) * _NONCE_SECONDS
+        name = digest(self.thumbprint, self.jti)[:32]
+        if not work.insert_new(spent_proofs, keep_until=until, digest=name):
+            raise invalid_proof("it has been used before")
+
+
+def current_nonce(service: Service) -> str:
+    period = str(int(service.clock()) // _NONCE_SECONDS)
+    return f"{period}.{service.seal('nonce', period)}"
+
+
+def check_proof(service: Service, text: str, method: str, url: str, token: str = "") -> Proof:
+    """The signature comes last, so asking for a nonce costs next to nothing."""
+    try:
+        if len(text) > _LONGEST_PROOF:
+            raise invalid_proof("it is too long")
+        signed = jws.extract_compact(text.encode(), registry=_REGISTRY)
+        header, claims = signed.protected, json.loads(signed.payload)
+        _check_claims(header, claims, method, url, token)
+        period = _nonce_period(service, claims.get("nonce"))
+        key = _public_key(header["jwk"])
+        if not jws.validate_compact(signed, key, registry=_REGISTRY):
+            raise invalid_proof("its signature does not hold")
+    except (JoseError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as cause:
+        raise invalid_proof("it is not a JWT signed with Ed25519 or ES256") from cause
+    proof = Proof(key.thumbprint(), claims["jti"], period)
+    if token:
+        _check_token(service, token, proof)
+    return proof
+
+
+def access_token(service: Service, proof: Proof) -> str:
+    """Bound to the key, and worth nothing without it."""
+    until = int(service.clock()) + TOKEN_SECONDS
+    return f"{until}.{service.seal('token', f'{until} {proof.thumbprint}')}"
+
+
+def thumbprint_of(key: PublicKey) -> str:
+    return jwk.thumbprint({"kty": "OKP", "crv": "Ed25519", "x": _base64(bytes.fromhex(key.hex))})
+
+
+def invalid_proof(reason: str) -> Problem:
+    return Problem(401, "invalid_dpop_proof", f"The DPoP proof is not valid: {reason}.")
+
+
+def _check_claims(
+    header: dict[str, Any], claims: dict[str, Any], method: str, url: str, token: str
+) -> None:
+    if header.get("typ") != "dpop+jwt":
+        raise invalid_proof("its typ is not dpop+jwt")
+    if not isinstance(claims.get("jti"), str) or not claims["jti"]:
+        raise invalid_proof("it has no jti")
+    if type(claims.get("iat")) not in (int, float):
+        raise invalid_proof("it has no iat")
+    if claims.get("htm") != method:
+        raise invalid_proof("it is for another method")
+    if claims.get("htu") != url and _address(claims.get("htu", "")) != _address(url):
+        problem = invalid_proof(f"it is not for {url}")
+        problem.hint = "The service's --public-url must be the address that devices use."
+        raise problem
+    if token and claims.get("ath") != _base64(hashlib.sha256(token.encode()).digest()):
+        raise invalid_proof("its ath does not match the access token")
+
+
+def _nonce_period(service: Service, nonce: object) -> int:
+    """The next period counts too, since replicas' clocks differ a little."""
+    period, _, tag = str(nonce).partition(".")
+    current = int(service.clock()) // _NONCE_SECONDS
+    if not service.is_sealed("nonce", period, tag) or abs(int(period) - current) > 1:
+        raise Problem(401, "use_dpop_nonce", "Put the DPoP-Nonce header's value in the proof.")
+    return int(period)
+
+
+def _public_key(members: dict[str, Any]) -> jwk.OKPKey | jwk.ECKey:
+    if "d" in members:
+        raise invalid_proof("it holds a private key")
+    return (jwk.OKPKey if members["kty"] == "OKP" else jwk.ECKey).import_key(members)
+
+
+def _check_token(service: Service, token: str, proof: Proof) -> None:
+    until, _, tag = token.partition(".")
+    bound = service.is_sealed("token", f"{until} {proof.thumbprint}", tag)
+    if not bound or int(until) <= service.clock():
+        raise Problem(401, "invalid_token", "The access token has expired or is another key's.")
+
+
+def _address(url: str) -> tuple[object, ...]:
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    return parts.scheme, parts.hostname, port, parts.path
+
+
+def _base64(data: bytes) -> str:
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()

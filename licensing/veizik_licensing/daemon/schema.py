@@ -1,0 +1,148 @@
+"""The tables. A change here needs a migration, and a test holds the two together."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+)
+
+REVISION = "0001"
+
+metadata = MetaData()
+
+settings = Table(
+    "settings",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+licences = Table(
+    "licences",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("key_digest", Text, nullable=False, unique=True),
+    Column("password_hash", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("owner", Text, nullable=False),
+    Column("plan", Text, nullable=False),
+    Column("seats", Integer, nullable=False),
+    Column("expires_at", BigInteger),
+    Column("lease_seconds", Integer, nullable=False),
+    Column("grace_seconds", Integer, nullable=False),
+    Column("reclaim", Boolean, nullable=False),
+    Column("models", Text, nullable=False),  # separated by commas; empty for all
+)
+
+devices = Table(
+    "devices",
+    metadata,
+    Column("licence_id", Text, ForeignKey("licences.id"), primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("system", Text, nullable=False),
+    Column("enabled", Boolean, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("last_seen", BigInteger, nullable=False),
+    Column("lease_until", BigInteger, nullable=False),
+    Column("runs_until", BigInteger, nullable=False),  # with grace; 0 once every lease is returned
+    Column("offline_until", BigInteger, nullable=False),
+)
+
+device_keys = Table(
+    "device_keys",
+    metadata,
+    Column("thumbprint", Text, primary_key=True),
+    Column("licence_id", Text, nullable=False),
+    Column("device_id", Text, nullable=False),
+    Column("last_used", BigInteger, nullable=False),
+    Column("runs_until", BigInteger, nullable=False),
+    ForeignKeyConstraint(
+        ["licence_id", "device_id"], ["devices.licence_id", "devices.id"], ondelete="CASCADE"
+    ),
+    Index("device_keys_by_device", "licence_id", "device_id"),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("at", BigInteger, nullable=False),
+    Column("licence_id", Text),
+    Column("actor", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("detail", Text, nullable=False),  # a JSON object
+    Index("audit_by_licence", "licence_id", "id"),
+)
+
+admin_tokens = Table(
+    "admin_tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("created_at", BigInteger, nullable=False),
+)
+
+# The rows of the tables below are swept away after `keep_until`.
+
+approvals = Table(
+    "approvals",
+    metadata,
+    Column("device_code_digest", Text, primary_key=True),
+    Column("user_code", Text, nullable=False, unique=True),
+    Column("client_id", Text, nullable=False),
+    Column("thumbprint", Text),
+    Column("device_id", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("system", Text, nullable=False),
+    Column("address", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("licence_id", Text, ForeignKey("licences.id")),
+    Column("created_at", BigInteger, nullable=False),
+    Column("polled_at", BigInteger, nullable=False),
+    Column("poll_seconds", Integer, nullable=False),
+    Column("keep_until", BigInteger, nullable=False),
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("licence_id", Text, ForeignKey("licences.id"), nullable=False),
+    Column("keep_until", BigInteger, nullable=False),
+)
+
+counters = Table(
+    "counters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("count", Integer, nullable=False),
+    Column("keep_until", BigInteger, nullable=False),
+)
+
+spent_proofs = Table(
+    "spent_proofs",
+    metadata,
+    Column("keep_until", BigInteger, primary_key=True),
+    Column("digest", Text, primary_key=True),
+    sqlite_with_rowid=False,
+)
+
+replies = Table(
+    "replies",
+    metadata,
+    Column("digest", Text, primary_key=True),  # of an admin token and an idempotency key
+    Column("request_digest", Text, nullable=False),
+    Column("sealed", Text, nullable=False),
+    Column("keep_until", BigInteger, nullable=False),
+)
+
+SWEPT = (approvals, sessions, counters, spent_proofs, replies)

@@ -1,0 +1,204 @@
+"""Who holds a licence's seats. Every change here is made under the licence's lock.
+
+A device holds a seat while it is on (with `reclaim`, only until its lease ends), and while it has
+an air-gap lease. One that holds none but could still be running has an unreturned lease. A licence
+is allowed as many of those as it has seats, and at least three; each one beyond takes up a seat.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from veizik_licensing.daemon.database import Work
+from veizik_licensing.daemon.licences import Licence
+from veizik_licensing.daemon.problems import Denied, NotFound
+from veizik_licensing.daemon.schema import devices
+from veizik_licensing.protocol import Description, checked_name
+from veizik_licensing.times import count, iso_time, show_relative, show_time
+from veizik_manifests.errors import UsageError
+
+_LEAST_UNRETURNED = 3
+_HOLDERS_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str
+    name: str
+    system: str
+    enabled: bool
+    last_seen: int
+    holds_seat: bool
+    runs_until: int | None  # when its last lease and grace end, if that is still to come
+    offline_until: int | None
+
+    def as_json(self) -> dict[str, Any]:
+        times = ("last_seen", "runs_until", "offline_until")
+        return {**vars(self), **{name: iso_time(getattr(self, name)) for name in times}}
+
+
+@dataclass(frozen=True)
+class Usage:
+    seats: int
+    held: int
+    unreturned: int
+
+    @property
+    def used(self) -> int:
+        return self.held + max(0, self.unreturned - max(self.seats, _LEAST_UNRETURNED))
+
+
+def usage(work: Work, licence: Licence, *, without: str = "") -> Usage:
+    holding = _holding(work, licence)
+    unreturned = ~holding & (devices.c.runs_until > work.now)
+    counts = sa.select(sa.func.count().filter(holding), sa.func.count().filter(unreturned))
+    held, out = work.db.execute(counts.where(_of(licence), devices.c.id != without)).one()
+    return Usage(licence.terms.seats, held, out)
+
+
+def listed(work: Work, licence: Licence, limit: int | None, after: str = "") -> list[Device]:
+    """In order of id, so that `after` can page through them."""
+    query = _select(work, licence).where(devices.c.id > after).order_by(devices.c.id)
+    return _read(work, query.limit(limit))
+
+
+def search(work: Work, licence: Licence, text: str, limit: int, skip: int = 0) -> list[Device]:
+    """Holders of seats first, then by name."""
+    name, holding = devices.c.name, _holding(work, licence)
+    query = _select(work, licence).order_by(holding.desc(), sa.func.lower(name), devices.c.id)
+    if text:
+        by_id = devices.c.id.startswith(text.lower(), autoescape=True)
+        query = query.where(name.icontains(text, autoescape=True) | by_id)
+    return _read(work, query.limit(limit).offset(skip))
+
+
+def get(work: Work, licence: Licence, device_id: str) -> Device | None:
+    found = _read(work, _select(work, licence).where(devices.c.id == device_id))
+    return found[0] if found else None
+
+
+def resolve(work: Work, licence: Licence, reference: str) -> Device:
+    """By id, then by name, then by the start of an id."""
+    wanted = checked_name(reference, "A device's id or name")
+    for which in (
+        devices.c.id == wanted.lower(),
+        devices.c.name == wanted,
+        sa.func.lower(devices.c.name) == sa.func.lower(wanted),
+        devices.c.id.startswith(wanted.lower(), autoescape=True),
+    ):
+        found = _read(work, _select(work, licence).where(which).limit(_HOLDERS_NAMED))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = ", ".join(f"{device.id} ({device.name})" for device in found)
+            raise UsageError(f"{wanted!r} matches several devices: {names}.", "Give a whole id.")
+    raise NotFound(f"This licence has no device {wanted!r}.", "`veizik devices` lists them.")
+
+
+def require_room(work: Work, licence: Licence, device_id: str) -> None:
+    device = get(work, licence, device_id)
+    if device and device.holds_seat:
+        return
+    others = usage(work, licence, without=device_id)
+    if others.used >= others.seats:
+        raise _full(work, licence, others)
+
+
+def take(work: Work, licence: Licence, described: Description) -> None:
+    """Give the device a seat, or leave it the one that it has. It keeps a name given earlier."""
+    require_room(work, licence, described.id)
+    seen = {"enabled": True, "system": described.system, "last_seen": work.now}
+    first = {"licence_id": licence.id, "id": described.id, "name": described.name.strip()}
+    times = {"created_at": work.now, "lease_until": 0, "runs_until": 0, "offline_until": 0}
+    insert = work.upsert(devices).values(**first, **seen, **times)
+    work.db.execute(insert.on_conflict_do_update(index_elements=["licence_id", "id"], set_=seen))
+
+
+def switch(work: Work, licence: Licence, device: Device, on: bool) -> None:
+    if device.enabled == on:
+        return
+    if on:
+        require_room(work, licence, device.id)
+    update(work, licence.id, device.id, enabled=on)
+    action = "device.switched_on" if on else "device.switched_off"
+    work.audit(action, licence.id, device=device.id, name=device.name)
+
+
+def rename(work: Work, licence: Licence, device: Device, name: str) -> None:
+    name = checked_name(name, "A device's name")
+    if name != device.name:
+        update(work, licence.id, device.id, name=name)
+        work.audit("device.renamed", licence.id, device=device.id, name=name, was=device.name)
+
+
+def trim(work: Work, licence: Licence) -> list[Device]:
+    """Switch off the devices seen longest ago, until those that are on fit the seats."""
+    air_gapped = devices.c.offline_until > work.now
+    order = (air_gapped.desc(), devices.c.last_seen.desc(), devices.c.id)
+    holders = _select(work, licence).where(_holding(work, licence)).order_by(*order)
+    extra = [found for found in _read(work, holders.offset(licence.terms.seats)) if found.enabled]
+    for device in extra:
+        switch(work, licence, device, False)
+    return extra
+
+
+def unreturned_ids(work: Work, licence: Licence) -> list[str]:
+    out = ~_holding(work, licence) & (devices.c.runs_until > work.now)
+    return list(work.db.scalars(sa.select(devices.c.id).where(_of(licence), out)))
+
+
+def update(work: Work, licence_id: str, device_id: str, **values: object) -> None:
+    which = (devices.c.licence_id == licence_id) & (devices.c.id == device_id)
+    work.db.execute(sa.update(devices).where(which).values(values))
+
+
+def _of(licence: Licence) -> sa.ColumnElement[bool]:
+    return devices.c.licence_id == licence.id
+
+
+def _holding(work: Work, licence: Licence) -> sa.ColumnElement[bool]:
+    on: sa.ColumnElement[bool] = devices.c.enabled
+    if licence.terms.reclaim:
+        on &= devices.c.lease_until > work.now
+    return on | (devices.c.offline_until > work.now)
+
+
+def _select(work: Work, licence: Licence) -> sa.Select[*tuple[Any, ...]]:
+    return sa.select(devices, _holding(work, licence).label("holds_seat")).where(_of(licence))
+
+
+def _read(work: Work, query: sa.Select[*tuple[Any, ...]]) -> list[Device]:
+    return [
+        Device(
+            *(row.id, row.name, row.system, row.enabled, row.last_seen, bool(row.holds_seat)),
+            row.runs_until if row.runs_until > work.now else None,
+            row.offline_until if row.offline_until > work.now else None,
+        )
+        for row in work.db.execute(query)
+    ]
+
+
+def _full(work: Work, licence: Licence, others: Usage) -> Denied:
+    holding = _select(work, licence).where(_holding(work, licence))
+    holders = _read(work, holding.order_by(devices.c.last_seen).limit(_HOLDERS_NAMED))
+    lines = [f"The licence has {count(others.seats, 'seat')}, and none is free:"]
+    for device in holders:
+        seen = f"last seen {show_relative(device.last_seen, work.now)}"
+        if device.offline_until:
+            seen = f"air-gapped, so its seat stays taken until {show_time(device.offline_until)}"
+        lines.append(f"  {device.id}  {device.name} ({seen})")
+    if others.held > len(holders):
+        lines.append(f"  and {others.held - len(holders):,} more")
+    hint = "Free one with `veizik devices off ID --key KEY --password-stdin`."
+    if others.used > others.held:
+        lines.append(f"  {count(others.unreturned, 'lease')} not returned by devices that are off")
+        hint = (
+            "A device returns its lease with `veizik activate --refresh` or `veizik deactivate`. "
+            "Otherwise wait for the leases to end, or ask the vendor to release them."
+        )
+    denied = Denied("seats_full", "\n".join(lines), hint)
+    denied.extra["devices"] = [device.as_json() for device in holders]
+    return denied

@@ -1,0 +1,143 @@
+"""Listening: in the foreground for a vendor, or in a thread for as long as a command needs."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import logging
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.web.app import create_app
+from veizik_licensing.protocol import checked_service_url, is_loopback
+from veizik_licensing.times import iso_time
+from veizik_manifests.errors import InputError, MachineError, UsageError
+
+_BACKLOG = 2048
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: str = "127.0.0.1"
+    port: int = 0
+    public_url: str | None = None  # in place of the state folder's
+    proxies: tuple[str, ...] = ()  # addresses or networks whose X-Forwarded-For is believed
+    certificate: Path | None = None
+    private_key: Path | None = None
+
+
+class JsonFormatter(logging.Formatter):
+    """One JSON object a line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": iso_time(int(record.created)),
+            "level": record.levelname.lower(),
+            "event": record.getMessage().strip(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def serve(service: Service, listening: Listening, ready: Callable[[str], None]) -> None:
+    """Until a signal. `ready` gets the local address once connections are accepted."""
+    server = _server(service, listening)
+    with _listen(listening) as listener:
+        ready(_address(listening, listener))
+        server.run([listener])
+
+
+@contextmanager
+def serving(service: Service, listening: Listening | None = None) -> Iterator[str]:
+    """Yield the address, which by default is a free loopback port."""
+    listening = listening or Listening()
+    server = _server(service, listening)
+    with _listen(listening) as listener:
+        address = _address(listening, listener)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield address
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def _server(service: Service, listening: Listening) -> uvicorn.Server:
+    public_url = listening.public_url or service.state.public_url
+    public_url = checked_service_url(public_url) if public_url else None
+    _check_privacy(listening, public_url)
+    service.signer()
+    config = uvicorn.Config(
+        create_app(service, public_url),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        backlog=_BACKLOG,
+        timeout_graceful_shutdown=10,
+        proxy_headers=bool(listening.proxies),
+        forwarded_allow_ips=list(listening.proxies),
+        ssl_certfile=listening.certificate,
+        ssl_keyfile=listening.private_key,
+    )
+    try:
+        config.load()
+    except OSError as cause:
+        raise InputError(
+            f"Could not load the TLS certificate and key: {cause.strerror or cause}.",
+            "Give PEM files that belong together, the key without a passphrase.",
+        ) from cause
+    return uvicorn.Server(config)
+
+
+def _check_privacy(listening: Listening, public_url: str | None) -> None:
+    for proxy in listening.proxies:
+        try:
+            ipaddress.ip_network(proxy)
+        except ValueError as cause:
+            raise UsageError(
+                f"{proxy!r} is not an address or a network.",
+                "Give --behind-proxy the proxy's own, such as 127.0.0.1 or 10.0.0.0/8.",
+            ) from cause
+    if listening.private_key and not listening.certificate:
+        raise UsageError("--tls-key needs --tls-cert.", "Give both.")
+    exposed = not is_loopback(listening.host)
+    if exposed and not (listening.certificate or listening.proxies):
+        raise UsageError(
+            f"Passwords would cross the network in plain HTTP on {listening.host}.",
+            "Give --tls-cert and --tls-key, or declare a TLS proxy with --behind-proxy ADDRESS.",
+        )
+    if (exposed or listening.proxies) and not (public_url or "").startswith("https:"):
+        raise UsageError(
+            "A service that others reach needs its public HTTPS address.",
+            "Give --public-url https://HOST.",
+        )
+
+
+def _listen(listening: Listening) -> socket.socket:
+    family = socket.AF_INET6 if ":" in listening.host else socket.AF_INET
+    try:
+        address = (listening.host, listening.port)
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as cause:
+        reason = (cause.strerror or str(cause)).partition(" (while")[0]
+        raise MachineError(
+            f"Could not listen on {listening.host} port {listening.port}: {reason}.",
+            "Choose another --host or --port.",
+        ) from cause
+
+
+def _address(listening: Listening, listener: socket.socket) -> str:
+    host = f"[{listening.host}]" if ":" in listening.host else listening.host
+    scheme = "https" if listening.certificate else "http"
+    return f"{scheme}://{host}:{listener.getsockname()[1]}"

@@ -1,0 +1,129 @@
+"""A state folder with its database open: what every rule and route works on."""
+
+from __future__ import annotations
+
+import hmac
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import sqlalchemy as sa
+
+from veizik_licensing.daemon import schema
+from veizik_licensing.daemon.database import Database, Work
+from veizik_licensing.daemon.state import SETTINGS, SIGNING_KEY, State
+from veizik_licensing.lease import Signer
+from veizik_licensing.locks import locked
+from veizik_licensing.protocol import checked_service_url
+from veizik_licensing.times import DAY
+from veizik_manifests.errors import InputError, UsageError
+
+_FORGET_RECLAIMED_AFTER = 30 * DAY
+
+
+def initialise(folder: Path, database: str | None = None, public_url: str | None = None) -> State:
+    """Make a service. On an existing one, only the public address can change."""
+    public_url = checked_service_url(public_url) if public_url else None
+    with locked(folder):
+        if (folder / SETTINGS).exists():
+            state = State.load(folder)
+            if database not in (None, state.database_url):
+                raise UsageError(
+                    f"{folder} already holds a licence service on another database.",
+                    "To move it, use `veizik licensing backup`, then `restore --database`.",
+                )
+            state = replace(state, public_url=public_url or state.public_url)
+        else:
+            state = State.with_keys(folder, database, public_url)
+            with closing(Database(state.database)) as opened:
+                opened.migrate()
+                with opened.writing() as db:
+                    work = Work(db, int(time.time()), "vendor")
+                    work.insert_new(schema.settings, name="authority", value=state.authority.hex)
+                    work.insert_new(schema.settings, name="secret", value=secrets.token_hex(32))
+                    _read_secret(db, state)
+        state.save()
+    return state
+
+
+class Service:
+    def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
+        self.state = State.load(folder)
+        self.clock = clock
+        location = self.state.database
+        if isinstance(location, Path) and not location.exists():
+            raise InputError(f"{location} is missing.", "Use `veizik licensing restore`.")
+        self.database = Database(location)
+        try:
+            self.database.migrate()
+            with self.database.reading() as db:
+                self._secret = _read_secret(db, self.state)
+        except BaseException:
+            self.database.close()
+            raise
+        self._signing_file = folder / SIGNING_KEY
+        self._signer: tuple[object, Signer] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.database.close()
+
+    @contextmanager
+    def writing(self, actor: str) -> Iterator[Work]:
+        with self.database.writing() as db:
+            yield Work(db, int(self.clock()), actor)
+
+    @contextmanager
+    def reading(self) -> Iterator[Work]:
+        with self.database.reading() as db:
+            yield Work(db, int(self.clock()), "")
+
+    def signer(self) -> Signer:
+        """Follows a rotation without a restart."""
+        try:
+            status = self._signing_file.stat()
+            version = (status.st_ino, status.st_mtime_ns)
+        except OSError:
+            version = None
+        if self._signer is None or self._signer[0] != version:
+            self._signer = version, self.state.load_signer()
+        return self._signer[1]
+
+    def seal(self, purpose: str, text: str) -> str:
+        """A tag that every replica can check and nobody else can make."""
+        message = f"{purpose}\0{text}".encode(errors="replace")
+        return hmac.digest(self._secret, message, "sha256")[:16].hex()
+
+    def is_sealed(self, purpose: str, text: str, tag: str) -> bool:
+        return hmac.compare_digest(self.seal(purpose, text).encode(), tag.encode(errors="replace"))
+
+    def sweep(self) -> None:
+        """Drop what has lapsed, and the containers that never came back."""
+        for table in schema.SWEPT:
+            with self.writing("service") as work:
+                work.db.execute(sa.delete(table).where(table.c.keep_until < work.now))
+        reclaiming = sa.select(schema.licences.c.id).where(schema.licences.c.reclaim)
+        with self.writing("service") as work:
+            device, long_ago = schema.devices.c, work.now - _FORGET_RECLAIMED_AFTER
+            ended = (device.last_seen, device.runs_until, device.offline_until)
+            work.db.execute(
+                sa.delete(schema.devices).where(
+                    device.licence_id.in_(reclaiming), *(column < long_ago for column in ended)
+                )
+            )
+
+
+def _read_secret(db: sa.Connection, state: State) -> bytes:
+    settings = {row.name: row.value for row in db.execute(sa.select(schema.settings))}
+    if settings.get("authority") != state.authority.hex:
+        raise UsageError(
+            f"The database does not belong to the licence service in {state.folder}.",
+            "Give each service its own. For a replica, copy the first state folder.",
+        )
+    return bytes.fromhex(settings["secret"])

@@ -1,0 +1,89 @@
+"""The `--state` folder: settings and keys, and the database if that is SQLite.
+
+Nothing in it names the folder itself, so it can be moved, or copied to a replica.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from veizik_licensing import protocol
+from veizik_licensing.lease import Signer
+from veizik_manifests.errors import InputError, UsageError
+from veizik_manifests.files import read_record, write_record
+from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key, save_private_key
+
+SETTINGS, AUTHORITY = "service.json", "authority.json"
+AUTHORITY_KEY, SIGNING_KEY = "keys/authority.pem", "keys/signing.json"
+SQLITE = "licences.sqlite"
+
+_FORMAT = 1
+_RESTORE = "Restore it from your backup."
+
+
+@dataclass(frozen=True)
+class State:
+    folder: Path
+    authority: PublicKey
+    database_url: str | None
+    public_url: str | None
+
+    @classmethod
+    def load(cls, folder: Path) -> State:
+        record = read_record(folder / SETTINGS, _FORMAT, InputError, _RESTORE)
+        if record is None:
+            raise UsageError(
+                f"{folder} holds no licence service.",
+                "Check --state, or make one with `veizik licensing init --state DIR`.",
+            )
+        return cls(
+            folder,
+            protocol.read_authority_key(folder / AUTHORITY),
+            record.text("database", "") or None,
+            record.text("public_url", "") or None,
+        )
+
+    @classmethod
+    def with_keys(cls, folder: Path, database_url: str | None, public_url: str | None) -> State:
+        """Make whichever keys are missing. The folder counts as a service only after `save`."""
+        (folder / AUTHORITY_KEY).parent.mkdir(mode=0o700, exist_ok=True)
+        if not (folder / AUTHORITY_KEY).exists():
+            save_private_key(folder / AUTHORITY_KEY, PrivateKey.generate())
+        authority = PublicKey.of(load_private_key(folder / AUTHORITY_KEY))
+        public = {"authority_key": authority.hex}
+        write_record(folder / AUTHORITY, protocol.AUTHORITY_FORMAT, public)
+        state = cls(folder, authority, database_url, public_url)
+        state.rotate_signing_key()
+        return state
+
+    @property
+    def database(self) -> Path | str:
+        return self.database_url or self.folder / SQLITE
+
+    def save(self) -> None:
+        values = {"database": self.database_url, "public_url": self.public_url}
+        write_record(self.folder / SETTINGS, _FORMAT, values, 0o600)
+
+    def load_signer(self) -> Signer:
+        path = self.folder / SIGNING_KEY
+        hint = "Make another with `veizik licensing rotate-key`."
+        record = read_record(path, _FORMAT, InputError, hint)
+        if record is None:
+            raise InputError(f"The signing key {path} is missing.", hint)
+        key = PrivateKey.from_private_bytes(bytes.fromhex(record.digest("private_key")))
+        return Signer(key, record.child("certificate").raw, self.authority.fingerprint)
+
+    def rotate_signing_key(self, authority_file: Path | None = None) -> PublicKey:
+        """The only use of the authority's private key, which can otherwise stay offline."""
+        path = authority_file or self.folder / AUTHORITY_KEY
+        authority = load_private_key(path)
+        if PublicKey.of(authority) != self.authority:
+            raise InputError(f"{path} is not this service's authority key.", _RESTORE)
+        signer = Signer.certified_by(authority)
+        values = {
+            "private_key": signer.key.private_bytes_raw().hex(),
+            "certificate": signer.certificate,
+        }
+        write_record(self.folder / SIGNING_KEY, _FORMAT, values, 0o600)
+        return PublicKey.of(signer.key)

@@ -1,0 +1,1 @@
+"""The daemon over HTTP. Routes parse, call one rule and render."""

@@ -1,0 +1,138 @@
+"""Puts the routes together, and turns every error into one form."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from veizik_licensing.daemon import proofs, schema
+from veizik_licensing.daemon.problems import Problem
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.web import context, device_api
+from veizik_licensing.daemon.web.edge import LOG, Edge, Metrics
+from veizik_licensing.times import MINUTE
+from veizik_manifests.errors import UsageError, VeizikError
+
+_SWEEP_SECONDS = 5 * MINUTE
+_SECURITY = {
+    "deviceKey": {"type": "apiKey", "in": "header", "name": "DPoP", "description": "RFC 9449"},
+    "password": {"type": "http", "scheme": "basic", "description": "Licence key and password"},
+    "adminToken": {"type": "http", "scheme": "bearer", "description": "`veizik licensing token`"},
+}
+_ERROR = {
+    "description": "An error",
+    "content": {
+        "application/json": {
+            "schema": {
+                "type": "object",
+                "required": ["error", "error_description"],
+                "properties": {
+                    name: {"type": "string"} for name in ("error", "error_description", "hint")
+                },
+            }
+        }
+    },
+}
+
+_operations = APIRouter(tags=["Operations"])
+
+
+@_operations.get("/healthz")
+def health(request: Request) -> dict[str, str]:
+    """200 while the database answers and a lease can be signed, else 503."""
+    service = context.service_of(request)
+    with service.reading() as work:
+        work.db.execute(schema.settings.select().limit(1))
+    service.signer()
+    return {"status": "ok"}
+
+
+@_operations.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    """Prometheus text."""
+    text = generate_latest(request.app.state.metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["securitySchemes"] = _SECURITY
+        return document
+
+
+def create_app(service: Service, public_url: str | None) -> FastAPI:
+    # FastAPI's documentation pages load scripts from elsewhere.
+    app = _App(
+        title="veizik licence service",
+        version="1",
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": _ERROR},
+        lifespan=_lifespan,
+    )
+    app.state.service, app.state.public_url, app.state.metrics = service, public_url, Metrics()
+    for router in (device_api.router, _operations):
+        app.include_router(router)
+    for kind in (VeizikError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(Edge, service=service, metrics=app.state.metrics, public_url=public_url)
+    return app
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    app.state.hashing = anyio.CapacityLimiter(min(4, os.cpu_count() or 1))
+    sweeper = asyncio.create_task(_keep_sweeping(app.state.service))
+    yield
+    sweeper.cancel()
+
+
+async def _keep_sweeping(service: Service) -> None:
+    while True:
+        try:
+            await anyio.to_thread.run_sync(service.sweep)
+        except VeizikError as error:
+            LOG.error(error.message)
+        await asyncio.sleep(_SWEEP_SECONDS)
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    problem = _as_problem(error)
+    request.scope["veizik.error"] = problem.code
+    status, path = problem.status, request.scope["path"]
+    if path.startswith("/oauth/") and status == 401:
+        status = 400
+    elif problem.code in ("use_dpop_nonce", "invalid_dpop_proof", "invalid_token"):
+        challenge = f'DPoP error="{problem.code}", algs="{" ".join(proofs.ALGORITHMS)}"'
+        problem.headers.setdefault("WWW-Authenticate", challenge)
+    return JSONResponse(problem.as_json(), status, problem.headers)
+
+
+def _as_problem(error: Exception) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    if isinstance(error, UsageError):
+        return Problem(400, "invalid_request", error.message, error.hint)
+    if isinstance(error, RequestValidationError):
+        # The value is left out, since it may be a password.
+        faults = (f"{'.'.join(map(str, e['loc']))!a}: {e['msg']}" for e in error.errors()[:5])
+        return Problem(400, "invalid_request", "; ".join(faults), "See /openapi.json.")
+    if isinstance(error, HTTPException):
+        code = "no_such_route" if error.status_code == 404 else "invalid_request"
+        problem = Problem(error.status_code, code, error.detail)
+        problem.headers.update(error.headers or {})
+        return problem
+    LOG.error(getattr(error, "message", type(error).__name__))
+    return Problem(503, "unavailable", "The licence service has a fault.", "Try again shortly.")

@@ -1,0 +1,49 @@
+"""What routes ask of a request: the service, the sender and their proof."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from anyio import to_thread
+from fastapi import Request
+
+from veizik_licensing.daemon import proofs
+from veizik_licensing.daemon.service import Service
+
+_T = TypeVar("_T")
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def address_of(request: Request) -> str:
+    """A declared proxy's X-Forwarded-For has been applied already."""
+    return request.client.host[:64] if request.client else "unknown"
+
+
+def public_url(request: Request) -> str:
+    """Without a public address, the edge has let only a loopback Host through."""
+    configured: str | None = request.app.state.public_url
+    return configured or f"{request.scope['scheme']}://{request.headers['host']}"
+
+
+def credentials_of(request: Request, scheme: str) -> str:
+    given, _, value = request.headers.get("authorization", "").partition(" ")
+    return value.strip() if given.lower() == scheme else ""
+
+
+def proof_of(request: Request) -> proofs.Proof:
+    headers = request.headers.getlist("dpop")
+    if len(headers) != 1:
+        raise proofs.invalid_proof("there must be one DPoP header")
+    url = public_url(request) + request.scope["path"]
+    token = credentials_of(request, "dpop")
+    return proofs.check_proof(service_of(request), headers[0], request.method, url, token)
+
+
+async def hashing(request: Request, call: Callable[[], _T]) -> _T:
+    """Passwords have a few threads of their own, so a flood of them can't hold up renewals."""
+    return await to_thread.run_sync(call, limiter=request.app.state.hashing)

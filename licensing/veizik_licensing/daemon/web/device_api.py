@@ -1,0 +1,173 @@
+"""What devices and owners' scripts call."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from anyio import to_thread
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
+
+from veizik_licensing import protocol
+from veizik_licensing.daemon import leases, owners, seats
+from veizik_licensing.daemon.database import Work
+from veizik_licensing.daemon.licences import Licence
+from veizik_licensing.daemon.problems import wrong_credentials
+from veizik_licensing.daemon.proofs import Proof
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.web import context
+from veizik_licensing.lease import Lease, Refusal
+from veizik_licensing.times import LAST_TIME
+
+_T = TypeVar("_T")
+_PAGE = 5000
+_BY_KEY: dict[str, Any] = {"security": [{"deviceKey": []}]}
+_BY_KEY_OR_PASSWORD: dict[str, Any] = {"security": [{"deviceKey": []}, {"password": []}]}
+
+router = APIRouter(prefix="/v1", tags=["Devices"])
+
+
+class LeaseRequest(BaseModel):
+    nonce: str = Field("", pattern=f"^{protocol.NONCE}$", description="Repeated in the answer")
+    clock: int | None = Field(None, ge=0, le=LAST_TIME, description="The device's Unix time")
+
+
+class DeviceDescription(BaseModel):
+    id: str = Field(pattern=f"^{protocol.DEVICE_ID}$")
+    name: str
+    system: str
+
+
+class ActivationRequest(LeaseRequest):
+    key: str
+    password: str
+    device: DeviceDescription
+
+
+class SwitchRequest(BaseModel):
+    device: str = Field(description="An id, a name, or the start of an id")
+    enabled: bool
+
+
+@router.post("/lease", openapi_extra=_BY_KEY)
+async def renew(request: Request, body: LeaseRequest) -> JSONResponse:
+    """Answers `{"lease": …}`, or 403 with `{"refusal": …}`. Both are signed envelopes."""
+    service, proof = context.service_of(request), context.proof_of(request)
+    ask = leases.Ask(proof.thumbprint, body.nonce, body.clock)
+    return _signed(request, await to_thread.run_sync(_renew, service, proof, ask))
+
+
+def _renew(service: Service, proof: Proof, ask: leases.Ask) -> Lease | Refusal:
+    with service.writing("device") as work:
+        holder = leases.require_holder(work, proof.thumbprint)
+        proof.spend(work)
+        if lease := leases.renew_in_place(work, holder, ask):
+            return lease
+    with service.writing("device") as work:
+        return leases.renew(work, ask)
+
+
+@router.post("/activate", openapi_extra=_BY_KEY)
+async def activate(request: Request, body: ActivationRequest) -> JSONResponse:
+    """Takes a seat with the licence's key and password, and answers `{"lease": …}`."""
+    service, proof = context.service_of(request), context.proof_of(request)
+    address = context.address_of(request)
+    device = protocol.Description(body.device.id, body.device.name, body.device.system)
+
+    def take_seat() -> Lease:
+        checked = owners.authenticate(service, body.key, body.password, address)
+        with service.writing(f"owner at {address}") as work:
+            proof.spend(work)
+            ask = leases.Ask(proof.thumbprint, body.nonce, body.clock)
+            return leases.activate(work, owners.lock_if_unchanged(work, checked), device, ask)
+
+    return _signed(request, await context.hashing(request, take_seat))
+
+
+@router.post("/deactivate", openapi_extra=_BY_KEY)
+def deactivate(request: Request) -> dict[str, bool]:
+    """Gives the seat back and forgets the key."""
+    proof = context.proof_of(request)
+    with context.service_of(request).writing(f"device at {context.address_of(request)}") as work:
+        proof.spend(work)
+        leases.deactivate(work, proof.thumbprint)
+    return {"deactivated": True}
+
+
+@router.get("/devices", openapi_extra=_BY_KEY_OR_PASSWORD)
+async def list_devices(
+    request: Request, after: Annotated[str, Query(pattern="^[0-9a-f]{0,16}$")] = ""
+) -> dict[str, Any]:
+    """While `next` is not null, pass it as `after` for more."""
+
+    def read(work: Work, licence: Licence) -> dict[str, Any]:
+        found = seats.listed(work, licence, _PAGE, after)
+        following = found[-1].id if len(found) == _PAGE else None
+        devices = [device.as_json() for device in found]
+        return {**_seats(work, licence), "devices": devices, "next": following}
+
+    return await _as_manager(request, read)
+
+
+@router.post("/devices/switch", openapi_extra=_BY_KEY_OR_PASSWORD)
+async def switch_device(request: Request, body: SwitchRequest) -> dict[str, Any]:
+    def change(work: Work, licence: Licence) -> dict[str, Any]:
+        device = seats.resolve(work, licence, body.device)
+        seats.switch(work, licence, device, body.enabled)
+        devices = [seats.resolve(work, licence, device.id).as_json()]
+        return {**_seats(work, licence), "devices": devices}
+
+    return await _as_manager(request, change)
+
+
+@router.get("/authority")
+async def authority(request: Request) -> dict[str, Any]:
+    """The public key that a publisher pins."""
+    key = context.service_of(request).state.authority
+    return {"format": protocol.AUTHORITY_FORMAT, "authority_key": key.hex}
+
+
+def _signed(request: Request, statement: Lease | Refusal) -> JSONResponse:
+    envelope = context.service_of(request).signer().sign(statement)
+    if isinstance(statement, Lease):
+        request.app.state.metrics.leases.labels("granted").inc()
+        return JSONResponse({"lease": envelope})
+    request.app.state.metrics.leases.labels(statement.reason).inc()
+    why = {"error": statement.reason, "error_description": statement.message}
+    return JSONResponse({**why, "refusal": envelope}, 403)
+
+
+def _seats(work: Work, licence: Licence) -> dict[str, Any]:
+    used = seats.usage(work, licence).used
+    return {"plan": licence.terms.plan, "seats": licence.terms.seats, "seats_used": used}
+
+
+async def _as_manager(request: Request, act: Callable[[Work, Licence], _T]) -> _T:
+    """Act on the sender's own licence. The key of a device that is on will do, or the password."""
+    service, address = context.service_of(request), context.address_of(request)
+
+    def by_key() -> _T:
+        proof = context.proof_of(request)
+        with service.writing(f"device at {address}") as work:
+            holder = leases.require_holder(work, proof.thumbprint, lock=True)
+            proof.spend(work)
+            if not holder.enabled:
+                raise leases.switched_off(holder)
+            return act(Work(work.db, work.now, f"device {holder.device_id}"), holder.licence)
+
+    def by_password() -> _T:
+        try:
+            pair = base64.b64decode(context.credentials_of(request, "basic")).decode()
+            key, password = pair.split(":", 1)
+        except ValueError as cause:
+            raise wrong_credentials() from cause
+        checked = owners.authenticate(service, key, password, address)
+        with service.writing(f"owner at {address}") as work:
+            return act(work, owners.lock_if_unchanged(work, checked))
+
+    if "dpop" in request.headers:
+        return await to_thread.run_sync(by_key)
+    return await context.hashing(request, by_password)

@@ -1,0 +1,125 @@
+"""What every request passes: the Host check, the body limit, headers, metrics and the log."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+
+from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from veizik_licensing.daemon import proofs
+from veizik_licensing.daemon.problems import Problem
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.protocol import is_loopback
+
+MAX_BODY_BYTES = 64 << 10
+LOG = logging.getLogger("veizik_licensing.daemon")
+LOG.addHandler(logging.NullHandler())
+
+_HOST = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9.-]+))(?::[0-9]{1,5})?")
+_METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"}
+_POLICY = (
+    b"default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
+    b"base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = (
+    (b"content-security-policy", _POLICY),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"same-origin"),
+    (b"cache-control", b"no-store"),
+)
+
+
+class Metrics:
+    """Nothing here names a licence or a device."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "veizik_http_requests", "Requests", ["method", "route", "status"], registry=registry
+        )
+        self.seconds = Histogram(
+            "veizik_http_request_seconds", "Time to answer", ["route"], registry=registry
+        )
+        self.leases = Counter(
+            "veizik_leases", "Signed leases and refusals", ["outcome"], registry=registry
+        )
+
+
+class Edge:
+    def __init__(
+        self, app: ASGIApp, service: Service, metrics: Metrics, public_url: str | None
+    ) -> None:
+        self._app, self._service, self._metrics = app, service, metrics
+        self._loopback_only = public_url is None
+        self._headers = list(_HEADERS)
+        if public_url and public_url.startswith("https:"):
+            self._headers.append((b"strict-transport-security", b"max-age=31536000"))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, status, received = time.perf_counter(), 500, 0
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+
+        async def limited_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise HTTPException(413, _too_large().message)
+            return message
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], *self._headers]
+                if b"dpop" in headers:
+                    nonce = proofs.current_nonce(self._service)
+                    message["headers"].append((b"dpop-nonce", nonce.encode()))
+            await send(message)
+
+        problem = self._objection(headers)
+        app = JSONResponse(problem.as_json(), problem.status) if problem else self._app
+        try:
+            await app(scope, limited_receive, send_with_headers)
+        finally:
+            self._report(scope, status, time.perf_counter() - started)
+        return None
+
+    def _objection(self, headers: dict[bytes, bytes]) -> Problem | None:
+        if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+            return _too_large()
+        if self._loopback_only:
+            # Otherwise a web page could reach a loopback service through a name of its own.
+            host = _HOST.fullmatch(headers.get(b"host", b"").decode("latin-1").lower())
+            if not host or not is_loopback(host[1] or host[2]):
+                return Problem(
+                    400,
+                    "invalid_request",
+                    "This licence service has no public address.",
+                    "Its vendor must give it one with --public-url.",
+                )
+        return None
+
+    def _report(self, scope: Scope, status: int, seconds: float) -> None:
+        """Only the route's pattern is kept: a path or a query may hold a key or a code."""
+        route = getattr(scope.get("route"), "path", "other")
+        method = scope["method"] if scope["method"] in _METHODS else "other"
+        self._metrics.requests.labels(method, route, status).inc()
+        self._metrics.seconds.labels(route).observe(seconds)
+        # Every device asks for a nonce first, which is not worth a line.
+        if (error := scope.get("veizik.error")) != "use_dpop_nonce":
+            fields = {"method": method, "route": route, "status": status, "error": error}
+            fields |= {"ms": round(seconds * 1000, 1), "address": (scope["client"] or [None])[0]}
+            LOG.info("request", extra={"fields": fields})
+
+
+def _too_large() -> Problem:
+    return Problem(413, "invalid_request", f"A request may hold {MAX_BODY_BYTES:,} bytes at most.")

@@ -1,0 +1,166 @@
+"""HTTP to the daemon. Tells a service that can't be reached from one that says no."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import ssl
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import requests
+import truststore
+from joserfc import jws
+from joserfc.jwk import OKPKey
+from requests.adapters import HTTPAdapter
+
+from veizik_licensing import protocol
+from veizik_manifests import errors
+from veizik_manifests.fields import Fields
+from veizik_manifests.keys import PrivateKey, PublicKey
+
+_MAX_ANSWER_BYTES = 16 << 20
+_CHECK_NETWORK = "Check the network and any proxy, then try again."
+
+
+class UnreachableError(errors.UnavailableError):
+    """No answer came from the daemon itself, so nothing is known about the licence."""
+
+
+class OAuthError(errors.UnavailableError):
+    """The device flow's own answers, such as `authorization_pending`."""
+
+    code = ""
+
+
+class UnknownDeviceError(errors.NotActivatedError):
+    """The daemon has no record of this key."""
+
+
+_OAUTH_CODES = (
+    "authorization_pending",
+    "slow_down",
+    "access_denied",
+    "expired_token",
+    "invalid_grant",
+)
+_ERRORS: dict[str, type[errors.VeizikError]] = {
+    "wrong_credentials": errors.UnavailableError,
+    "too_many_attempts": errors.UnavailableError,
+    "invalid_dpop_proof": errors.UnavailableError,
+    "invalid_request": errors.UsageError,
+    "not_found": errors.UsageError,
+    "unknown_device": UnknownDeviceError,
+    **dict.fromkeys(protocol.DENIALS, errors.NotAllowedError),
+    **dict.fromkeys(_OAUTH_CODES, OAuthError),
+}
+
+
+class _SystemTrust(HTTPAdapter):
+    def build_connection_pool_key_attributes(self, *args: Any, **options: Any) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(*args, **options)
+        return host, {**pool, "ssl_context": truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
+
+
+class Client:
+    def __init__(self, url: str, timeout: float = 30) -> None:
+        self.url = protocol.checked_service_url(url)
+        self._timeout = (min(timeout, 10), timeout)
+        self._nonce = ""
+        self._session = requests.Session()
+        self._session.mount("https://", _SystemTrust())
+        # Plain HTTP means loopback, and a proxy must not see the password.
+        self._session.trust_env = urlsplit(self.url).scheme == "https"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._session.close()
+
+    def authority_key(self) -> PublicKey:
+        return PublicKey.read(self.call("GET", "/v1/authority"), "authority_key")
+
+    def call(self, method: str, path: str, key: PrivateKey | None = None, **options: Any) -> Fields:
+        """Send a request, signed with `key` if there is one. `options` are those of requests."""
+        for _ in range(3):
+            proof = {"DPoP": make_proof(key, method, self.url + path, self._nonce)} if key else {}
+            status, body = self._send(method, path, proof, options)
+            if body.get("error") != "use_dpop_nonce":
+                break
+        what = f"The answer from the licence service at {self.url}"
+        answer = Fields(body, what, UnreachableError, _CHECK_NETWORK)
+        if body and (status == 200 or "refusal" in body):
+            return answer
+        raise self._error(status, answer)
+
+    def _send(
+        self, method: str, path: str, headers: Mapping[str, str], options: Mapping[str, Any]
+    ) -> tuple[int, dict[str, Any]]:
+        data = bytearray()
+        try:
+            with self._session.request(
+                method,
+                self.url + path,
+                headers=dict(headers),
+                timeout=self._timeout,
+                allow_redirects=False,
+                stream=True,
+                **options,
+            ) as response:
+                for chunk in response.iter_content(1 << 16):
+                    data += chunk
+                    if len(data) > _MAX_ANSWER_BYTES:
+                        raise self._unreachable("its answer is too long")
+        except OSError as cause:  # Every error of requests is one.
+            raise self._unreachable(_explain(cause)) from cause
+        self._nonce = response.headers.get("DPoP-Nonce", self._nonce)
+        try:
+            body = json.loads(data)
+        except (ValueError, RecursionError):
+            body = None
+        return response.status_code, body if isinstance(body, dict) else {}
+
+    def _error(self, status: int, answer: Fields) -> errors.VeizikError:
+        code = str(answer.raw.get("error"))
+        # OAuth has one word for every denial, so the daemon gives its own beside it.
+        if answer.raw.get("denial"):
+            answer = answer.child("denial")
+            code = answer.text("error")
+        if code not in _ERRORS or not answer.has("error_description"):
+            return self._unreachable(f"it, or a proxy on the way, answered HTTP {status}")
+        error = _ERRORS[code](answer.text("error_description"), answer.text("hint", ""))
+        if isinstance(error, OAuthError):
+            error.code = code
+        return error
+
+    def _unreachable(self, reason: str) -> UnreachableError:
+        return UnreachableError(
+            f"Could not reach the licence service at {self.url}: {reason}.", _CHECK_NETWORK
+        )
+
+
+def make_proof(key: PrivateKey, method: str, url: str, nonce: str) -> str:
+    """A DPoP proof (RFC 9449)."""
+    jwk = OKPKey.import_key(key)
+    header = {"typ": "dpop+jwt", "alg": "Ed25519", "jwk": jwk.as_dict(private=False)}
+    claims = {"jti": secrets.token_urlsafe(16), "htm": method, "htu": url, "iat": int(time.time())}
+    if nonce:
+        claims["nonce"] = nonce
+    return jws.serialize_compact(header, json.dumps(claims), jwk, algorithms=["Ed25519"])
+
+
+def _explain(error: OSError) -> str:
+    if isinstance(error, requests.Timeout):
+        return "it did not answer in time"
+    root: BaseException = error
+    while deeper := root.__cause__ or root.__context__:
+        root = deeper
+    reason = str(getattr(root, "verify_message", "") or getattr(root, "strerror", "") or root)
+    if isinstance(error, requests.exceptions.ProxyError):
+        return f"the proxy failed ({reason})"
+    if isinstance(error, requests.exceptions.SSLError):
+        return f"TLS failed ({reason})"
+    return reason[:1].lower() + reason[1:]

@@ -1,0 +1,68 @@
+"""The device id: a keyed hash of the machine id, which itself never leaves the machine."""
+
+from __future__ import annotations
+
+import hmac
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from veizik_manifests.errors import NotActivatedError
+from veizik_manifests.files import read_record, write_record
+
+_MACHINE_ID_FILES = (Path("/etc/machine-id"), Path("/var/lib/dbus/machine-id"))
+_FORMAT = 1
+_SALT_FILE = "identity.json"
+
+
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    folder: Path  # this machine's own, so that machines can share a home folder
+
+    @classmethod
+    def locate(cls, state: Path, machine_id_files: Iterable[Path] = _MACHINE_ID_FILES) -> Identity:
+        machine = next(filter(None, map(_read_machine_id, machine_id_files)), b"")
+        folder = state / "machines" / (_keyed(machine, "folder") if machine else "unidentified")
+        salt = _read_salt(folder)
+        if not machine and not salt:
+            salt = _first_salt(folder)
+        return cls(_keyed(machine, f"device {salt}"), folder)
+
+
+def regenerate_id(state: Path) -> Identity:
+    _write_salt(Identity.locate(state).folder)
+    return Identity.locate(state)
+
+
+def _read_machine_id(path: Path) -> bytes:
+    """Empty where it is missing, blank, all zeros or "uninitialized"."""
+    try:
+        value = bytes.fromhex(path.read_text("ascii"))
+    except (OSError, ValueError):
+        return b""
+    return value if len(value) == 16 and any(value) else b""
+
+
+def _keyed(machine: bytes, purpose: str) -> str:
+    return hmac.digest(machine, f"veizik {purpose}".encode(), "sha256")[:8].hex()
+
+
+def _read_salt(folder: Path) -> str:
+    hint = "Delete that file, then run `veizik activate`."
+    record = read_record(folder / _SALT_FILE, _FORMAT, NotActivatedError, hint)
+    return record.digest("salt") if record else ""
+
+
+def _write_salt(folder: Path) -> None:
+    write_record(folder / _SALT_FILE, _FORMAT, {"salt": os.urandom(32).hex()})
+
+
+def _first_salt(folder: Path) -> str:
+    from veizik_licensing.locks import locked
+
+    with locked(folder):
+        if not _read_salt(folder):
+            _write_salt(folder)
+        return _read_salt(folder)

@@ -1,0 +1,117 @@
+"""What a device and the daemon agree on, beside the lease."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from veizik_manifests.envelope import Kind
+from veizik_manifests.errors import InputError, UsageError
+from veizik_manifests.fields import Fields
+from veizik_manifests.files import read_text
+from veizik_manifests.keys import PrivateKey, PublicKey
+
+CLIENT_ID = "veizik"
+DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
+AUTHORITY_FORMAT = 1
+MAX_NAME = 100
+MAX_PASSWORD = 1024
+MAX_FILE_BYTES = 256 << 10
+DEVICE_ID = "[0-9a-f]{16}"
+NONCE = "[A-Za-z0-9_-]{0,64}"
+# The errors that mean "the licence does not allow it".
+DENIALS = ("seats_full", "device_off", "licence_suspended", "licence_revoked", "licence_expired")
+
+# Controls, halves of surrogate pairs, and the marks that reorder the text around them.
+UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
+
+_REQUEST = Kind(
+    "application/vnd.veizik.lease-request+json",
+    "The request file",
+    hint="Make another with `veizik activate --offline-request FILE`.",
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    """How a device introduces itself."""
+
+    id: str
+    name: str
+    system: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(DEVICE_ID, self.id):
+            raise UsageError("A device id is 16 hexadecimal digits.", "See `veizik device-id`.")
+        checked_name(self.name, "A device's name")
+        checked_name(self.system, "A device's system")
+
+
+@dataclass(frozen=True)
+class OfflineRequest:
+    """Carried out of an air gap. It is signed by the key that it names."""
+
+    publisher: str
+    device: Description
+    nonce: str
+    key: PublicKey
+
+    def sign(self, key: PrivateKey) -> bytes:
+        return _REQUEST.sign({**vars(self), "device": vars(self.device), "key": self.key.hex}, key)
+
+    @classmethod
+    def load(cls, path: Path) -> OfflineRequest:
+        data = read_text(path, "request file", MAX_FILE_BYTES).encode()
+        fields, key = _REQUEST.open_self_signed(data, "key")
+        device = fields.child("device")
+        if not re.fullmatch(NONCE, fields.text("nonce")):
+            fields.fail("its nonce is not valid")
+        described = Description(device.text("id"), device.text("name"), device.text("system"))
+        return cls(fields.digest("publisher"), described, fields.text("nonce"), key)
+
+
+def read_authority_key(path: Path) -> PublicKey:
+    """Read the public file that `licensing init` writes."""
+    text = read_text(path, "authority key", MAX_FILE_BYTES)
+    hint = "Use the authority.json that `veizik licensing init` wrote."
+    fields = Fields.parse(text, str(path), InputError, hint)
+    fields.expect_format(AUTHORITY_FORMAT)
+    return PublicKey.read(fields, "authority_key")
+
+
+def checked_name(text: str, what: str) -> str:
+    name = text.strip()
+    if not name or len(text) > MAX_NAME or UNPRINTABLE.search(text):
+        raise UsageError(
+            f"{what} must be 1 to {MAX_NAME} characters, with no control characters.",
+            "Choose another.",
+        )
+    return name
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def checked_service_url(url: str) -> str:
+    """Return the address with no final slash. Passwords go there, so it must be private."""
+    try:
+        parts = urlsplit(url.strip())
+        host, _ = parts.hostname or "", parts.port
+    except ValueError as cause:
+        raise UsageError(f"That is not a web address: {cause}.", "Check it.") from cause
+    private = parts.scheme == "https" or (parts.scheme == "http" and is_loopback(host))
+    plain = re.fullmatch(r"[\w.:\[\]-]+(/[\w./~%-]*)?", parts.netloc + parts.path, re.ASCII)
+    if not (host and private and plain) or parts.query or parts.fragment:
+        raise UsageError(
+            "A licence service's address must be https://HOST[:PORT][/PATH]; "
+            "plain HTTP is allowed on loopback only.",
+            "Give one such as https://licences.example.com.",
+        )
+    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/')}"

@@ -1,0 +1,102 @@
+"""Whether a device may run: a pure function of a signed statement, its id and the time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from veizik_licensing.lease import ACTIVATE, Lease, Refusal
+from veizik_licensing.times import DAY, MINUTE, show_relative, show_span, show_time
+from veizik_manifests.errors import NotActivatedError, NotAllowedError
+
+State = Literal["active", "grace", "expired", "refused", "inactive"]
+
+CLOCK_TOLERANCE = 10 * MINUTE
+EXPIRY_NOTICE = 14 * DAY
+
+
+@dataclass(frozen=True)
+class Standing:
+    state: State
+    reason: str = ""  # a word for scripts, when the state is not active
+    message: str = ""
+    hint: str = ""
+    lease: Lease | None = None
+    plan: str | None = None
+    now: int = 0  # the time by which it was judged
+
+    @property
+    def usable(self) -> bool:
+        return self.state in ("active", "grace")
+
+    @property
+    def wants_renewal(self) -> bool:
+        """Early renewal leaves an air-gap lease alone, which it would swap for a shorter one."""
+        if self.state != "active" or self.lease is None:
+            return self.state != "inactive"
+        halfway = (self.lease.issued_at + self.lease.expires_at) / 2
+        return self.now >= halfway and not self.lease.offline
+
+    @property
+    def expiry_notice(self) -> str:
+        ends = self.lease.licence_expires_at if self.lease else None
+        if ends is None or not 0 < ends - self.now <= EXPIRY_NOTICE:
+            return ""
+        return (
+            f"The licence ends {show_relative(ends, self.now)}, on {show_time(ends)}. "
+            "Ask its vendor to renew it."
+        )
+
+    def require(self) -> Lease:
+        if self.usable and self.lease:
+            return self.lease
+        error = NotAllowedError if self.state == "refused" else NotActivatedError
+        raise error(self.message, self.hint)
+
+
+NOT_ACTIVATED = Standing("inactive", "not_activated", "This device is not activated.", ACTIVATE)
+
+
+def judge(statement: Lease | Refusal, device_id: str, clock: int, mark: int) -> Standing:
+    """`clock` is this machine's time, and `mark` the latest time by which it has judged before."""
+    if statement.device_id != device_id:
+        message = f"The lease is for device {statement.device_id}, and this is {device_id}."
+        return Standing("inactive", "other_device", message, ACTIVATE)
+    if isinstance(statement, Refusal):
+        refusal = statement
+        return Standing("refused", refusal.reason, refusal.message, refusal.hint, plan=refusal.plan)
+
+    lease = statement
+    shown = clock + lease.clock_offset
+    now = max(shown, mark, lease.issued_at)
+    refresh = (
+        "get a fresh lease with `veizik activate --offline-request FILE`."
+        if lease.offline
+        else "run `veizik activate --refresh` where the licence service can be reached."
+    )
+
+    def standing(state: State, reason: str = "", message: str = "", hint: str = "") -> Standing:
+        return Standing(state, reason, message, hint, lease, lease.plan, now)
+
+    if now - shown > CLOCK_TOLERANCE:
+        return standing(
+            "expired",
+            "clock_set_back",
+            f"The clock was set back: it says {show_time(clock)}, which is "
+            f"{show_span(now - shown)} before a time that this device has already seen.",
+            f"Correct the clock. If it is right, {refresh}",
+        )
+    if lease.licence_expires_at is not None and now >= lease.licence_expires_at:
+        message = f"The licence expired on {show_time(lease.licence_expires_at)}."
+        hint = f"Ask its vendor to renew it, then {refresh}"
+        return standing("refused", "licence_expired", message, hint)
+    if now >= lease.grace_ends_at:
+        message = f"The lease ran out on {show_time(lease.grace_ends_at)}."
+        return standing("expired", "lease_ended", message, f"To go on, {refresh}")
+    if now >= lease.expires_at:
+        message = (
+            "The lease is in its grace period, which ends "
+            f"{show_relative(lease.grace_ends_at, now)}, on {show_time(lease.grace_ends_at)}."
+        )
+        return standing("grace", "grace", message, f"Before then, {refresh}")
+    return standing("active")
