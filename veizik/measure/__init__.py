@@ -1,0 +1,1 @@
+"""How quickly a model runs on this machine, and the settings that make it quicker."""

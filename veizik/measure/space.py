@@ -1,0 +1,72 @@
+"""The settings that are worth trying for one model on one machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from veizik.engine.placement import Placement
+from veizik.measure.search import Walk
+from veizik.measure.tuning import Setting, affordable
+
+_SMALLEST_MICRO_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Space:
+    place: Callable[[Setting], Placement | None]  # None if it does not fit
+    usual: Placement
+    most_threads: int | None  # None where the user has fixed their number
+    largest_micro_batch: int
+    expert_layers: int  # 0 unless there are experts, and a GPU to take them from
+
+    @property
+    def start(self) -> Setting:
+        return Setting(self.usual.threads, self.usual.micro_batch)
+
+    def walks(self) -> list[Walk]:
+        """Likeliest gains first, since time may run out: on a GPU, those are in the micro-batch."""
+        threads = [self._fewer_threads, self._more_threads] if self.most_threads else []
+        batches = [self._larger_batches, self._smaller_batches]
+        experts = [self._fewer_experts, self._more_experts] if self.expert_layers else []
+        order = [*batches, *experts, *threads] if self.usual.gpu else [*threads, *batches]
+        return [self._only_affordable(walk) for walk in order]
+
+    def _only_affordable(self, walk: Walk) -> Walk:
+        return lambda best: (s for s in walk(best) if affordable(self.place(s), self.usual))
+
+    def _fewer_threads(self, best: Setting) -> Iterable[Setting]:
+        usual = self.usual.threads
+        counts = (usual - max(1, usual // 8), usual * 3 // 4, usual // 2, usual // 4, usual // 8)
+        return (replace(best, threads=count) for count in counts if count > 0)
+
+    def _more_threads(self, best: Setting) -> Iterable[Setting]:
+        usual = self.usual.threads
+        counts = [min(count, self.most_threads or 0) for count in (usual * 3 // 2, usual * 2)]
+        return (replace(best, threads=count) for count in counts if count > usual)
+
+    def _larger_batches(self, best: Setting) -> Iterator[Setting]:
+        size = self.usual.micro_batch
+        while (size := size * 2) <= self.largest_micro_batch:
+            yield replace(best, micro_batch=size)
+
+    def _smaller_batches(self, best: Setting) -> Iterator[Setting]:
+        size = self.usual.micro_batch
+        while (size := size // 2) >= _SMALLEST_MICRO_BATCH:
+            if size < self.largest_micro_batch:
+                yield replace(best, micro_batch=size)
+
+    def _fewer_experts(self, best: Setting) -> Iterator[Setting]:
+        return self._experts(best, -1)
+
+    def _more_experts(self, best: Setting) -> Iterator[Setting]:
+        return self._experts(best, 1)
+
+    def _experts(self, best: Setting, step: int) -> Iterator[Setting]:
+        """Away from the number that the placement chose for this micro-batch, in growing steps."""
+        chosen = self.place(replace(best, cpu_expert_layers=None))
+        first = count = chosen.cpu_expert_layers if chosen else 0
+        while count != (0 if step < 0 else self.expert_layers):
+            count = max(0, min(self.expert_layers, first + step))
+            yield replace(best, cpu_expert_layers=count)
+            step *= 2

@@ -1,0 +1,180 @@
+"""`tune` from the guard to the stored result."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from veizik.engine.checked import check_engine
+from veizik.engine.modes import find_mode
+from veizik.engine.placement import Demand, Machine, Placement, largest_context, place
+from veizik.engine.server import Server, configured, require_context
+from veizik.guard import Cleared, guard
+from veizik.home import Home
+from veizik.measure import tuning
+from veizik.measure.conditions import conditions
+from veizik.measure.search import Outcome, Search, Trial
+from veizik.measure.space import Space
+from veizik.measure.tuning import Setting
+from veizik.measure.workload import OPENING_TOKENS, Sample, Workload, time_requests, warm_up
+from veizik.weights.library import find_entry
+from veizik.weights.store import WeightsStore
+from veizik_manifests.errors import MachineError
+from veizik_manifests.report import Reporter
+
+DEFAULT_CONTEXT = 16384
+_PROBE = Workload(prompt_tokens=64, tokens=8)
+_TRIALS_PLANNED = 20
+_LONGEST_DECODE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    budget: float
+    mode: str | None = None
+    weights: Path | None = None
+    context: int | None = None
+    gpu: int | None = None
+
+
+def tune(
+    home: Home, job: Job, on_trial: Callable[[Trial], None], reporter: Reporter
+) -> dict[str, Any]:
+    cleared = guard(home, job.model, weights=job.weights, mode=job.mode, reporter=reporter)
+    deadline, backend = time.monotonic() + job.budget, cleared.engine.installed.pack.backend
+    machine = Machine.probe(backend)
+    header, context = cleared.weights.header, job.context
+    demand = configured(cleared, Demand(context or DEFAULT_CONTEXT, gpu=job.gpu))
+    if context:
+        require_context(cleared, context)
+    else:
+        most = largest_context(header, cleared.mode, demand, backend, machine)
+        demand = replace(demand, context=min(DEFAULT_CONTEXT, most))
+    usual = place(header, cleared.mode, demand, backend, machine)
+    for note in usual.notes:
+        reporter.note(note)
+    space = make_space(cleared, demand, usual, machine)
+
+    def measure(workload: Workload, setting: Setting, seconds: float) -> Sample:
+        return _timed(cleared, setting.under(demand), workload, seconds)
+
+    # With every expert on the CPU, so that it runs even where the usual placement does not.
+    safest = replace(space.start, cpu_expert_layers=space.expert_layers or None)
+    try:
+        probe = measure(_PROBE, safest, job.budget)
+    except OutOfTimeError:
+        workload, outcome = _PROBE, Outcome("out_of_time", complete=False)
+    else:
+        workload = _sized(probe, job.budget, space.largest_micro_batch, demand.context)
+        # A prompt shows nothing of a micro-batch that is longer than it.
+        space = replace(
+            space, largest_micro_batch=min(space.largest_micro_batch, workload.prompt_tokens)
+        )
+        search = Search(partial(measure, workload), deadline - time.monotonic(), on_trial)
+        outcome = search.run(space.start, space.walks())
+    where = conditions(cleared, usual)
+    if outcome.verdict == "quicker" and outcome.candidate:
+        evidence = {"date": where["date"], "device": where["device"], "speedup": outcome.speedup}
+        tuning.store(cleared, machine, usual, _changes(outcome.candidate, space.start), evidence)
+    in_force = tuning.stored(cleared, machine, usual)
+    return where | {
+        "mode": cleared.mode.name,
+        "context": demand.context,
+        "prompt_tokens": workload.prompt_tokens,
+        "generated_tokens": workload.tokens,
+        "verdict": outcome.verdict,
+        "complete": outcome.complete,
+        "speedup": outcome.speedup and round(outcome.speedup, 3),
+        "stored": asdict(in_force) if in_force else None,
+        "trials": [_describe(trial) for trial in outcome.trials],
+    }
+
+
+def reset(home: Home, model: str, mode: str | None) -> dict[str, Any]:
+    """Runs no model, so it needs neither a lease nor the weights."""
+    mode = find_mode(mode).name if mode else None
+    engine = check_engine(home)
+    key = find_entry(engine.catalogue, WeightsStore(home), model).model.key
+    machine = Machine.probe(engine.installed.pack.backend)
+    return {"model": key, "removed": tuning.reset(home, key, machine, mode)}
+
+
+def make_space(cleared: Cleared, demand: Demand, usual: Placement, machine: Machine) -> Space:
+    header = cleared.weights.header
+    largest = (8192 if demand.unified_memory else 4096) if usual.gpu else 1024
+    if cleared.mode.name == "low-memory":
+        largest = usual.micro_batch
+    return Space(
+        place=lambda setting: tuning.placed(cleared, setting.under(demand), machine),
+        usual=usual,
+        most_threads=None if demand.threads else len(os.sched_getaffinity(0)),
+        largest_micro_batch=largest,
+        expert_layers=header.number("block_count")
+        if usual.gpu and header.number("expert_count")
+        else 0,
+    )
+
+
+class OutOfTimeError(MachineError):
+    """A trial was stopped for taking too long."""
+
+
+def _timed(cleared: Cleared, demand: Demand, workload: Workload, seconds: float) -> Sample:
+    """Each trial has an engine of its own, so one that is killed takes nothing with it."""
+    deadline, stopped = time.monotonic() + seconds, threading.Event()
+    with Server(cleared, demand) as server:
+
+        def stop() -> None:
+            stopped.set()
+            server.child.kill()
+
+        timer = threading.Timer(max(0, deadline - time.monotonic()), stop)
+        timer.daemon = True
+        timer.start()
+        try:
+            warm_up(server)
+            return time_requests(server, workload)
+        except MachineError as cause:
+            if stopped.is_set():
+                raise OutOfTimeError("It was stopped for being too slow.") from cause
+            raise
+        finally:
+            timer.cancel()
+
+
+def _sized(probe: Sample, budget: float, largest_micro_batch: int, context: int) -> Workload:
+    """As much work as lets the planned trials fit, with a third of each left for loading."""
+    seconds = budget / _TRIALS_PLANNED / 3
+    prompt = largest_micro_batch if largest_micro_batch > 1024 else 1024
+    # A GPU reads a long prompt many times as quickly as the probe's, so its size stays.
+    while largest_micro_batch <= 1024 and prompt > max(128, probe.prompt_rate * seconds):
+        prompt //= 2
+    tokens = int(probe.decode_rate * min(seconds, _LONGEST_DECODE_SECONDS))
+    return Workload(
+        min(prompt, context - 2), min(max(tokens, _PROBE.tokens), 256, context - OPENING_TOKENS - 2)
+    )
+
+
+def _changes(best: Setting, usual: Setting) -> Setting:
+    """What was not improved on stays open, for a later release to choose better."""
+    return Setting(
+        None if best.threads == usual.threads else best.threads,
+        None if best.micro_batch == usual.micro_batch else best.micro_batch,
+        best.cpu_expert_layers,
+    )
+
+
+def _describe(trial: Trial) -> dict[str, Any]:
+    sample = trial.sample
+    return asdict(trial.setting) | {
+        "prompt_tokens_per_second": sample and round(sample.prompt_rate, 2),
+        "tokens_per_second": sample and round(sample.decode_rate, 2),
+        "error": trial.failure or None,
+    }

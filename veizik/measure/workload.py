@@ -1,0 +1,67 @@
+"""The requests that are timed. `bench` and `tune` use the same ones."""
+
+from __future__ import annotations
+
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from veizik.engine.server import Server
+
+# Speculation guesses from text that it has seen, so the timed answer must not repeat any. It has a
+# real opening, is sampled so that a small model does not loop, and is asked of each engine once.
+_OPENING = (
+    "The ferry left the island at six each morning, and in forty years its captain had turned back "
+    "only twice. This is the story of the second time, as the people of the harbour tell it."
+)
+_SAMPLING = {"samplers": ["top_k", "temperature"], "top_k": 40, "temperature": 1.0, "seed": 1}
+OPENING_TOKENS = 256  # enough for it, even at a token for each byte
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt_rate: float  # tokens a second
+    decode_rate: float
+    first_token_seconds: float = 0  # from sending the prompt
+
+
+def warm_up(server: Server) -> None:
+    """A first token. It brings the weights into memory, which no later request has to."""
+    _complete(server, "Hello", 1)
+
+
+def time_requests(server: Server, workload: Workload) -> Sample:
+    vocabulary = server.call("/tokenize", {"content": _OPENING})["tokens"]
+    prompt = random.Random(1).choices(vocabulary, k=workload.prompt_tokens)
+    began = time.perf_counter()
+    read = _complete(server, prompt, 1)
+    first_token = time.perf_counter() - began
+    # The first token falls out of reading the prompt, so one more is asked for.
+    wrote = _complete(server, _OPENING, workload.tokens + 1)
+    return Sample(
+        _rate(read["prompt_n"], read["prompt_ms"]),
+        _rate(wrote["predicted_n"] - 1, wrote["predicted_ms"]),
+        first_token,
+    )
+
+
+def _complete(server: Server, prompt: object, tokens: int) -> Any:
+    request = {
+        "prompt": prompt,
+        "n_predict": tokens,
+        "ignore_eos": True,
+        "cache_prompt": False,
+        "response_fields": ["timings"],
+    }
+    return server.call("/completion", request | _SAMPLING)["timings"]
+
+
+def _rate(tokens: int, milliseconds: float) -> float:
+    return 1000 * tokens / max(milliseconds, 0.001)
