@@ -111,11 +111,14 @@ class Child:
             "`veizik doctor` checks this machine, and `veizik verify` the files.",
         )
 
-    def close(self) -> None:
-        """It holds nothing that needs saving, so it is simply killed."""
+    def kill(self) -> None:
+        """It holds nothing that needs saving. Any thread may call this."""
         if self._process is not None:
             self._process.kill()
             self.ended.wait()
+
+    def close(self) -> None:
+        self.kill()
         if self._folder_lock >= 0:
             shutil.rmtree(self.folder, ignore_errors=True)
             os.close(self._folder_lock)

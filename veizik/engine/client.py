@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
@@ -22,7 +22,7 @@ class Client:
         with self._request(path, body) as response:
             return _parse(response.read())
 
-    def stream(self, path: str, body: Mapping[str, object]) -> Iterator[Any]:
+    def stream(self, path: str, body: Mapping[str, object]) -> Generator[Any, None, None]:
         with self._request(path, {**body, "stream": True}) as response:
             event: Any = {}
             for line in response:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +14,9 @@ from veizik.engine.child import Child
 from veizik.engine.launch import Extras
 from veizik.engine.placement import Demand, place
 from veizik.guard import Cleared
+from veizik.measure import tuning
 from veizik_installer.store import hold
-from veizik_manifests.errors import MachineError
+from veizik_manifests.errors import MachineError, UsageError
 from veizik_manifests.report import SILENT, Reporter
 
 # The one place that llama-server reads settings from, whatever its environment says.
@@ -24,7 +25,20 @@ _READY = "model loaded"
 _NO_EXTRAS = Extras()
 
 
+def check_system_config() -> None:
+    if SYSTEM_CONFIG.exists():
+        raise MachineError(
+            f"{SYSTEM_CONFIG} exists, and would change the engine's settings unchecked.",
+            "Move or delete that file.",
+        )
+
+
 def settle(cleared: Cleared, demand: Demand) -> Demand:
+    """The command's flags come first, then config.toml, then what `tune` found."""
+    return tuning.apply(cleared, configured(cleared, demand))
+
+
+def configured(cleared: Cleared, demand: Demand) -> Demand:
     """Fill in what the command left open, from the user's settings and the weights."""
     config, projector = cleared.config, cleared.weights.projector
     return replace(
@@ -41,6 +55,14 @@ def longest_context(cleared: Cleared) -> int:
     return cleared.weights.header.number("context_length") or 1 << 20
 
 
+def require_context(cleared: Cleared, context: int) -> None:
+    if context > (longest := longest_context(cleared)):
+        raise UsageError(
+            f"--context {context} is more than this model's {longest:,} tokens.",
+            "Give a smaller one.",
+        )
+
+
 class Server:
     """Ready once constructed. Close it, or use it in a `with` block."""
 
@@ -51,11 +73,7 @@ class Server:
         extras: Extras = _NO_EXTRAS,
         reporter: Reporter = SILENT,
     ) -> None:
-        if SYSTEM_CONFIG.exists():
-            raise MachineError(
-                f"{SYSTEM_CONFIG} exists, and would change the engine's settings unchecked.",
-                "Move or delete that file.",
-            )
+        check_system_config()
         installed = cleared.engine.installed
         self.cleared = cleared
         self.demand = demand = settle(cleared, demand)
@@ -64,8 +82,9 @@ class Server:
             reporter.note(note)
         self.child = Child()
         self.socket = self.child.folder / "engine.sock"
-        self._held = hold(installed)
+        self._held = -1
         try:
+            self._held = hold(installed)
             self._start(extras)
         except BaseException:
             self.close()
@@ -94,7 +113,7 @@ class Server:
         """POST `body`, or GET with none, and return the JSON answer."""
         return self._client.call(path, body)
 
-    def stream(self, path: str, body: Mapping[str, object]) -> Iterator[Any]:
+    def stream(self, path: str, body: Mapping[str, object]) -> Generator[Any, None, None]:
         """Yield each event of a streamed answer. Closing the iterator cancels the request."""
         return self._client.stream(path, body)
 
