@@ -1,0 +1,1 @@
+"""A conversation with a model, apart from the terminal that shows it."""

@@ -1,0 +1,85 @@
+"""What has been said, and which of it the model is shown."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from veizik.media.images import Picture
+
+# Real text has about four, so anything past this bound is too long without being counted.
+_MOST_CHARACTERS_A_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class Turn:
+    question: str
+    pictures: tuple[Picture, ...] = ()
+    thinking: str = ""
+    answer: str = ""
+
+    @property
+    def fewest_tokens(self) -> int:
+        return (len(self.question) + len(self.answer)) // _MOST_CHARACTERS_A_TOKEN + 1
+
+
+@dataclass
+class Conversation:
+    system: str = ""
+    turns: list[Turn] = field(default_factory=list)
+    forgotten: int = (
+        0  # how many of the oldest turns the model no longer sees; they are still saved
+    )
+
+    @property
+    def remembered(self) -> list[Turn]:
+        return self.turns[self.forgotten :]
+
+
+def messages(
+    system: str, earlier: Sequence[Turn], new: Turn, defuse: Callable[[str], str], *, vision: bool
+) -> list[dict[str, Any]]:
+    """Earlier thinking is left out, so that each request begins with the one before it."""
+
+    def text(words: str) -> str:
+        return defuse(words.encode(errors="replace").decode())
+
+    def question(turn: Turn) -> dict[str, Any]:
+        content: Any = text(turn.question)
+        if turn.pictures and vision:
+            urls = [{"type": "image_url", "image_url": {"url": p.data_url}} for p in turn.pictures]
+            content = [*urls, {"type": "text", "text": content}]
+        return {"role": "user", "content": content}
+
+    found: list[dict[str, Any]] = [{"role": "system", "content": text(system)}] if system else []
+    for turn in earlier:
+        found += [question(turn), {"role": "assistant", "content": text(turn.answer)}]
+    return [*found, question(new)]
+
+
+def turns_to_keep(
+    turns: Sequence[Turn], count: Callable[[Sequence[Turn]], int], context: int, reply: int
+) -> int:
+    """How many of the newest turns leave `reply` tokens free. `count` measures a whole request.
+
+    Dropping any turn makes the engine read all the others again, so when some must go, enough go to
+    free half of the context.
+    """
+    possible = least = 0
+    for turn in reversed(turns):
+        least += turn.fewest_tokens
+        if least > context:
+            break
+        possible += 1
+
+    def length(kept: int) -> int:
+        return count(turns[len(turns) - kept :])
+
+    if possible == len(turns) and length(possible) <= context - reply:
+        return possible
+    kept = bisect_left(range(1, possible + 1), True, key=lambda n: length(n) > context // 2)
+    # A question is most often about the last answer, so that stays if it can.
+    return kept or int(possible > 0 and length(1) <= context - reply)

@@ -1,0 +1,117 @@
+"""Saved conversations, and the lines typed in earlier ones."""
+
+from __future__ import annotations
+
+import base64
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from veizik.chat.conversation import Conversation, Turn
+from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
+from veizik.home import Home
+from veizik_manifests.errors import InputError, UsageError, VeizikError
+from veizik_manifests.fields import Fields
+from veizik_manifests.files import read_record, read_text, write_record
+
+if TYPE_CHECKING:
+    from veizik.media.images import Picture
+
+_FORMAT = _HISTORY_FORMAT = 1
+MAX_BYTES = 256 << 20
+_PRIVATE = 0o600
+_HISTORY_LINES = 1000
+_LONGEST_HISTORY_LINE = 10_000
+
+
+def folder(home: Home) -> Path:
+    return home.state / "chats"
+
+
+def names(home: Home) -> list[str]:
+    return sorted(path.stem for path in folder(home).glob("*.json"))
+
+
+def locate(home: Home, name: str) -> Path:
+    """A plain name is kept with the user's state; anything that looks like a path is one."""
+    if "/" in name or name.lower().endswith(".json"):
+        return typed_path(name)
+    return folder(home) / f"{name}.json"
+
+
+def typed_path(text: str) -> Path:
+    if "\0" in text:
+        raise UsageError("A file's name can't hold a NUL character.", "Type it again.")
+    with suppress(RuntimeError):  # ~name, where there is no such user
+        return Path(text).expanduser().absolute()
+    return Path(text).absolute()
+
+
+def save(path: Path, conversation: Conversation, model: str) -> None:
+    turns = [
+        {
+            "question": turn.question,
+            "images": [base64.b64encode(picture.png).decode() for picture in turn.pictures],
+            "thinking": turn.thinking,
+            "answer": turn.answer,
+        }
+        for turn in conversation.turns
+    ]
+    values = {"model": model, "system": conversation.system, "turns": turns}
+    write_record(path, _FORMAT, values, _PRIVATE)
+
+
+def load(path: Path) -> Conversation:
+    """People edit and move these files, so they are read as any text that a person saved."""
+    text = read_text(path, "conversation", MAX_BYTES)
+    hint = "Name a file that /save wrote, or correct this one."
+    record = Fields.parse(text, f"The conversation {path}", InputError, hint)
+    if not record.has("turns"):
+        raise InputError(f"{path} is not a saved conversation.", hint)
+    record.expect_format(_FORMAT)
+    turns = [
+        Turn(
+            turn.text("question"),
+            tuple(_picture(turn, data, path) for data in turn.texts("images")),
+            turn.text("thinking", ""),
+            turn.text("answer"),
+        )
+        for turn in record.children("turns")
+    ]
+    return Conversation(record.text("system", ""), turns)
+
+
+def _picture(turn: Fields, data: str, path: Path) -> Picture:
+    from veizik.media.images import load_picture
+
+    try:
+        image = base64.b64decode(data, validate=True)
+    except ValueError:
+        turn.fail("an image is not base64")
+    return load_picture(image, DEFAULT_IMAGE_PIXELS, f"image in {path}")
+
+
+def read_history(home: Home) -> list[str]:
+    """Oldest first. History is a convenience, so a fault in it never stops a chat."""
+    with suppress(VeizikError):
+        return _history(home)
+    return []
+
+
+def add_history(home: Home, line: str) -> None:
+    if len(line) <= _LONGEST_HISTORY_LINE:
+        # Read again, to keep what other chats have added. A newer format is left as it is.
+        with suppress(VeizikError):
+            lines = [*_history(home), line][-_HISTORY_LINES:]
+            write_record(_history_path(home), _HISTORY_FORMAT, {"lines": lines}, _PRIVATE)
+
+
+def _history(home: Home) -> list[str]:
+    with suppress(InputError):
+        if record := read_record(_history_path(home), _HISTORY_FORMAT, InputError, ""):
+            return list(record.texts("lines"))
+    return []
+
+
+def _history_path(home: Home) -> Path:
+    return home.state / "chat-history.json"

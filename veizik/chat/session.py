@@ -1,0 +1,281 @@
+"""One conversation with a running engine."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from veizik.chat.conversation import Conversation, Turn, messages, turns_to_keep
+from veizik.engine.control_tokens import defuser
+from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
+from veizik.engine.placement import Demand, largest_context
+from veizik.engine.server import Server, configured, longest_context, require_context
+from veizik.guard import Cleared, guard
+from veizik.home import Home
+from veizik_manifests.catalogue import Model
+from veizik_manifests.errors import InputError, UsageError
+from veizik_manifests.report import Reporter
+
+if TYPE_CHECKING:
+    from veizik.media.images import Picture
+
+DEFAULT_CONTEXT = 16384
+_SHORTEST_ANSWER = 16
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "presence_penalty")
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves the choice to the model and the machine."""
+
+    weights: Path | None = None
+    mode: str | None = None
+    context: int | None = None
+    threads: int | None = None
+    gpu: int | None = None
+    thinking: bool | None = None
+    temperature: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The engine's own counts for one answer."""
+
+    reused_tokens: int
+    read_tokens: int
+    read_rate: float
+    written_tokens: int
+    write_rate: float
+    first_token_seconds: float
+
+    @property
+    def context_tokens(self) -> int:
+        return self.reused_tokens + self.read_tokens + self.written_tokens
+
+
+class Listener(Protocol):
+    def reading(self, share: float) -> None: ...
+    def thinking(self, text: str) -> None: ...
+    def answer(self, text: str) -> None: ...
+
+
+class Chat:
+    """Passes the guard and starts the engine. Close it when done."""
+
+    def __init__(
+        self, home: Home, model: str, options: Options, start: Conversation, reporter: Reporter
+    ) -> None:
+        self._home, self._name, self._options, self._reporter = home, model, options, reporter
+        self.conversation = start
+        self.attached: list[Picture] = []  # for the next question
+        self.stats: Stats | None = None
+        self.server = self._start(DEFAULT_CONTEXT)
+        self.thinking = self.model.thinking
+        if self.thinking is not None and options.thinking is not None:
+            self.thinking = options.thinking
+        self.switch_to(start)
+
+    @property
+    def model(self) -> Model:
+        return self.server.cleared.model
+
+    @property
+    def context(self) -> int:
+        return self.server.demand.context
+
+    @property
+    def vision(self) -> bool:
+        return self.server.cleared.weights.projector is not None
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        advice = self.model.sampling.get("thinking" if self.thinking else "plain", {})
+        chosen = {"temperature": self._options.temperature, "seed": self._options.seed}
+        values = {name: advice[name] for name in _SAMPLING if name in advice}
+        return values | {name: value for name, value in chosen.items() if value is not None}
+
+    def close(self) -> None:
+        self.server.close()
+
+    def switch_to(self, conversation: Conversation) -> None:
+        self.conversation, self.attached, self.stats = conversation, [], None
+        if not self.vision and any(turn.pictures for turn in conversation.turns):
+            self._reporter.note(f"{self.model.key} can't see this conversation's images.")
+
+    def think(self, wanted: bool) -> None:
+        if wanted:
+            _require_thinking(self.model)
+        if self.thinking is not None:
+            self.thinking = wanted
+
+    def attach(self, path: Path) -> Picture:
+        key = self.model.key
+        if "--image" not in self.model.options:
+            raise UsageError("/image does not apply to this model", f"{key} reads text only.")
+        if not self.vision:
+            raise InputError(
+                f"Images need the vision projector of {key}, which is not here.",
+                f"Run `veizik pull {key}`, or put its mmproj file beside your own weights.",
+            )
+        from veizik.media.images import load_picture
+
+        self.attached.append(load_picture(path, DEFAULT_IMAGE_PIXELS))
+        return self.attached[-1]
+
+    def widen_for(self, question: str) -> None:
+        """Restart with a context that holds all that was said and `question`, where one fits."""
+        turns, new = self.conversation.turns, Turn(question)
+        longest = longest_context(self.server.cleared)
+        hopeless = sum(turn.fewest_tokens for turn in (*turns, new)) > longest
+        if self._options.context or self.context >= longest or hopeless:
+            return
+        length = self._count(turns, new)
+        if length > self.context - self._reply:
+            self.server.close()
+            self.server = self._start(length + DEFAULT_CONTEXT // 2)
+
+    def ask(self, question: str, listener: Listener) -> str:
+        """Return why the answer was cut short, if it was.
+
+        An interrupted answer is kept as far as it got. If it had not begun, the question goes too.
+        """
+        if self.server.child.ended.is_set():
+            self._reporter.note("The engine had stopped. Checking and starting it again.")
+            self.server.close()
+            self.server = self._start(self.context)
+        new, began = Turn(question, tuple(self.attached)), time.perf_counter()
+        self._make_room(new)
+        request = self._request(self.conversation.remembered, new) | self.sampling
+        request |= {"return_progress": True, "timings_per_token": True}
+        if self._options.max_tokens:
+            request["max_tokens"] = self._options.max_tokens
+        thinking: list[str] = []
+        answer: list[str] = []
+        finish, first_token = "", 0.0
+        try:
+            with closing(self.server.stream("/v1/chat/completions", request)) as events:
+                for event in events:
+                    if progress := event.get("prompt_progress"):
+                        listener.reading(_share(progress))
+                        continue
+                    first_token = first_token or time.perf_counter() - began
+                    if timings := event.get("timings"):
+                        self.stats = _stats(timings, first_token)
+                    for choice in event["choices"]:
+                        finish = choice["finish_reason"] or finish
+                        if text := choice["delta"].get("reasoning_content"):
+                            thinking.append(text)
+                            listener.thinking(text)
+                        if text := choice["delta"].get("content"):
+                            answer.append(text)
+                            listener.answer(text)
+        finally:
+            if answer or finish:
+                turn = replace(new, thinking="".join(thinking), answer="".join(answer))
+                self.conversation.turns.append(turn)
+                self.attached = []
+        return self._why_cut() if finish == "length" else ""
+
+    def _why_cut(self) -> str:
+        if self.stats and self.stats.written_tokens == self._options.max_tokens:
+            return "The answer was stopped by --max-tokens."
+        return f"The answer was stopped by the end of the context. {self._more_context()}".strip()
+
+    def _more_context(self) -> str:
+        longest = longest_context(self.server.cleared)
+        return f"--context allows up to {longest}." if self.context < longest else ""
+
+    @property
+    def _reply(self) -> int:
+        """The tokens to keep free for an answer."""
+        return min(self.context // 4, self._options.max_tokens or DEFAULT_CONTEXT // 4)
+
+    def _make_room(self, new: Turn) -> None:
+        conversation, context = self.conversation, self.context
+        alone = None if new.fewest_tokens > context else self._count((), new)
+        if alone is None or alone > context - min(_SHORTEST_ANSWER, self._reply):
+            self.attached = []  # Or they would stop every later question too.
+            size = f"{alone:,} tokens" if alone else f"{len(new.question):,} characters"
+            extras = " with its images" if new.pictures else ""
+            extras += ", counting the system message" if conversation.system else ""
+            raise UsageError(
+                f"That message is {size}{extras}: too long for a context of {context:,} tokens.",
+                f"Send less at a time. {self._more_context()}".strip(),
+            )
+        if not (turns := conversation.remembered):
+            return
+        kept = turns_to_keep(turns, lambda some: self._count(some, new), context, self._reply)
+        if gone := len(turns) - kept:
+            conversation.forgotten += gone
+            which = f"{gone} oldest turns" if gone > 1 else "oldest turn"
+            self._reporter.note(
+                f"The context of {context:,} tokens is full, so the model forgets the {which}."
+            )
+
+    def _count(self, earlier: Sequence[Turn], new: Turn) -> int:
+        request = self._request(earlier, new)
+        return int(self.server.call("/v1/chat/completions/input_tokens", request)["input_tokens"])
+
+    def _request(self, earlier: Sequence[Turn], new: Turn) -> dict[str, Any]:
+        defuse, system = defuser(self.server.cleared.weights.header), self.conversation.system
+        request: dict[str, Any] = {
+            "messages": messages(system, earlier, new, defuse, vision=self.vision)
+        }
+        if self.thinking is not None:
+            request["chat_template_kwargs"] = {"enable_thinking": self.thinking}
+        return request
+
+    def _start(self, wanted_context: int) -> Server:
+        options = self._options
+        cleared = guard(
+            self._home,
+            self._name,
+            weights=options.weights,
+            mode=options.mode,
+            vision="if-present",
+            check_options=_require_thinking if options.thinking else lambda model: None,
+            reporter=self._reporter,
+        )
+        demand = _demand(cleared, options, wanted_context)
+        return Server(cleared, demand, reporter=self._reporter)
+
+
+def _demand(cleared: Cleared, options: Options, wanted_context: int) -> Demand:
+    demand = Demand(wanted_context, threads=options.threads, gpu=options.gpu, conversation=True)
+    if options.context:
+        require_context(cleared, options.context)
+        return replace(demand, context=options.context)
+    backend = cleared.engine.installed.pack.backend
+    header, known = cleared.weights.header, configured(cleared, demand)
+    most = largest_context(header, cleared.mode, known, backend)
+    return replace(demand, context=min(wanted_context, most))
+
+
+def _require_thinking(model: Model) -> None:
+    if model.thinking is None:
+        raise UsageError(
+            "Thinking does not apply to this model", f"{model.key} always answers directly."
+        )
+
+
+def _share(progress: dict[str, int]) -> float:
+    return (progress["processed"] - progress["cache"]) / max(
+        1, progress["total"] - progress["cache"]
+    )
+
+
+def _stats(timings: dict[str, Any], first_token: float) -> Stats:
+    return Stats(
+        timings["cache_n"],
+        timings["prompt_n"],
+        timings["prompt_per_second"] or 0,
+        timings["predicted_n"],
+        timings["predicted_per_second"] or 0,
+        first_token,
+    )

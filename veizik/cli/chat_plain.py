@@ -1,0 +1,52 @@
+"""An answer as the model wrote it, for a pipe or a terminal that can't be drawn on."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from veizik.cli import console
+
+
+def write(text: str, stream: TextIO) -> None:
+    """Part of a line. The caller has cleaned it."""
+    stream.buffer.write(text.encode())
+    stream.buffer.flush()
+
+
+class Plain:
+    """The answer goes to stdout, and the thinking to stderr."""
+
+    def __init__(self) -> None:
+        self._unfinished: TextIO | None = None
+
+    def reading(self, share: float) -> None:
+        pass
+
+    def thinking(self, text: str) -> None:
+        self._add(text, "dim", sys.stderr)
+
+    def answer(self, text: str) -> None:
+        self._add(text, "", sys.stdout)
+
+    def end_line(self) -> None:
+        if self._unfinished:
+            write("\n", self._unfinished)
+        self._unfinished = None
+
+    def _add(self, text: str, style: str, stream: TextIO) -> None:
+        if self._unfinished is not stream:
+            self.end_line()
+        self._unfinished = None if text.endswith("\n") else stream
+        write(console.styled(text, style, stream), stream)
+
+
+@contextmanager
+def plainly() -> Iterator[Plain]:
+    listener = Plain()
+    try:
+        yield listener
+    finally:
+        listener.end_line()
