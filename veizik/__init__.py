@@ -1,1 +1,43 @@
+"""Signed, licensed local language models. The names in `__all__` are the whole public interface."""
+
+from typing import TYPE_CHECKING
+
+from veizik_manifests.errors import (
+    InputError,
+    IntegrityError,
+    MachineError,
+    NotActivatedError,
+    NotAllowedError,
+    UnavailableError,
+    UsageError,
+    VeizikError,
+)
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "InputError",
+    "IntegrityError",
+    "MachineError",
+    "NotActivatedError",
+    "NotAllowedError",
+    "UnavailableError",
+    "UsageError",
+    "VeizikError",
+    "__version__",
+    "load",
+]
+
+if TYPE_CHECKING:
+    from veizik.api import load
+else:
+    # Every command imports this package, and few of them need the guard.
+    def __getattr__(name: str) -> object:
+        if name != "load":
+            raise AttributeError(f"module 'veizik' has no attribute {name!r}")
+        from veizik.api import load
+
+        return load
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,159 @@
+"""`veizik.load`: the guard, and then llama-cpp-python's own class from the checked pack."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from veizik.config import MAX_THREADS
+from veizik.engine.bindings import import_from
+from veizik.engine.placement import Demand, Placement, place
+from veizik.engine.server import longest_context, settle
+from veizik.guard import Cleared, guard
+from veizik.home import Home
+from veizik_installer.store import hold
+from veizik_manifests.errors import MachineError, UsageError
+from veizik_manifests.report import Reporter
+
+if TYPE_CHECKING:
+    from llama_cpp import Llama
+
+_DEFAULT_CONTEXT = 4096
+_UNCHECKED_FILES = ("model_path", "lora_path", "lora_base")
+_LIMITS = {"n_ctx": 1 << 24, "n_threads": MAX_THREADS, "n_batch": 1 << 24, "n_ubatch": 1 << 24}
+_LOG = logging.getLogger("veizik")
+_LOADING = threading.Lock()
+# The bindings import parts of themselves late, so their pack is kept until the process ends.
+_HELD: dict[Path, int] = {}
+
+
+class _Logging(Reporter):
+    def note(self, message: str) -> None:
+        _LOG.info(message)
+
+    def warn(self, message: str) -> None:
+        _LOG.warning(message)
+
+
+def load(
+    model: str,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    mode: str | None = None,
+    **options: Any,
+) -> Llama:
+    """Check the engine, the licence and the weights, and return a `llama_cpp.Llama`.
+
+    `model`, `weights` and `mode` are those of `veizik run`. Any other keyword goes to `Llama`, in
+    place of the value chosen for this machine. Every failure is a `VeizikError`.
+
+    Call it before anything imports `llama_cpp`; from then on, that name is the pack's copy.
+    """
+    _check(model, weights, mode, options)
+    reporter = _Logging()
+    try:
+        with _LOADING:
+            path = None if weights is None else Path(weights)
+            cleared = guard(Home.locate(), model, weights=path, mode=mode, reporter=reporter)
+            installed = cleared.engine.installed
+            if installed.path not in _HELD:
+                _HELD[installed.path] = hold(installed)
+            demand = _demand(cleared, options)
+            placement = place(cleared.weights.header, cleared.mode, demand, installed.pack.backend)
+            for note in placement.notes:
+                reporter.note(note)
+            return _construct(cleared, demand, placement, options)
+    except OSError as cause:
+        raise MachineError(f"Could not load {model}: {cause}.", "Run `veizik doctor`.") from cause
+
+
+def _check(model: object, weights: object, mode: object, options: Mapping[str, Any]) -> None:
+    example = 'For example: veizik.load("qwen35_9b", weights="model.gguf", mode="fast", n_ctx=8192)'
+    if not (
+        isinstance(model, str)
+        and isinstance(mode, str | None)
+        and isinstance(weights, str | os.PathLike | None)
+    ):
+        raise UsageError("The model and the mode must be text, and the weights a path.", example)
+    for name in _UNCHECKED_FILES:
+        if options.get(name) is not None:
+            raise UsageError(
+                f"{name} would load weights that have not been checked.",
+                "Pass weights=PATH. Merge an adapter into its model, and `veizik import` that.",
+            )
+    for name, most in _LIMITS.items():
+        value = options.get(name)
+        if value is not None and not (isinstance(value, int) and 0 <= value <= most):
+            raise UsageError(f"{name} must be a whole number from 0 to {most}.", example)
+
+
+def _demand(cleared: Cleared, options: Mapping[str, Any]) -> Demand:
+    longest, context = longest_context(cleared), options.get("n_ctx")
+    wanted = Demand(
+        context=min(_DEFAULT_CONTEXT, longest) if context is None else context or longest,
+        threads=options.get("n_threads"),
+        micro_batch=options.get("n_ubatch"),
+        cpu_expert_layers=0,  # Llama can move only whole layers to the CPU.
+    )
+    return replace(settle(cleared, wanted), unified_memory=False)
+
+
+def _construct(
+    cleared: Cleared, demand: Demand, placement: Placement, options: Mapping[str, Any]
+) -> Llama:
+    if placement.gpu:
+        # The order in which the driver, and so the placement, numbers them.
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    bindings = import_from(cleared.engine.bindings, cleared.engine.binaries)
+    cache_type = getattr(bindings, f"GGML_TYPE_{cleared.mode.kv_type.upper()}")
+    chosen = {
+        "n_ctx": demand.context,
+        "n_threads": placement.threads,
+        "n_threads_batch": placement.threads,
+        "n_batch": placement.micro_batch,
+        "n_ubatch": placement.micro_batch,
+        "n_gpu_layers": placement.gpu_layers,
+        "type_k": cache_type,
+        "type_v": cache_type,
+        "flash_attn": True,
+        "verbose": False,
+    }
+    if placement.gpu and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        chosen |= {"split_mode": bindings.LLAMA_SPLIT_MODE_NONE, "main_gpu": placement.gpu.index}
+    chosen |= {name: value for name, value in options.items() if value is not None}
+    try:
+        with _repacking(bindings, placement.repack):
+            return bindings.Llama(str(cleared.weights.model.path), **chosen)
+    except (TypeError, ctypes.ArgumentError) as cause:
+        raise UsageError(f"Llama refused an option: {cause}.", "Check their types.") from cause
+    except (ValueError, RuntimeError, MemoryError) as cause:
+        raise MachineError(
+            f"The engine could not load {cleared.model.key}: {cause}.",
+            "Pass verbose=True to see why. A smaller n_ctx needs less memory.",
+        ) from cause
+
+
+@contextmanager
+def _repacking(bindings: ModuleType, wanted: bool) -> Iterator[None]:
+    """Llama has no option for this, and the placement has counted on it."""
+    low_level = bindings.llama_cpp
+    usual = low_level.llama_model_default_params
+
+    def defaults() -> Any:
+        parameters = usual()
+        parameters.use_extra_bufts = wanted
+        return parameters
+
+    low_level.llama_model_default_params = defaults
+    try:
+        yield
+    finally:
+        low_level.llama_model_default_params = usual
