@@ -13,3 +13,22 @@ settings.load_profile("seeded")
 def cli(tmp_path):
     """The command, on a machine where nothing is installed."""
     return Cli(tmp_path / "home")
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    from tests.support.world import World
+
+    return World(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture
+def user(world, tmp_path_factory):
+    """The command, in a home of its own with the engine, a lease and three models."""
+    return world.new_user(tmp_path_factory.mktemp("user"))
+
+
+@pytest.fixture(scope="session")
+def reader(world, tmp_path_factory):
+    """The same, shared by the tests that change nothing in it."""
+    return world.new_user(tmp_path_factory.mktemp("reader"))

@@ -36,6 +36,11 @@ def say(text: str = "", style: str = "") -> None:
     _line(sys.stdout, styled(text, style, sys.stdout))
 
 
+def say_marked(mark: str, style: str, text: str) -> None:
+    """A line whose first word alone is styled."""
+    _line(sys.stdout, styled(mark, style, sys.stdout) + clean(text))
+
+
 def say_json(value: object) -> None:
     _line(sys.stdout, json.dumps(value, indent=2, default=str))
 

@@ -8,19 +8,40 @@ from typing import Annotated
 import typer
 
 from veizik.config import MAX_THREADS
+from veizik.engine.modes import MODES
+
+
+def _model_names() -> list[str]:
+    from veizik.home import Home
+    from veizik.models import BUNDLED_CATALOGUE, read_catalogue
+    from veizik.weights.store import WeightsStore
+
+    bundled = (model.key for model in read_catalogue(BUNDLED_CATALOGUE).models)
+    return sorted({*bundled, *WeightsStore(Home.locate()).models()})
+
 
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A name from `veizik models`.", show_default=False)
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A name from `veizik models`.",
+        show_default=False,
+        autocompletion=_model_names,
+    ),
 ]
 WeightsOption = Annotated[
     Path | None,
     typer.Option(
         readable=False,
-        help="A GGUF file, a checkpoint folder, or a folder that holds either. Default: VZ_WEIGHTS.",
+        help="A GGUF file, a checkpoint folder, or a folder with either. Default: VZ_WEIGHTS.",
     ),
 ]
 ModeOption = Annotated[
-    str | None, typer.Option(help="quality, balanced (the default), fast, ultrafast or low-memory.")
+    str | None,
+    typer.Option(
+        help="quality, balanced (the default), fast, ultrafast or low-memory.",
+        autocompletion=lambda: list(MODES),
+    ),
 ]
 ThreadsOption = Annotated[
     int | None, typer.Option(min=1, max=MAX_THREADS, help="Default: the cores that it may use.")

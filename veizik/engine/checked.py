@@ -7,7 +7,7 @@ from dataclasses import InitVar, dataclass
 from pathlib import Path
 
 from veizik.home import Home
-from veizik.models import read_catalogue
+from veizik.models import BUNDLED_CATALOGUE, read_catalogue
 from veizik_installer.store import Installed, Store
 from veizik_installer.verify import verify_pack
 from veizik_manifests.catalogue import CATALOGUE_NAME, Catalogue
@@ -49,3 +49,12 @@ def check_engine(home: Home) -> CheckedEngine:
     manifest = verify_pack(installed)
     catalogue = read_catalogue(installed.path / CATALOGUE_NAME)
     return CheckedEngine(installed, manifest, catalogue, _PROOF)
+
+
+def current_catalogue(home: Home) -> Catalogue:
+    """The installed pack's, once it is checked; with no pack, the one that veizik comes with."""
+    installed = Store(home.data).installed()
+    if installed is None:
+        return read_catalogue(BUNDLED_CATALOGUE)
+    verify_pack(installed)
+    return read_catalogue(installed.path / CATALOGUE_NAME)

@@ -76,7 +76,7 @@ def _decode(path: Path, fps: float, max_pixels: int) -> list[Picture]:
     if ffmpeg is None:
         raise MachineError(
             "Reading a video file needs ffmpeg.",
-            "Install it (on Debian or Ubuntu: sudo apt install ffmpeg), or name a folder of frames.",
+            "Install it (Debian, Ubuntu: sudo apt install ffmpeg), or name a folder of frames.",
         )
     shrink = f"min(1,sqrt({max_pixels}/(iw*ih)))"
     with tempfile.TemporaryDirectory(prefix="veizik-frames-") as folder:

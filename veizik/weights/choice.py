@@ -42,11 +42,18 @@ def choose(mode: Mode, originals: Sequence[Original], derived: Sequence[Derived]
         return Choice(source, derive=mode.types[0])
     if not ready:
         return None
-    target = bits(mode.types[0])
-    _, nearest = min(
-        ready, key=lambda pair: (abs(bits(pair[0].type) - target), preference(mode, pair[0]))
-    )
+    _, nearest = min(ready, key=lambda pair: _distance(mode, pair[0]))
     return Choice(nearest.original, nearest.derived, own=False)
+
+
+def choose_download(mode: Mode, originals: Sequence[Original]) -> Original | None:
+    """The mode's own file; else the smallest that it can be derived from; else the nearest."""
+    models = [original for original in originals if original.role == "model"]
+    if own := [original for original in models if original.type in mode.types]:
+        return min(own, key=lambda original: preference(mode, original))
+    if sources := [original for original in models if derivable(original)]:
+        return min(sources, key=lambda original: original.size)
+    return min(models, key=lambda original: _distance(mode, original), default=None)
 
 
 def choose_projector(originals: Sequence[Original], derived: Sequence[Derived]) -> Choice | None:
@@ -67,6 +74,10 @@ def preference(mode: Mode, file: Original) -> tuple[bool, int]:
     """Lower is better: the MTP layer only where it is used, then the mode's own order."""
     rank = mode.types.index(file.type) if file.type in mode.types else len(mode.types)
     return file.mtp != mode.speculate, rank
+
+
+def _distance(mode: Mode, file: Original) -> tuple[int, tuple[bool, int]]:
+    return abs(bits(file.type) - bits(mode.types[0])), preference(mode, file)
 
 
 def derivable(original: Original) -> bool:

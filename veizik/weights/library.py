@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from veizik.models import find_model
 from veizik.weights.originals import CHECKPOINT, Original, catalogue_originals
 from veizik.weights.store import Import, WeightsStore
-from veizik_installer.weights_hub import find_in_cache
+from veizik_installer.weights_cache import find_in_cache
 from veizik_manifests.catalogue import Catalogue, Model
 
 # What tells one model from another, as a config.json and a GGUF file both state it.
@@ -61,15 +61,23 @@ def entry_for_import(imported: Import, namesake: Model | None) -> Entry:
     return Entry(own, False, imported.originals)
 
 
+def cached_originals(model: Model) -> list[Original]:
+    """The catalogue's originals, each where the Hugging Face cache has it, or would."""
+    return [
+        each.around(find_in_cache(each.hub[0], any_revision=each.type != CHECKPOINT))
+        for each in catalogue_originals(model)
+    ]
+
+
 def downloads(model: Model, store: WeightsStore) -> list[Original]:
-    """The catalogue's originals, each at the place where it was fetched to, or would be."""
-    pulled = {original.id: original for original in store.pulled(model.key) if original.present}
-    placed = []
-    for original in catalogue_originals(model):
-        path = pulled[original.id].path if original.id in pulled else None
-        if path is None:
-            path = find_in_cache(original.hub[0], any_revision=original.type != CHECKPOINT)
-            if original.type == CHECKPOINT:
-                path = path.parents[original.hub[0].name.count("/")]
-        placed.append(original.at(path))
-    return placed
+    """What `pull` recorded comes first, so that a change of HF_HOME loses nothing."""
+    pulled = {each.id: each.path for each in store.pulled(model.key) if each.present}
+    return [replace(each, path=pulled.get(each.id, each.path)) for each in cached_originals(model)]
+
+
+def held(entry: Entry, store: WeightsStore) -> list[Original]:
+    """The weights on this machine that the entry's name would run. None is checked."""
+    originals = entry.imported or downloads(entry.model, store)
+    sources = {original.id for original in originals}
+    derived = [made.file for made in store.derived(entry.model.key) if made.source in sources]
+    return [*derived, *(original for original in originals if original.present)]

@@ -49,6 +49,11 @@ class Original:
     def at(self, path: Path) -> Original:
         return replace(self, path=path)
 
+    def around(self, first: Path) -> Original:
+        """Placed so that its first file is `first`."""
+        depth = self.pins[0].name.count("/")
+        return self.at(first.parents[depth] if self.type == CHECKPOINT else first)
+
     def to_json(self) -> dict[str, object]:
         pins = [asdict(pin) for pin in self.pins]
         return {"pins": pins, "type": self.type, "role": self.role, "mtp": self.mtp}

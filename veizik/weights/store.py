@@ -12,9 +12,9 @@ from typing import Any
 
 from veizik.gguf_header import Header, read_header
 from veizik.home import Home
-from veizik.weights.originals import CHECKPOINT, Original
+from veizik.weights.originals import Original
 from veizik_installer.weights import Ledger
-from veizik_installer.weights_hub import delete_from_cache
+from veizik_installer.weights_cache import delete_from_cache
 from veizik_manifests.errors import IntegrityError, MachineError
 from veizik_manifests.fields import Fields
 from veizik_manifests.files import read_record, write_record
@@ -76,6 +76,9 @@ class WeightsStore:
         values = {"architecture": entry.architecture, "shape": entry.shape, "originals": originals}
         self._save(entry.name, "import", values)
 
+    def forget_import(self, key: str) -> None:
+        (self._folder / "models" / key / "import.json").unlink(missing_ok=True)
+
     def pulled(self, key: str) -> list[Original]:
         return [Original.read(r, Path(r.text("path"))) for r in self._records(key, "pulled-*")]
 
@@ -102,21 +105,31 @@ class WeightsStore:
         }
         self._save(key, f"derived-{slot[:16]}", values | file.to_json())
 
-    def remove(self, key: str, also: Sequence[Original] = ()) -> int:
+    def remove(self, key: str, cached: Sequence[Original] = ()) -> int:
         """Delete downloads and derived files, and return the bytes freed. Imported files stay."""
-        freed = 0
+        freed, fetched = 0, list(cached)
         with suppress(IntegrityError):  # Removing is the cure for a damaged record.
             for derived in self.derived(key):
                 freed += derived.file.size
                 derived.file.files[0][0].unlink()
-            also = [*also, *self.pulled(key)]
-        for original in also:
-            freed += sum(delete_from_cache(path) for path, _ in original.files)
-            if original.type == CHECKPOINT and original.path:
-                with suppress(OSError):
-                    original.path.rmdir()
+            fetched += self.pulled(key)
+        own = self._imported_files()
+        for original in fetched:
+            paths = (path for path, _ in original.files if path.resolve() not in own)
+            freed += sum(map(delete_from_cache, paths))
         shutil.rmtree(self._folder / "models" / key, ignore_errors=True)
         return freed
+
+    def _imported_files(self) -> set[Path]:
+        """An import may point into the Hugging Face cache."""
+        paths: set[Path] = set()
+        for key in self.models():
+            with suppress(IntegrityError):
+                if imported := self.imported(key):
+                    paths |= {
+                        path.resolve() for each in imported.originals for path, _ in each.files
+                    }
+        return paths
 
     def _records(self, key: str, pattern: str) -> Iterator[Fields]:
         hint = f"Run `veizik remove {key}`, then pull or import the model again."

@@ -1,0 +1,57 @@
+"""Finds and deletes files in the Hugging Face cache, without the cost of importing its library."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from veizik_manifests.catalogue import HubFile
+
+
+def hub_cache() -> Path:
+    """By the variables that huggingface_hub documents, in its order."""
+    for name, below in (
+        ("HF_HUB_CACHE", ""),
+        ("HUGGINGFACE_HUB_CACHE", ""),
+        ("HF_HOME", "hub"),
+        ("XDG_CACHE_HOME", "huggingface/hub"),
+    ):
+        if value := os.environ.get(name):
+            return Path(os.path.expandvars(value), below).expanduser().absolute()
+    return Path.home() / ".cache" / "huggingface" / "hub"
+
+
+def snapshot_path(file: HubFile) -> Path:
+    return _repository(file) / "snapshots" / file.revision / file.name
+
+
+def blob_path(file: HubFile) -> Path:
+    return _repository(file) / "blobs" / file.sha256
+
+
+def find_in_cache(file: HubFile, *, any_revision: bool) -> Path:
+    """Where the file is, or would be. Another revision's copy is known by its digest alone."""
+    named, blob = snapshot_path(file), blob_path(file)
+    return blob if any_revision and not named.is_file() and blob.is_file() else named
+
+
+def delete_from_cache(path: Path) -> int:
+    """Delete a file under every name that its repository has for it. Returns the bytes freed."""
+    repository = next((each for each in path.parents if each.name.startswith("models--")), None)
+    if repository is None or not path.is_file():
+        return 0
+    target = path.resolve()
+    # Bytes that are kept outside the repository may be shared with others, so they stay.
+    freed = target.stat().st_size if target.is_relative_to(repository.resolve()) else 0
+    entries = sorted(repository.rglob("*"), reverse=True)
+    for name in [each for each in entries if each.resolve() == target]:
+        name.unlink()
+    for folder in (*entries, repository):
+        with suppress(OSError):
+            folder.rmdir()
+    return freed
+
+
+def _repository(file: HubFile) -> Path:
+    return hub_cache() / f"models--{file.repo.replace('/', '--')}"

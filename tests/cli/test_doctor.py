@@ -1,0 +1,33 @@
+from pathlib import Path
+
+from tests.support.damage import flip_a_bit
+
+
+def checks(user, code):
+    return {check["name"]: check for check in user("doctor", "--json", code=code).json()}
+
+
+def test_healthy_install_has_no_failure_and_is_left_unchanged(user):
+    def snapshot():
+        return {path: path.read_bytes() for path in user.folder.rglob("*") if path.is_file()}
+
+    before = snapshot()
+    found = checks(user, 0)
+    assert snapshot() == before
+    assert found["engine"]["verdict"] == "pass"
+    assert {"install root", "veizik's files", "keyring", "clock", "disk", "CPU", "GPU"} < set(found)
+    assert all(check["remedy"] for check in found.values() if check["verdict"] != "pass")
+
+
+def test_each_fault_is_a_failure_with_its_remedy(user):
+    flip_a_bit(Path(user("version", "--json").json()["engine_path"], "bin", "libggml.so"))
+    (user.home.config / "config.toml").write_text("thread = 2\n")
+    found = checks(user, 1)
+    assert "bin/libggml.so" in found["engine"]["detail"]
+    assert "veizik repair" in found["engine"]["remedy"]
+    assert (found["settings"]["verdict"], found["CPU"]["verdict"]) == ("failure", "pass")
+
+
+def test_new_machine_is_told_how_to_install_and_nothing_is_made(cli):
+    assert "veizik quickstart" in cli("doctor", code=1).out
+    assert not cli.folder.exists()

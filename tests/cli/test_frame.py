@@ -1,0 +1,79 @@
+import codecs
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from veizik import __version__
+from veizik.cli.main import COMMANDS, build_app
+from veizik.config import Config
+from veizik_manifests.errors import UsageError
+
+HEAVY = {"requests", "tuf", "pydantic", "keyring", "rich", "numpy", "joserfc", "huggingface_hub"}
+
+
+def walk(command, path):
+    yield path, command
+    for name, child in getattr(command, "commands", {}).items():
+        yield from walk(child, f"{path} {name}")
+
+
+def test_every_help_has_an_example():
+    commands = dict(walk(typer.main.get_command(build_app(COMMANDS)), "veizik"))
+    assert "veizik licensing issue" in commands
+    assert [path for path, command in commands.items() if "Example" not in command.help] == []
+
+
+def test_bare_command_shows_the_help(cli):
+    assert "quickstart" in cli().out
+
+
+def test_unknown_command_gets_a_suggestion(cli):
+    assert "install" in cli("instal", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"), [("veizik ro", "rollback"), ("veizik run qwen35_9", "qwen35_9b")]
+)
+def test_shell_completion_offers_commands_and_models(cli, line, offered):
+    words = {"COMP_WORDS": line, "COMP_CWORD": line.count(" "), "_VEIZIK_COMPLETE": "complete_bash"}
+    assert cli(env=words).out.split() == [offered]
+
+
+def test_version_with_no_engine(cli):
+    nothing = dict.fromkeys(("backend", "engine_version", "engine_path"))
+    assert cli("version", "--json").json() == {"version": __version__, **nothing}
+
+
+@pytest.mark.parametrize(
+    "command", [("version",), ("status",), ("device-id",), ("run", "qwen35_0p8b", "Hello")]
+)
+def test_start_imports_no_heavy_library(reader, command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "veizik", *command],
+        env=reader.env,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported & HEAVY == set()
+
+
+@pytest.mark.parametrize(
+    "data", [codecs.BOM_UTF8 + b"threads = 3\r\n", "threads = 3\r\n".encode("utf-16")]
+)
+def test_settings_read_the_same_however_they_were_saved(cli, data):
+    cli.folder.mkdir()
+    (cli.folder / "config.toml").write_bytes(data)
+    assert Config.load(cli.home).threads == 3
+
+
+@pytest.mark.parametrize("text", ["threads = 0", 'weights_check = "off"', "guard = false", "x ="])
+def test_wrong_setting_names_the_file(cli, text):
+    cli.folder.mkdir()
+    (cli.folder / "config.toml").write_text(text)
+    with pytest.raises(UsageError, match=r"config\.toml"):
+        Config.load(cli.home)

@@ -1,0 +1,44 @@
+import pytest
+
+from tests.support import tiny_qwen
+from tests.support.processes import engine_of
+
+
+def launched(user, *arguments):
+    """The engine's own command line, as one string."""
+    with user.start("run", *arguments, "Hello", "--tokens", 50_000) as process:
+        words = engine_of(process).cmdline()
+        assert process.stdout.read(1), process.stderr.read()
+        process.terminate()
+    return " ".join(words)
+
+
+@pytest.mark.parametrize(
+    ("mode", "present", "absent"),
+    [
+        ("quality", ("q8_0", "--cache-type-k f16"), "--spec-type"),
+        ("balanced", ("q4_k_m", "--cache-type-k f16"), "--spec-type"),
+        ("fast", ("q4_k_m", "--spec-type ngram-mod"), "draft-mtp"),
+        ("ultrafast", ("q4_0", "--spec-type ngram-mod"), "--no-repack"),
+        ("low-memory", ("q3_k_m", "--cache-type-k q8_0", "--no-repack"), "--spec-type"),
+    ],
+)
+def test_each_mode_starts_its_own_weights_and_settings(user, mode, present, absent):
+    line = launched(user, "qwen35_0p8b", "--mode", mode)
+    assert [words for words in present if words not in line] == []
+    assert absent not in line
+
+
+def test_fast_mode_drafts_with_the_mtp_layer_where_there_is_one(user):
+    user("import", "drafting", tiny_qwen.dense(mtp=True).checkpoint)
+    assert "--spec-type draft-mtp" in launched(user, "drafting", "--mode", "fast")
+    assert "--spec-type" not in launched(user, "drafting")
+
+
+def test_mode_makes_do_with_coarse_weights_and_says_so(user, tmp_path):
+    coarse = tmp_path / "coarse.gguf"
+    user("convert", tiny_qwen.dense().checkpoint, "--output", coarse, "--type", "q4_k_m")
+    user("import", "coarse", coarse)
+    result = user("run", "coarse", "Hello", "--tokens", 2, "--mode", "quality", "--json")
+    assert (result.json()["mode"], result.json()["weights"]["type"]) == ("quality", "q4_k_m")
+    assert "runs its settings on the q4_k_m weights" in result.err

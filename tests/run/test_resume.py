@@ -1,0 +1,112 @@
+import json
+import random
+import shutil
+import time
+
+import pytest
+
+from tests.support import tiny_qwen
+from tests.support.damage import flip_a_bit
+from tests.support.needs import wait_for
+
+SHORT = ("run", "qwen35_0p8b", "Hello", "--tokens", 400, "--checkpoint-every", 5)
+
+
+def saved_tokens(folder):
+    path = folder / "checkpoint" / "checkpoint.json"
+    return len(json.loads(path.read_bytes())["run"]["tokens"]) if path.exists() else -1
+
+
+def kill_after(user, arguments, folder, tokens, delay=0.0):
+    with user.start(*arguments, "--out", folder) as process:
+        wait_for(lambda: saved_tokens(folder) >= tokens or process.poll(), "a checkpoint")
+        time.sleep(delay)  # Only to vary where in a segment the kill lands.
+        process.kill()
+    assert process.returncode in (-9, 0)
+
+
+@pytest.fixture(scope="module")
+def killed(reader, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("killed") / "story"
+    kill_after(reader, SHORT, folder, 10)
+    assert 10 <= saved_tokens(folder) < 400
+    return folder
+
+
+@pytest.fixture
+def story(killed, tmp_path):
+    return shutil.copytree(killed, tmp_path / "story")
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("smollm2_135m", ("--tokens", 60)),
+        ("any-bytes", ("--tokens", 500)),
+        ("any-bytes", ("--tokens", 500, "--seed", 7, "--temperature", 1.2)),
+        ("qwen36_35b_a3b", ("--tokens", 300, "--seed", 1, "--mode", "low-memory")),
+    ],
+)
+def test_text_after_kills_is_byte_identical(user, tmp_path, model, options):
+    # This model writes stray bytes, so that characters are cut across segments.
+    user("import", "any-bytes", tiny_qwen.dense(any_token=True).gguf())
+    command = ("run", model, "Once upon a time", "--ignore-eos", "--checkpoint-every", 7, *options)
+    user(*command, "--out", tmp_path / "whole")
+
+    folder, chance = tmp_path / "cut", random.Random(1)
+    for tokens in (0, 7, 21):
+        kill_after(user, (*command, "--resume"), folder, tokens, chance.uniform(0, 0.02))
+    done = saved_tokens(folder)
+    record = user(*command, "--resume", "--out", folder, "--json").json()
+
+    assert (folder / "gen.txt").read_bytes() == (tmp_path / "whole" / "gen.txt").read_bytes()
+    assert record["resumed_tokens"] == done >= 21
+    # Each segment reads only the last token of the one before.
+    assert record["read_tokens"] == -(-(record["generated_tokens"] - done) // 7)
+
+
+def test_resume_from_brings_its_own_prompt_and_settings(reader, story, tmp_path):
+    whole = reader(*SHORT).out
+    before = saved_tokens(story)
+    copy = ("--out", tmp_path, "--name", "copy")
+    assert reader("run", "qwen35_0p8b", "--resume-from", "story", *copy).out == whole
+    assert saved_tokens(story) == before
+    assert reader("run", "qwen35_0p8b", "--resume-from", story).out == whole
+    again = reader("run", "qwen35_0p8b", "--resume-from", story)
+    assert (again.out, "had finished" in again.err) == (whole, True)
+
+
+def test_resume_with_no_checkpoint_starts_again_and_says_so(reader, tmp_path):
+    command = ("run", "qwen35_0p8b", "Hello", "--tokens", 3)
+    assert "from the beginning" in reader(*command, "--resume", "--out", tmp_path).err
+    assert "--out or --name" in reader(*command, "--resume", code=2).err
+    assert "no checkpoint" in reader(*command, "--resume-from", tmp_path, code=3).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (("qwen35_0p8b", "Goodbye"), "another prompt"),
+        (("qwen35_0p8b", "--checkpoint-every", 6), "--checkpoint-every 5"),
+        (("qwen35_0p8b", "--seed", 1), "no --seed"),
+        (("qwen35_0p8b", "--mode", "quality"), "--mode balanced"),
+        (("qwen36_35b_a3b",), "is of qwen35_0p8b"),
+    ],
+)
+def test_checkpoint_with_other_settings_is_refused(reader, story, arguments, reason):
+    text = (story / "gen.txt").read_bytes()
+    assert reason in reader("run", *arguments, "--resume", "--out", story, code=2).err
+    assert (story / "gen.txt").read_bytes() == text
+
+
+def test_checkpoint_from_other_weights_is_refused(reader, story):
+    other = ("--weights", tiny_qwen.dense().gguf("q8_0"))
+    assert "other weights" in reader(*SHORT, *other, "--resume", "--out", story, code=2).err
+
+
+@pytest.mark.parametrize("pattern", ["state-*.bin", "checkpoint.json"])
+def test_damaged_checkpoint_is_refused(reader, story, pattern):
+    for path in (story / "checkpoint").glob(pattern):
+        if path.stat().st_size:
+            flip_a_bit(path)
+    assert "damaged" in reader(*SHORT, "--resume", "--out", story, code=3).err

@@ -1,0 +1,110 @@
+import dataclasses
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.support import tiny_qwen
+from tests.support.damage import flip_a_bit
+from veizik.engine.checked import check_engine
+from veizik.weights.importing import import_weights
+from veizik.weights.library import entries
+from veizik.weights.store import WeightsStore
+from veizik_manifests.errors import NotAllowedError
+from veizik_manifests.report import SILENT
+
+HELLO = ("Hello", "--tokens", 2, "--json")
+
+
+@pytest.fixture
+def own(tmp_path):
+    """The catalogue's shapes, but other weights."""
+    return Path(shutil.copy(tiny_qwen.dense(any_token=True).gguf(), tmp_path / "mes poids é.gguf"))
+
+
+def row(user, key):
+    return next((row for row in user("models", "--json").json() if row["key"] == key), None)
+
+
+def test_unknown_weights_are_refused_with_the_command_that_trusts_them(user, own):
+    refusal = user("run", "qwen35_0p8b", *HELLO, "--weights", own, code=4).err
+    user(*shlex.split(refusal[refusal.index("veizik import") :])[1:])
+    record = user("run", "Qwen3.5-0.8B", *HELLO).json()
+    assert (record["weights"]["path"], record["weights"]["local"]) == (str(own), True)
+    assert row(user, "qwen35_0p8b")["local"]
+
+
+def test_import_is_checked_at_each_start_and_survives_remove(user, own):
+    user("import", "My-Tune", own)
+    user("run", "my-tune", *HELLO)
+    flip_a_bit(own)
+    assert "does not match what was imported" in user("run", "my-tune", *HELLO, code=4).err
+    user("remove", "my-tune")
+    assert row(user, "my-tune") is None
+    assert own.exists()
+
+
+def test_moved_import_can_be_named_in_its_new_place(user, own):
+    user("import", "mine", own)
+    moved = own.rename(own.with_name("moved.gguf"))
+    assert "no longer at" in user("run", "mine", *HELLO, code=3).err
+    user("run", "mine", *HELLO, "--weights", moved)
+
+
+def test_checkpoint_folder_is_converted_once_and_stays_tied_to_its_source(user, tmp_path):
+    folder = shutil.copytree(tiny_qwen.dense().checkpoint, tmp_path / "models" / "mon modèle")
+    first = user("run", "qwen35_0p8b", *HELLO, "--weights", folder)
+    second = user("run", "qwen35_0p8b", *HELLO, env={"VZ_WEIGHTS": folder.parent})
+    assert "Converting" in first.err
+    assert "Converting" not in second.err
+    assert first.json()["weights"] == second.json()["weights"]
+    flip_a_bit(folder / "model.safetensors")
+    assert (
+        "model.safetensors" in user("run", "qwen35_0p8b", *HELLO, "--weights", folder, code=4).err
+    )
+
+
+def test_import_takes_a_catalogue_models_options_only_with_its_shapes(user, own, tmp_path):
+    Image.new("RGB", (64, 64)).save(tmp_path / "a.png")
+    look = ("run", "qwen36_35b_a3b", *HELLO, "--image", tmp_path / "a.png")
+    user("import", "qwen36_35b_a3b", tiny_qwen.moe(mtp=True).checkpoint)
+    assert user(*look).json()["weights"]["projector_sha256"]
+    assert "don't take its options" in user("import", "qwen36_35b_a3b", own).err
+    assert "--image does not apply" in user(*look, code=2).err
+
+
+def test_pull_goes_back_to_the_catalogues_weights(user, own):
+    user("import", "qwen35_0p8b", own)
+    assert "veizik import qwen35_0p8b" in user("pull", "qwen35_0p8b").err
+    assert not user("run", "qwen35_0p8b", *HELLO).json()["weights"]["local"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda data: data[: len(data) // 2], "cut short"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: b"<html>Sign in</html>", "not a GGUF file"),
+    ],
+)
+def test_unreadable_file_is_named_as_such(reader, own, spoil, words):
+    own.write_bytes(spoil(own.read_bytes()))
+    assert words in reader("import", "bad", own, code=3).err
+    assert words in reader("run", "qwen35_0p8b", *HELLO, "--weights", own, code=3).err
+
+
+def test_bad_name_or_a_folder_of_several_models_is_refused(reader, own):
+    assert "can't be a model's name" in reader("import", "../up", own, code=2).err
+    shutil.copy(tiny_qwen.moe().gguf(), own.parent)
+    assert "more than one model" in reader("import", "two", own.parent, code=2).err
+
+
+def test_publisher_can_turn_importing_off(user, own):
+    user("import", "earlier", own)
+    store = WeightsStore(user.home)
+    closed = dataclasses.replace(check_engine(user.home).catalogue, allow_import=False)
+    with pytest.raises(NotAllowedError, match="catalogue's weights only"):
+        import_weights(closed, store, "mine", own, None, SILENT)
+    assert [entry.model for entry in entries(closed, store)] == list(closed.models)

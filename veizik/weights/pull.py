@@ -1,0 +1,94 @@
+"""Fetches what a mode needs, and leaves it ready to run. The only code that downloads weights."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from veizik.engine.checked import CheckedEngine
+from veizik.engine.modes import Mode
+from veizik.weights.choice import choose, choose_download, choose_projector
+from veizik.weights.library import Entry, downloads
+from veizik.weights.originals import CHECKPOINT, Original
+from veizik.weights.resolve import Resolver, Vision, Weights
+from veizik.weights.store import WeightsStore
+from veizik_installer import weights_hub
+from veizik_installer.weights import Ledger
+from veizik_manifests.catalogue import Model
+from veizik_manifests.errors import UnavailableError
+from veizik_manifests.report import Reporter
+
+_PATIENCE_SECONDS = 5
+
+
+def pull(
+    engine: CheckedEngine, store: WeightsStore, model: Model, mode: Mode, reporter: Reporter
+) -> Weights:
+    """Files that are already here are checked, and fetched or made again if they have changed."""
+    ledger = store.ledger(reporter)
+    for made in store.derived(model.key):
+        path, pin = made.file.files[0]
+        if not ledger.matches(path, pin):
+            reporter.warn(f"{path} has changed since it was made, so it is discarded.")
+            path.unlink()
+    for original in _wanted(model, store, mode):
+        store.save_pulled(model.key, _fetch(original, ledger, reporter))
+    resolver = Resolver(engine, store, Entry(model, listed=True), reporter)
+    weights = resolver.resolve(mode, None, mode_named=True, vision=_vision(model))
+    if imported := store.imported(model.key):
+        store.forget_import(model.key)
+        place = shlex.quote(str(imported.originals[0].path))
+        reporter.note(
+            f"{model.key} now means the catalogue's weights. "
+            f"To go back to yours: veizik import {model.key} {place}"
+        )
+    return weights
+
+
+def obstacle(store: WeightsStore, model: Model, mode: Mode) -> str | None:
+    """Why `pull` would fail to fetch the model, if it would. Answers within seconds."""
+    try:
+        absent = [each for each in _wanted(model, store, mode) if not each.present]
+    except UnavailableError as error:
+        return error.message
+    return weights_hub.obstacle(absent[0].hub[0], _PATIENCE_SECONDS) if absent else None
+
+
+def _wanted(model: Model, store: WeightsStore, mode: Mode) -> list[Original]:
+    originals, derived = downloads(model, store), store.derived(model.key)
+    download = choose_download(mode, originals)
+    if download is None:
+        raise UnavailableError(
+            f"The engine's catalogue pins no weights for {model.key}.",
+            f"Run `veizik update`, or use your own: veizik import {model.key} PATH",
+        )
+    at_hand = choose(mode, originals, derived)
+    # A mode that speculates is worth a download for the sake of the MTP layer.
+    if at_hand and at_hand.own and (at_hand.original.mtp or not download.mtp):
+        wanted = [at_hand.original] if at_hand.original.present else []
+    else:
+        wanted = [download]
+    if _vision(model) != "no":
+        wanted += _projector(originals, wanted, store, model)
+    return wanted
+
+
+def _projector(
+    originals: Sequence[Original], wanted: Sequence[Original], store: WeightsStore, model: Model
+) -> list[Original]:
+    at_hand = choose_projector(originals, store.derived(model.key))
+    if at_hand and at_hand.original.role == "projector":
+        return [at_hand.original]
+    if at_hand or any(original.type == CHECKPOINT for original in wanted):
+        return []
+    return [original for original in originals if original.role == "projector"][:1]
+
+
+def _vision(model: Model) -> Vision:
+    return "if-present" if "--image" in model.options else "no"
+
+
+def _fetch(original: Original, ledger: Ledger, reporter: Reporter) -> Original:
+    places = [path for path, _ in original.files]
+    paths = weights_hub.fetch(list(zip(original.hub, places, strict=True)), ledger, reporter)
+    return original.around(paths[0])
