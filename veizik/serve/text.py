@@ -10,6 +10,7 @@ from veizik.serve.errors import invalid
 from veizik.serve.job import Job
 from veizik.serve.replies import TextReply, Usage
 from veizik.serve.sampling import sampling, seed
+from veizik.serve.stops import Stops
 from veizik.serve.upstream import encode, post
 
 Json = dict[str, Any]
@@ -27,34 +28,39 @@ async def prepare_text(request: TextRequest, engine: Engine) -> Job:
         raise invalid("echo", reason, "unsupported_parameter")
     limits = [await _room(prompt, request.token_limit, engine) for prompt in request.prompt]
     echoes = [await _text(prompt, engine) if request.echo else "" for prompt in request.prompt]
+    # The engine's own stop strings lose the end of a stream that merely begins like one.
+    streamed = request.stream or bool(request.stop)
     common = sampling(request, engine.model, thinking=False, prose=False) | {
-        "stop": request.stop,
-        "stream": request.stream,
+        "stream": streamed,
+        "timings_per_token": bool(request.stop),
         "n_probs": 0 if request.logprobs is None else max(1, request.logprobs),
         "response_fields": _FIELDS,
     }
     reply = TextReply(request, engine, request.logprobs)
 
     async def generate(index: int) -> None:
-        which, echo = index // request.n, echoes[index // request.n]
+        which, choice = divmod(index, request.n)
+        echo, stops = echoes[which], Stops(request.stop)
 
         def hear(event: Json) -> bool:
             nonlocal echo
             if not event:
                 reply.alive()
                 return False
-            text, tokens = echo + event["content"], event.get("completion_probabilities")
-            echo = ""
+            text = stops.feed(event["content"])
+            tokens = None if stops.found and not text else event.get("completion_probabilities")
+            ended = bool(stops.found or event["stop"])
+            text, echo = echo + text + (stops.flush() if ended else ""), ""
             if text or tokens:
                 reply.add(index, {"content": text}, tokens)
-            if event["stop"]:
-                reason = "length" if event["stop_type"] == "limit" else "stop"
-                reply.finish(index, reason, Usage.read(event["timings"]))
-            return bool(event["stop"])
+            if ended:
+                cut = not stops.found and event["stop_type"] == "limit"
+                reply.finish(index, "length" if cut else "stop", Usage.read(event["timings"]))
+            return ended
 
         own = {"prompt": request.prompt[which], "n_predict": limits[which]}
-        body = common | own | seed(request, index % request.n)
-        if request.stream:
+        body = common | own | seed(request, choice)
+        if streamed:
             await post(engine.socket, "/completion", body, hear)
         else:
             hear(await post(engine.socket, "/completion", body))
