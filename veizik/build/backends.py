@@ -7,6 +7,7 @@ from pathlib import Path
 
 from veizik.build import cuda, stages
 from veizik.build.toolchain import require_compilers
+from veizik_installer import machine
 from veizik_manifests.errors import UsageError
 from veizik_manifests.report import SILENT, Reporter
 
@@ -28,8 +29,6 @@ def check_toolchain(
 
 def default_backend(reporter: Reporter = SILENT) -> tuple[str, tuple[str, ...]]:
     """The back end that suits this machine and can be built on it, and the GPUs to build for."""
-    from veizik_installer import machine
-
     gpus = machine.gpus()
     if not gpus:
         return "cpu", ()

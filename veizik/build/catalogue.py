@@ -11,14 +11,14 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from copy import copy
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from veizik.build.hub import SMALL, Hub, Listed, NoAnswer
 from veizik.models import BUNDLED_CATALOGUE, names_of
-from veizik_manifests.catalogue import Catalogue
+from veizik_manifests.catalogue import CATALOGUE_FORMAT, Catalogue, Model
 from veizik_manifests.errors import InputError
 from veizik_manifests.fields import Fields
 from veizik_manifests.files import read_text
@@ -39,24 +39,16 @@ _OPTIONAL = (
 Entry = dict[str, Any]
 Origin = tuple[str, str]  # repository and revision
 Listing = Mapping[str, Listed] | NoAnswer
-
-
-@dataclass(frozen=True)
-class _Omission:
-    what: str
-    why: str
+Omissions = dict[str, dict[str, list[str]]]  # by reason, then by model
 
 
 def filled_catalogue(path: Path | None, reporter: Reporter) -> bytes:
     source = _read_source(path or BUNDLED_CATALOGUE)
-    models = source.get("models") or []
     with reporter.task("Checking the catalogue against the Hugging Face Hub"):
-        omissions = _fill(models, Hub())
-    by_reason = defaultdict(list)
-    for omission in omissions:
-        by_reason[omission.why].append(omission.what)
-    for why, names in by_reason.items():
-        reporter.warn(f"Left out of the catalogue, because {why}: {', '.join(names)}.")
+        omissions = _fill(source["models"], Hub())
+    for why, models in omissions.items():
+        listed = "".join(f"\n  {key}: {', '.join(names)}" for key, names in models.items())
+        reporter.warn(f"Left out of the catalogue, because {why}:{listed}")
     return f"{json.dumps(source, separators=(',', ':'))}\n".encode()
 
 
@@ -64,31 +56,42 @@ def _read_source(path: Path) -> Entry:
     hint = f"Correct it. {BUNDLED_CATALOGUE} is a whole example."
     text = read_text(path, "catalogue", _LIMIT)
     source = Fields.parse(text, f"The catalogue {path}", InputError, hint)
+    source.expect_format(CATALOGUE_FORMAT)
+    if not source.has("models"):
+        source.fail("'models' is missing")
+    for number, entry in enumerate(source.children("models"), 1):
+        _check_model(Fields(entry.raw, f"Model {number} in the catalogue {path}", InputError, hint))
     owners: dict[str, str] = {}
     for model in Catalogue.read(source).models:
         for name in names_of(model):
             if owners.setdefault(name, model.key) != model.key:
                 source.fail(f"{owners[name]} and {model.key} are both called {name!r}")
-    for fields in source.children("models"):
-        files, checkpoint = fields.children("files"), fields.child("checkpoint")
-        origins = [*files, checkpoint] if checkpoint.raw else files
-        names = [file.text("name") for file in (*files, *checkpoint.children("files"))]
-        for name in (*names, *(origin.text("repo") for origin in origins)):
-            if not is_plain_path(name):
-                source.fail(f"{name[:200]!r} is not a plain name")
-        for origin in origins:
-            if not _COMMIT.fullmatch(origin.text("revision")):
-                source.fail(f"the revision of {origin.text('repo')} is not a 40-digit commit id")
-        # Catalogue.read passes over what has no digest yet.
-        for file in files:
-            file.text("type"), file.text("role", "model"), file.flag("mtp", False)
-        for file in (*files, *checkpoint.children("files")):
-            if file.has("sha256"):
-                file.digest("sha256"), file.integer("size")
     return source.raw
 
 
-def _fill(models: list[Entry], hub: Hub) -> list[_Omission]:
+def _check_model(model: Fields) -> None:
+    """Model.read passes over a file with no digest, so each is read as if it had one."""
+
+    def completed(file: Fields) -> Entry:
+        return file.raw if file.has("sha256") else {**file.raw, "size": 0, "sha256": "0" * 64}
+
+    files, checkpoint = model.children("files"), model.child("checkpoint")
+    for origin in [*files, checkpoint] if checkpoint.raw else files:
+        repo = origin.text("repo")
+        if not is_plain_path(repo) or repo.count("/") > 1:
+            model.fail(f"{repo[:200]!r} is not a repository's name")
+        if not _COMMIT.fullmatch(origin.text("revision")):
+            model.fail(f"the revision of {repo} is not a 40-digit commit id")
+    whole = copy(model)
+    whole.raw = model.raw | {
+        "files": [completed(file) for file in files],
+        "checkpoint": checkpoint.raw
+        | {"files": list(map(completed, checkpoint.children("files")))},
+    }
+    Model.read(whole)
+
+
+def _fill(models: list[Entry], hub: Hub) -> Omissions:
     def listing(origin: Origin) -> Listing:
         try:
             return hub.listing(*origin)
@@ -109,19 +112,16 @@ def _fill(models: list[Entry], hub: Hub) -> list[_Omission]:
             jobs += [(file, origin) for file in checkpoint["files"]]
         faults = {id(job[0]): why for job, why in zip(jobs, pool.map(settle, jobs), strict=True)}
 
-    omissions = []
+    omissions: Omissions = defaultdict(lambda: defaultdict(list))
     for model in models:
-        files = model.get("files") or []
+        files, checkpoint = model.get("files") or [], model.get("checkpoint") or {"files": []}
         model["files"] = [file for file in files if not faults[id(file)]]
         for file in files:
             if why := faults[id(file)]:
-                omissions.append(_Omission(f"{file['repo']}/{file['name']}", why))
-        if checkpoint := model.get("checkpoint"):
-            for file in checkpoint["files"]:
-                if why := faults[id(file)]:
-                    omissions.append(_Omission(f"the checkpoint {checkpoint['repo']}", why))
-                    checkpoint["files"] = []
-                    break
+                omissions[why][model["key"]].append(file["name"] + " (MTP)" * bool(file.get("mtp")))
+        if why := next(filter(None, (faults[id(file)] for file in checkpoint["files"])), None):
+            omissions[why][model["key"]].append("its checkpoint")
+            checkpoint["files"] = []
     return omissions
 
 
@@ -134,9 +134,8 @@ def _checkpoint_files(listing: Listing) -> list[Entry]:
     listed = [] if isinstance(listing, NoAnswer) else list(filter(is_plain_path, listing))
     names = [name for name in listed if name in _OPTIONAL]
     for pattern in _NEEDED:
-        names += [name for name in listed if fnmatchcase(name, pattern) and "/" not in name] or [
-            pattern
-        ]
+        matches = [name for name in listed if fnmatchcase(name, pattern) and "/" not in name]
+        names += matches or [pattern]
     return [{"name": name} for name in sorted(names)]
 
 

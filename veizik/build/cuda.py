@@ -91,7 +91,7 @@ def parse_architectures(names: Iterable[str]) -> tuple[str, ...]:
     found = set()
     for name in re.findall(r"[^,;\s]+", " ".join(names)):
         match = re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])(a?)", name.lower())
-        if not match:
+        if not match or (match[3] and int(match[1]) < 9):
             raise UsageError(
                 f"{name[:40]!r} is not a CUDA architecture.",
                 f"Give one or more like these: {', '.join(ARCHITECTURES)}.",

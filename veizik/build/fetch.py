@@ -125,10 +125,9 @@ def _downloaded(pin: Pin, folder: Path, lock: int) -> Iterator[Path]:
                 *("download", "--quiet", "--no-input", "--disable-pip-version-check"),
                 *("--no-deps", "--no-build-isolation", "--require-hashes"),
                 *("--no-binary" if pin.source else "--only-binary", pin.name),
-                *("--requirement", "pin.txt", "--dest", "fetched"),
+                *("--requirement", str(scratch / "pin.txt"), "--dest", str(scratch / "fetched")),
             ],
             environment={**os.environ, "PYTHONPATH": str(back_end.parent), "TMPDIR": name},
-            folder=scratch,
             lock=lock,
         )
         archives = list(scratch.glob("fetched/*"))

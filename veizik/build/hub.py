@@ -62,7 +62,9 @@ class Hub:
                         break
         except Exception as cause:
             raise NoAnswer(_reason(cause)) from cause
-        blob = hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
+        blob = hashlib.sha1(
+            b"blob %d\0%b" % (len(data), bytes(data)), usedforsecurity=False
+        ).hexdigest()
         if (
             len(data) > SMALL
             or listed.size not in (None, len(data))

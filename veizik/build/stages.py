@@ -20,9 +20,9 @@ from veizik.build.toolchain import (
     find_compilers,
     native_features,
     require_compilers,
-    this_platform,
 )
 from veizik.engine import host
+from veizik_installer import machine
 from veizik_manifests.errors import MachineError
 from veizik_manifests.fields import canonical_json
 from veizik_manifests.report import Reporter
@@ -56,7 +56,7 @@ class Stage:
         lines = [line.strip() for text in self.recipe_files().values() for line in text.split("\n")]
         recipe = [line for line in lines if line and not line.startswith("#")]
         parts = (self.target, self.outputs, self.options, self.depends_on)
-        return _digest(fetch.ENGINE.sha256, this_platform(), recipe, *parts)
+        return _digest(fetch.ENGINE.sha256, machine.platform(), recipe, *parts)
 
 
 def core() -> Stage:

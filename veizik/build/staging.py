@@ -15,8 +15,9 @@ from veizik.build.backends import check_toolchain
 from veizik.build.cache import entry, made_once, writing
 from veizik.build.catalogue import filled_catalogue
 from veizik.build.components import Component
-from veizik.build.toolchain import native_features, this_platform
+from veizik.build.toolchain import native_features
 from veizik.build.trial import try_engine
+from veizik_installer import machine
 from veizik_manifests.catalogue import CATALOGUE_NAME
 from veizik_manifests.errors import UsageError
 from veizik_manifests.manifest import PackId, Requirements
@@ -86,9 +87,9 @@ def stage_pack(
 
 
 def _architectures(pack: PackId, asked: Sequence[str]) -> tuple[str, ...]:
-    if pack.platform != this_platform():
+    if pack.platform != machine.platform():
         raise UsageError(
-            f"A pack for {pack.platform} can't be built on {this_platform()}.",
+            f"A pack for {pack.platform} can't be built on {machine.platform()}.",
             "Build it on a machine of that kind.",
         )
     if pack.backend == "cuda":

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import platform
 import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from veizik.build import programs
+from veizik_installer import machine
 from veizik_manifests.errors import MachineError
 
 # The instruction sets that -march=native can turn on, as /proc/cpuinfo spells them. Its other
@@ -72,12 +72,4 @@ def _find(variable: str, *names: str) -> str | None:
 
 def native_features() -> tuple[str, ...]:
     """What a build for this CPU may use, and so what it asks of any other."""
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        label, _, value = line.partition(":")
-        if label.strip() in ("flags", "Features"):
-            return tuple(sorted(_INSTRUCTION_SETS.intersection(value.split())))
-    return ()
-
-
-def this_platform() -> str:
-    return f"{platform.system().lower()}-{platform.machine()}"
+    return tuple(sorted(_INSTRUCTION_SETS & machine.cpu_features()))
