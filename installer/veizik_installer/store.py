@@ -134,6 +134,9 @@ class Shelf:
         }
         write_record(self._record, _FORMAT, values)
 
+    def forget(self) -> None:
+        self._record.unlink(missing_ok=True)
+
 
 class Store:
     def __init__(self, folder: Path) -> None:

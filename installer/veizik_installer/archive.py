@@ -1,0 +1,192 @@
+"""A pack: plain tar under zstd, with the signed manifest first and regular files only.
+
+Unpacking takes every path, size and mode from the manifest. A tar header only says which file
+comes next, so nothing in an archive can choose where, or how much, to write.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tarfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+import zstandard
+from blake3 import blake3
+
+from veizik_installer import disk
+from veizik_installer.store import Accepted
+from veizik_manifests.errors import InputError, IntegrityError
+from veizik_manifests.files import sync
+from veizik_manifests.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest
+from veizik_manifests.report import SILENT, Reporter
+from veizik_manifests.tree import TreeFile, folders_of
+
+_BLOCK = tarfile.BLOCKSIZE
+_CHUNK = 256 << 10
+_LEVEL = 9
+_MAX_WINDOW = 32 << 20
+_MAX_THREADS = 8
+_HINT = "Nothing was installed. Tell the publisher."
+
+
+def write_archive(
+    path: Path, folder: Path, manifest: Manifest, signed: bytes, progress: Callable[[int], None]
+) -> None:
+    """The same files give the same bytes: no times or owners, and zstd's workers don't matter."""
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    compressor = zstandard.ZstdCompressor(level=_LEVEL, threads=threads)
+    with path.open("wb") as file, compressor.stream_writer(file) as stream:
+        stream.write(_header(MANIFEST_NAME, len(signed), False) + signed + _padding(len(signed)))
+        done = 0
+        for member in manifest.files:
+            stream.write(_header(member.path, member.size, member.executable))
+            hasher = blake3()
+            with (folder / member.path).open("rb", buffering=0) as content:
+                while chunk := content.read(_CHUNK):
+                    stream.write(chunk)
+                    hasher.update(chunk)
+                    progress(done := done + len(chunk))
+            if hasher.hexdigest() != member.blake3:
+                raise InputError(
+                    f"{folder / member.path} changed while being packed.", "Pack again."
+                )
+            stream.write(_padding(member.size))
+        stream.write(bytes(2 * _BLOCK))
+
+
+def _header(name: str, size: int, executable: bool) -> bytes:
+    header = tarfile.TarInfo(name)
+    header.size, header.mode = size, 0o755 if executable else 0o644
+    try:
+        return header.tobuf(tarfile.USTAR_FORMAT)
+    except ValueError as cause:
+        raise InputError(
+            f"{name} can't go in a pack: {cause}.",
+            "A file's name may have 100 characters, its folder's path 155, and its content 8 GiB.",
+        ) from cause
+
+
+def _padding(size: int) -> bytes:
+    return bytes(-size % _BLOCK)
+
+
+def unpack(archive: Path, accepted: Accepted, folder: Path, reporter: Reporter = SILENT) -> None:
+    """Fill the new `folder`, read-only and on the disk. After an error the caller removes it."""
+    with archive.open("rb") as file:
+        tar = _Tar(file, accepted.pack.file_name)
+        signed, manifest = _read_manifest(tar, accepted)
+        total = sum(member.size for member in manifest.files)
+        disk.require_space(folder.parent, total)
+        with disk.needing(folder.parent, total), reporter.task("Unpacking", total) as progress:
+            folders = [folder, *(folder / name for name in sorted(folders_of(manifest.files)))]
+            for each in folders:
+                each.mkdir()
+            with _create(folder / MANIFEST_NAME, False) as copy:
+                copy.write(signed)
+            files = _extract(tar, manifest, folder, progress)
+            # Waiting for the disk overlaps with unpacking the next file.
+            with ThreadPoolExecutor(1) as pool:
+                list(pool.map(sync, chain(files, [folder / MANIFEST_NAME], folders)))
+
+
+def _read_manifest(tar: _Tar, accepted: Accepted) -> tuple[bytes, Manifest]:
+    first = tar.next_member()
+    if first is None or first.name != MANIFEST_NAME:
+        raise tar.refuse("it does not start with its manifest")
+    if not 0 <= first.size <= MAX_MANIFEST_BYTES:
+        raise tar.refuse(f"its manifest is over {MAX_MANIFEST_BYTES:,} bytes")
+    signed = b"".join(tar.content(first.size))
+    try:
+        manifest, _ = Manifest.open(signed, [accepted.signer])
+    except IntegrityError as cause:
+        raise IntegrityError(cause.message, _HINT) from cause
+    if hashlib.sha256(signed).hexdigest() != accepted.manifest_sha256:
+        raise tar.refuse("its manifest is not the one that the index names")
+    if manifest.pack != accepted.pack:
+        raise tar.refuse(f"it holds {manifest.pack.file_name}")
+    return signed, manifest
+
+
+def _extract(
+    tar: _Tar, manifest: Manifest, folder: Path, progress: Callable[[int], None]
+) -> Iterator[Path]:
+    listed = {member.path: member for member in manifest.files}
+    left: dict[str, TreeFile] = dict(listed)
+    done = 0
+    while header := tar.next_member():
+        member = left.pop(header.name, None)
+        if member is None:
+            again = header.name in listed or header.name == MANIFEST_NAME
+            raise tar.refuse(
+                f"it holds {header.name!r} " + ("twice" if again else "but does not list it")
+            )
+        if header.size != member.size:
+            raise tar.refuse(
+                f"{member.path} has {header.size:,} bytes, not the {member.size:,} listed"
+            )
+        hasher = blake3()
+        with _create(folder / member.path, member.executable) as file:
+            for chunk in tar.content(member.size):
+                file.write(chunk)
+                hasher.update(chunk)
+                progress(done := done + len(chunk))
+        if hasher.hexdigest() != member.blake3:
+            raise tar.refuse(f"{member.path} does not have the digest that is listed")
+        yield folder / member.path
+    if left:
+        raise tar.refuse(f"it lists {min(left)} but does not hold it")
+
+
+def _create(path: Path, executable: bool) -> BinaryIO:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    return os.fdopen(os.open(path, flags, 0o555 if executable else 0o444), "wb")
+
+
+class _Tar:
+    """Reads header by header: `tarfile.open` would load extended headers of any size."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW)
+        self._stream = decompressor.stream_reader(file, _CHUNK, read_across_frames=True)
+        self._name = name
+
+    def refuse(self, reason: str) -> IntegrityError:
+        return IntegrityError(f"{self._name} is refused: {reason}.", _HINT)
+
+    def next_member(self) -> tarfile.TarInfo | None:
+        block = b"".join(self.content(_BLOCK))
+        if not any(block):
+            # Writers fill up their last record with zeros.
+            rest = self._read(2 * tarfile.RECORDSIZE)
+            if any(rest) or self._read(1):
+                raise self.refuse("there is more after its end")
+            return None
+        try:
+            header = tarfile.TarInfo.frombuf(block, "ascii", "replace")
+        except tarfile.HeaderError as cause:
+            raise self.refuse(f"it is not a tar archive ({cause})") from cause
+        if header.type != tarfile.REGTYPE:
+            raise self.refuse(f"{header.name!r} is not a regular file")
+        return header
+
+    def content(self, size: int) -> Iterator[bytes]:
+        padding = len(_padding(size))
+        while size:
+            chunk = self._read(min(size, _CHUNK))
+            if not chunk:
+                raise self.refuse("it ends too soon")
+            size -= len(chunk)
+            yield chunk
+        if padding and self._read(padding) != bytes(padding):
+            raise self.refuse("a file is followed by more bytes than are listed, or by too few")
+
+    def _read(self, size: int) -> bytes:
+        try:
+            return self._stream.read(size)
+        except zstandard.ZstdError as cause:
+            raise self.refuse(f"it can't be decompressed ({cause})") from cause

@@ -1,0 +1,225 @@
+"""Fetching files from the web or a folder, never taking more bytes than were expected.
+
+    download(WebFile(Client(), url), path, size, sha256, reporter)
+
+`path` appears only once it is whole and has that digest. Until then the bytes are in a partial
+file beside it, from which a later call resumes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from urllib3.exceptions import HTTPError
+
+from veizik_installer import disk, web
+from veizik_installer.web import Client, TransientError
+from veizik_manifests.errors import IntegrityError, UnavailableError
+from veizik_manifests.report import SILENT, Reporter
+
+TELL_PUBLISHER = (
+    "Nothing was installed. Try again or use another mirror; if it persists, tell the publisher."
+)
+_CHUNK = 256 << 10
+_SECONDS_FOR_A_SMALL_FILE = 120
+
+
+class MissingError(UnavailableError):
+    """The source answers, and has no such file."""
+
+
+@dataclass(frozen=True)
+class Body:
+    start: int  # the offset that was asked for, or 0 if it was not honoured
+    total: int | None  # the whole file's length, if the source says
+    chunks: Iterator[bytes]
+
+
+class Remote(Protocol):
+    @property
+    def address(self) -> str:
+        """Safe to show."""
+
+    def open(self, offset: int) -> AbstractContextManager[Body]: ...
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    path: Path
+
+    @property
+    def address(self) -> str:
+        return str(self.path)
+
+    @contextmanager
+    def open(self, offset: int) -> Iterator[Body]:
+        with self._reading():
+            if not self.path.is_file():
+                raise MissingError(f"{self.path} is missing.", "Copy the whole release again.")
+            total, file = self.path.stat().st_size, self.path.open("rb", buffering=0)
+        with file:
+            yield Body(file.seek(offset), total, self._chunks(file))
+
+    def _chunks(self, file: BinaryIO) -> Iterator[bytes]:
+        with self._reading():
+            while chunk := file.read(_CHUNK):
+                yield chunk
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as cause:
+            raise UnavailableError(
+                f"Could not read {self.path}: {cause.strerror}.", "Check its permissions."
+            ) from cause
+
+
+@dataclass(frozen=True)
+class WebFile:
+    client: Client
+    address: str
+    token: str = field(default="", repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    @contextmanager
+    def open(self, offset: int) -> Iterator[Body]:
+        headers = {**self.headers, **({"Range": f"bytes={offset}-"} if offset else {})}
+        with self.client.send("GET", self.address, token=self.token, headers=headers) as response:
+            status, given = response.status_code, response.headers
+            chunks = self._chunks(response.raw.read1)
+            if status == 200:
+                length = re.fullmatch(r"[0-9]{1,18}", given.get("Content-Length", ""))
+                yield Body(0, int(length[0]) if length else None, chunks)
+                return
+            if not offset or status not in (206, 416):
+                raise self._refusal(status)
+            part = rf"bytes {offset}-[0-9]+/(?:([0-9]{{1,18}})|\*)"
+            if found := re.fullmatch(part, given.get("Content-Range", "")):
+                yield Body(offset, int(found[1]) if found[1] else None, chunks)
+                return
+        with self.open(0) as body:
+            yield body
+
+    def _chunks(self, read: Callable[[int], bytes]) -> Iterator[bytes]:
+        try:
+            while chunk := read(_CHUNK):
+                yield chunk
+        except (HTTPError, OSError) as error:
+            raise web.failure(error, f"The download of {self.address} was cut") from None
+
+    def _refusal(self, status: int) -> UnavailableError:
+        # Object stores answer 403 for a name that they don't hold.
+        kind = MissingError if status in (403, 404) else UnavailableError
+        hint = web.CHECK_NETWORK if status == 407 else "Check the source and your access to it."
+        return kind(f"{self.address} answered HTTP {status}.", hint)
+
+
+def read(remote: Remote, limit: int) -> bytes:
+    """A small file, whole."""
+
+    def attempt() -> bytes:
+        data, deadline = bytearray(), time.monotonic() + _SECONDS_FOR_A_SMALL_FILE
+        with remote.open(0) as body:
+            for chunk in body.chunks:
+                data += chunk
+                if len(data) > limit:
+                    raise _too_long(remote, limit)
+                if time.monotonic() > deadline:
+                    raise UnavailableError(f"{remote.address} is too slow.", web.CHECK_NETWORK)
+        return bytes(data)
+
+    return web.retrying(attempt)
+
+
+def download(
+    remote: Remote, path: Path, size: int, sha256: str, reporter: Reporter = SILENT, label: str = ""
+) -> None:
+    """A wrong digest gets one more try, from zero, since the part kept from before may be bad."""
+    partial = partial_of(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    disk.require_space(path.parent, size - disk.size_of(partial))
+    try:
+        with (
+            disk.needing(path.parent, size),
+            reporter.task(label or f"Downloading {path.name}", size) as progress,
+        ):
+            for _ in range(2):
+                with partial.open("a+b") as file:
+                    found = _Transfer(remote, file, size, progress).finish()
+                if found == sha256:
+                    partial.replace(path)
+                    return
+                partial.unlink()
+        raise IntegrityError(
+            f"{remote.address} does not have the digest that was signed for it.\n"
+            f"  expected SHA-256 {sha256}\n  received SHA-256 {found}",
+            TELL_PUBLISHER,
+        )
+    except (IntegrityError, disk.FullError):
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+class _Transfer:
+    """Fills an open file to `size` bytes, over as many connections as make headway."""
+
+    def __init__(
+        self, remote: Remote, file: BinaryIO, size: int, progress: Callable[[int], None]
+    ) -> None:
+        self._remote, self._file, self._size, self._progress = remote, file, size, progress
+        self._hasher, self._done = hashlib.sha256(), 0
+
+    def finish(self) -> str:
+        self._file.seek(0)
+        while chunk := self._file.read(_CHUNK):
+            self._count(chunk)
+        if self._done < self._size:
+            web.retrying(self._continue, tries=len(web.PAUSES) + 1, headway=lambda: self._done)
+        return self._hasher.hexdigest()
+
+    def _continue(self) -> None:
+        if self._done == self._size:  # Cut after the last byte.
+            return
+        with self._remote.open(self._done) as body:
+            if body.total not in (None, self._size):
+                raise IntegrityError(
+                    f"{self._remote.address} has {body.total:,} bytes, not the {self._size:,} "
+                    "that were signed for it.",
+                    TELL_PUBLISHER,
+                )
+            if body.start != self._done:
+                self._file.seek(0)
+                self._file.truncate()
+                self._hasher, self._done = hashlib.sha256(), 0
+            for chunk in body.chunks:
+                if self._done + len(chunk) > self._size:
+                    raise _too_long(self._remote, self._size)
+                self._file.write(chunk)
+                self._count(chunk)
+        if self._done < self._size:
+            raise TransientError(
+                f"The download of {self._remote.address} was cut.", web.CHECK_NETWORK
+            )
+
+    def _count(self, chunk: bytes) -> None:
+        self._hasher.update(chunk)
+        self._done += len(chunk)
+        self._progress(self._done)
+
+
+def _too_long(remote: Remote, limit: int) -> IntegrityError:
+    return IntegrityError(
+        f"{remote.address} is longer than the {limit:,} bytes that it may have.", TELL_PUBLISHER
+    )

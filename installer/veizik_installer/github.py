@@ -1,0 +1,156 @@
+"""GitHub's addresses, and the part of its REST API that private installs and publishing share."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from veizik_installer import web
+from veizik_installer.download import MissingError, WebFile
+from veizik_manifests.errors import UnavailableError, UsageError
+from veizik_manifests.fields import Fields
+
+PREFIX = "github:"
+_REPOSITORY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,38}/(?!\.\.?$)[A-Za-z0-9._-]{1,100}")
+_MAX_REPLY_BYTES = 64 << 20
+_MAX_PAGES = 100
+
+
+def repository_of(source: str) -> str:
+    name = source[len(PREFIX) :].rstrip("/").removesuffix(".git")
+    if not _REPOSITORY.fullmatch(name):
+        raise UsageError(f"{source[:200]!r} names no repository.", "Write github:OWNER/REPO.")
+    return name
+
+
+def site_url() -> str:
+    return web.base_url(os.environ.get("VEIZIK_GITHUB_URL") or "https://github.com", "GitHub")
+
+
+def api_url() -> str:
+    """An Enterprise server's token must not go to github.com because one variable is unset."""
+    site = site_url()
+    usual = "https://api.github.com" if site == "https://github.com" else f"{site}/api/v3"
+    return web.base_url(os.environ.get("VEIZIK_GITHUB_API_URL") or usual, "GitHub's API")
+
+
+def token() -> str:
+    value = os.environ.get("GITHUB_TOKEN", "").strip()
+    if not re.fullmatch(r"[!-~]*", value):
+        raise UsageError("GITHUB_TOKEN holds spaces or other stray characters.", "Set it again.")
+    return value
+
+
+@dataclass(frozen=True)
+class Asset:
+    id: int
+    name: str
+    size: int
+    sha256: str  # empty where GitHub gives none
+    uploaded: bool
+
+    @classmethod
+    def read(cls, fields: Fields) -> Asset:
+        kind, _, digest = fields.text("digest", "").partition(":")
+        return cls(
+            fields.integer("id"),
+            fields.text("name"),
+            fields.integer("size"),
+            digest if kind == "sha256" else "",
+            fields.text("state", "uploaded") == "uploaded",
+        )
+
+
+@dataclass(frozen=True)
+class Release:
+    id: int
+    tag: str
+    draft: bool
+    immutable: bool
+    upload_url: str
+    assets: dict[str, Asset]
+
+    @classmethod
+    def read(cls, fields: Fields) -> Release:
+        assets = map(Asset.read, fields.children("assets"))
+        return cls(
+            fields.integer("id"),
+            fields.text("tag_name"),
+            fields.flag("draft", False),
+            fields.flag("immutable", False),
+            fields.text("upload_url", "").partition("{")[0],
+            {asset.name: asset for asset in assets},
+        )
+
+
+class Api:
+    """One repository's releases. Each call is one try; callers repeat what is safe to repeat."""
+
+    def __init__(self, client: web.Client, repository: str) -> None:
+        self._client, self._repository, self._token = client, repository, token()
+        self.url = f"{api_url()}/repos/{repository}/releases"
+
+    def call(self, method: str, url: str, body: Any = None) -> Fields:
+        """`body` is a JSON object, or else the content of a file."""
+        value, _ = self._exchange(method, url, body)
+        return _fields({} if value is None else value)
+
+    def releases(self) -> Iterator[Release]:
+        """Drafts too, where the token may write."""
+        url = f"{self.url}?per_page=100"
+        for _ in range(_MAX_PAGES):
+            page, url = self._exchange("GET", url, None)
+            yield from map(Release.read, _fields({"releases": page}).children("releases"))
+            if not url or not web.same_origin(url, self.url):
+                return
+
+    def file(self, release: Release, name: str) -> WebFile:
+        if name not in release.assets:
+            raise MissingError(
+                f"Release {release.tag} of {self._repository} has no {name}.", "Tell the publisher."
+            )
+        return self.asset(release.assets[name])
+
+    def asset(self, asset: Asset) -> WebFile:
+        url = f"{self.url}/assets/{asset.id}"
+        return WebFile(self._client, url, self._token, {"Accept": "application/octet-stream"})
+
+    def _exchange(self, method: str, url: str, body: Any) -> tuple[object, str]:
+        """Return the reply, and the address of its next page."""
+        headers = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
+        if isinstance(body, dict):
+            body, headers["Content-Type"] = json.dumps(body).encode(), "application/json"
+        elif body is not None:
+            headers["Content-Type"] = "application/octet-stream"
+        with self._client.send(method, url, token=self._token, headers=headers, body=body) as reply:
+            data = bytearray()
+            try:
+                for chunk in reply.iter_content(1 << 16):
+                    data += chunk
+                    if len(data) > _MAX_REPLY_BYTES:
+                        break
+            except OSError as error:
+                raise web.failure(error, f"The reply from {url} was cut") from None
+        try:
+            value = json.loads(data)
+        except (ValueError, RecursionError):
+            value = None
+        if not reply.ok:
+            raise self._refusal(reply.status_code, value)
+        return value, reply.links.get("next", {}).get("url", "")
+
+    def _refusal(self, status: int, reply: object) -> UnavailableError:
+        said = f": {str(reply.get('message'))[:200]}" if isinstance(reply, dict) else ""
+        return (MissingError if status == 404 else UnavailableError)(
+            f"GitHub refused a request about {self._repository} (HTTP {status}{said}).",
+            "Check the repository's name, and that GITHUB_TOKEN is valid and may read its "
+            "contents (to publish: write them).",
+        )
+
+
+def _fields(value: object) -> Fields:
+    return Fields(value, "GitHub's reply", UnavailableError, web.CHECK_NETWORK)

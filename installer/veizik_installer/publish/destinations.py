@@ -1,0 +1,70 @@
+"""Where releases go. Sending the same thing twice is harmless, so any failure can be repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from veizik_installer import disk, github, web
+from veizik_installer.download import LocalFile, download
+from veizik_installer.index import SUMS_NAME, Index, write_sums
+from veizik_installer.publish.github_releases import GitHubReleases
+from veizik_installer.publish.metadata import Chain
+from veizik_installer.publish.packs import Packs
+from veizik_installer.sources import Folder, Source
+from veizik_manifests.errors import UsageError
+from veizik_manifests.files import sync, write_atomically
+from veizik_manifests.report import Reporter
+
+
+class Destination(Protocol):
+    def current(self) -> Source | None:
+        """The newest metadata that it serves."""
+
+    def tags(self) -> set[str]:
+        """Those that a new release can't have."""
+
+    def send(self, chain: Chain, packs: Packs) -> None:
+        """Add the packs that it lacks, and only then the metadata that names them."""
+
+
+@contextmanager
+def open_destination(name: str, reporter: Reporter) -> Iterator[Destination]:
+    """`name` is normalised."""
+    if name.startswith("/"):
+        yield _FolderDestination(Path(name), reporter)
+    elif name.startswith(github.PREFIX):
+        with closing(web.Client()) as client:
+            yield GitHubReleases(client, github.repository_of(name), reporter)
+    else:
+        raise UsageError(
+            f"veizik can't upload to {name}.",
+            "Release to a folder and copy that to the mirror, or to github:OWNER/REPO.",
+        )
+
+
+class _FolderDestination:
+    def __init__(self, folder: Path, reporter: Reporter) -> None:
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"{folder} is not a folder.", "Give --to a folder.")
+        self._folder, self._reporter = folder, reporter
+
+    def current(self) -> Source | None:
+        return Folder(self._folder)
+
+    def tags(self) -> set[str]:
+        return set()
+
+    def send(self, chain: Chain, packs: Packs) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        offered = Index.parse(chain.index).offered
+        for entry in offered:
+            path = self._folder / entry.pack.file_name
+            if not disk.has_digest(path, entry.sha256) and (kept := packs.to_send(entry)):
+                label = f"Copying {path.name}"
+                download(LocalFile(kept), path, entry.size, entry.sha256, self._reporter, label)
+                sync(path)
+        write_atomically(self._folder / SUMS_NAME, write_sums(offered))
+        chain.write(self._folder)

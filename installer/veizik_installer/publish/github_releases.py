@@ -1,0 +1,191 @@
+"""Releasing to GitHub: draft, upload, compare digests, publish.
+
+A published release may be immutable, so none is ever re-signed. Each pack stays under the tag that
+the index names, and every set of metadata goes out whole in a new latest release.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from veizik_installer import github, web
+from veizik_installer.download import LocalFile, Remote
+from veizik_installer.github import Api, Asset, Release
+from veizik_installer.index import SUMS_NAME, Entry, Index, write_sums
+from veizik_installer.machine import numbers
+from veizik_installer.publish.metadata import Chain
+from veizik_installer.publish.packs import Packs
+from veizik_installer.sources import Source
+from veizik_manifests.errors import IntegrityError, UnavailableError, UsageError
+from veizik_manifests.report import Reporter, format_size
+
+MAX_ASSET_BYTES = (2 << 30) - 1
+_METADATA_TAG = "metadata-"
+
+
+@dataclass(frozen=True)
+class _Upload:
+    content: bytes | Path
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, data: bytes) -> _Upload:
+        return cls(data, len(data), hashlib.sha256(data).hexdigest())
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """A request body that reports progress. Its length spares GitHub a chunked upload."""
+
+    path: Path
+    size: int
+    progress: Callable[[int], None]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[bytes]:
+        done = 0
+        with LocalFile(self.path).open(0) as body:
+            for chunk in body.chunks:
+                yield chunk
+                self.progress(done := done + len(chunk))
+
+
+@dataclass(frozen=True)
+class _Assets:
+    api: Api
+    release: Release
+
+    def file(self, name: str, tag: str = "") -> Remote:
+        return self.api.file(self.release, name)
+
+
+class GitHubReleases:
+    def __init__(self, client: web.Client, repository: str, reporter: Reporter) -> None:
+        if not github.token():
+            raise UnavailableError(
+                f"Releasing to {repository} needs a token.",
+                "Set GITHUB_TOKEN to one that may write that repository's contents.",
+            )
+        self._api, self._reporter = Api(client, repository), reporter
+        self._releases = web.retrying(lambda: list(self._api.releases()))
+        self._published = {it.tag: it for it in self._releases if not it.draft}
+
+    def current(self) -> Source | None:
+        """Not simply the latest release, which someone may have made for another purpose."""
+        snapshots = {
+            numbers(name): release
+            for release in self._published.values()
+            for name in release.assets
+            if re.fullmatch(r"[0-9]+\.snapshot\.json", name)
+        }
+        return _Assets(self._api, snapshots[max(snapshots)]) if snapshots else None
+
+    def tags(self) -> set[str]:
+        return set(self._published)
+
+    def send(self, chain: Chain, packs: Packs) -> None:
+        by_tag: dict[str, list[Entry]] = {}
+        for entry in Index.parse(chain.index).offered:
+            by_tag.setdefault(entry.tag, []).append(entry)
+        due = {
+            tag: files for tag, held in by_tag.items() if (files := self._lacking(tag, held, packs))
+        }
+        new = [tag for tag in due if tag not in self._published]
+        latest = new[-1] if new else f"{_METADATA_TAG}{chain.signed['timestamp'].version}"
+        metadata = {name: _Upload.of(data) for name, data in chain.files().items()}
+        due[latest] = due.pop(latest, {}) | metadata
+        for tag, files in due.items():
+            web.retrying(partial(self._publish, tag, files, latest=tag == latest))
+        for release in self._releases:
+            if release.draft and release.tag.startswith(_METADATA_TAG) and release.tag != latest:
+                web.retrying(partial(self._api.call, "DELETE", f"{self._api.url}/{release.id}"))
+
+    def _lacking(self, tag: str, entries: list[Entry], packs: Packs) -> dict[str, _Upload]:
+        assets = self._published[tag].assets if tag in self._published else {}
+        files = {}
+        for entry in entries:
+            name = entry.pack.file_name
+            asset = assets.get(name)
+            there = asset and asset.uploaded and asset.size == entry.size
+            if asset and there and asset.sha256 in ("", entry.sha256):
+                continue
+            if entry.size > MAX_ASSET_BYTES:
+                raise UsageError(
+                    f"{name} is {format_size(entry.size)}; GitHub takes files under 2 GiB.",
+                    "Release to a folder or mirror, or withdraw it and pack for fewer GPUs.",
+                )
+            if path := packs.to_send(entry):
+                files[name] = _Upload(path, entry.size, entry.sha256)
+        if files or (assets and SUMS_NAME not in assets):
+            files[SUMS_NAME] = _Upload.of(write_sums(entries))
+        return files
+
+    def _publish(self, tag: str, files: Mapping[str, _Upload], *, latest: bool) -> None:
+        """Starts from what GitHub holds now, since a request that failed may have taken effect."""
+        same_tag = [release for release in self._api.releases() if release.tag == tag]
+        release = min(same_tag, key=lambda it: it.draft) if same_tag else self._draft(tag)
+        sound = {
+            name
+            for name, asset in release.assets.items()
+            if name in files and asset.uploaded and self._digest(asset) == files[name].sha256
+        }
+        if release.immutable and sound != set(files):
+            raise UsageError(
+                f"Release {tag} is immutable, and lacks {min(set(files) - sound)}.",
+                "Withdraw that version, then pack and release a new one.",
+            )
+        for name, asset in release.assets.items():
+            if name not in sound and (name in files or (release.draft and _is_ours(name))):
+                self._api.call("DELETE", f"{self._api.url}/assets/{asset.id}")
+        for name, file in files.items():
+            if name not in sound:
+                self._upload(release, name, file)
+        if release.draft:
+            change = {"draft": False, "make_latest": "true" if latest else "false"}
+            self._api.call("PATCH", f"{self._api.url}/{release.id}", change)
+
+    def _draft(self, tag: str) -> Release:
+        about = "Signed metadata" if tag.startswith(_METADATA_TAG) else "Signed engine packs"
+        values = {"tag_name": tag, "name": tag, "draft": True}
+        values["body"] = f"{about} for `veizik install` and `veizik update`."
+        return Release.read(self._api.call("POST", self._api.url, values))
+
+    def _upload(self, release: Release, name: str, file: _Upload) -> None:
+        url = f"{web.base_url(release.upload_url, 'uploads to GitHub')}?name={name}"
+        if isinstance(file.content, bytes):
+            reply = self._api.call("POST", url, file.content)
+        else:
+            with self._reporter.task(f"Uploading {name}", file.size) as progress:
+                reply = self._api.call("POST", url, _Stream(file.content, file.size, progress))
+        found = self._digest(Asset.read(reply))
+        if found != file.sha256:
+            raise IntegrityError(
+                f"GitHub holds other bytes for {name} than were sent.\n"
+                f"  sent SHA-256 {file.sha256}\n  held SHA-256 {found}",
+                "The new metadata is not published. Run the command again.",
+            )
+
+    def _digest(self, asset: Asset) -> str:
+        """GitHub's own, or else that of the bytes that it serves."""
+        if asset.sha256:
+            return asset.sha256
+        hasher = hashlib.sha256()
+        with self._api.asset(asset).open(0) as body:
+            for chunk in body.chunks:
+                hasher.update(chunk)
+        return hasher.hexdigest()
+
+
+def _is_ours(name: str) -> bool:
+    """A file that an earlier try left in a draft. People's own attachments stay."""
+    return bool(
+        re.search(r"\.(vzpack|(root|targets|snapshot|index)\.json)$|^timestamp\.json$", name)
+    )

@@ -1,0 +1,193 @@
+"""One consistent set of TUF metadata: reading it, signing the next, and writing it to a folder."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from securesystemslib.signer import CryptoSigner, SSlibKey
+from tuf.api.exceptions import RepositoryError
+from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, TargetFile, Targets, Timestamp
+from tuf.api.serialization.json import JSONSerializer
+
+from veizik_installer.download import MissingError, read
+from veizik_installer.index import INDEX_NAME, MAX_INDEX_BYTES, Index, index_file
+from veizik_installer.publish.keys import Keys
+from veizik_installer.sources import Source
+from veizik_manifests.errors import IntegrityError
+from veizik_manifests.files import write_atomically
+from veizik_manifests.keys import PrivateKey, PublicKey
+
+_Signed = TypeVar("_Signed", Root, Targets, Snapshot, Timestamp)
+
+TIMESTAMP_NAME = "timestamp.json"
+LIFETIMES = {
+    "root": timedelta(days=365),
+    "targets": timedelta(days=365),
+    "snapshot": timedelta(days=30),
+    "timestamp": timedelta(days=30),
+}
+_MAX_VERSION = 1 << 53
+_SUPERSEDED = re.compile(r"[0-9]+\.(snapshot|targets)\.json|[0-9a-f]{64}\.index\.json")
+_LEFT_BY_A_KILL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The files as they are served. Having one says nothing about its signatures."""
+
+    roots: tuple[bytes, ...]
+    timestamp: bytes
+    snapshot: bytes
+    targets: bytes
+    index: bytes
+
+    @classmethod
+    def read(cls, source: Source) -> Chain:
+        def fetch(name: str) -> bytes:
+            return read(source.file(name), MAX_INDEX_BYTES)
+
+        timestamp = fetch(TIMESTAMP_NAME)
+        version = parse(timestamp, Timestamp).signed.snapshot_meta.version
+        snapshot = fetch(f"{version}.snapshot.json")
+        try:
+            version = parse(snapshot, Snapshot).signed.meta["targets.json"].version
+            targets = fetch(f"{version}.targets.json")
+            sha256 = parse(targets, Targets).signed.targets[INDEX_NAME].hashes["sha256"]
+        except KeyError as cause:
+            raise IntegrityError(f"The metadata does not name {cause}.") from cause
+        index = fetch(index_file(sha256)) if sha256.isalnum() else b""
+        if hashlib.sha256(index).hexdigest() != sha256:
+            raise IntegrityError("The index is not the one that the metadata names.")
+        return cls(read_roots(source), timestamp, snapshot, targets, index)
+
+    @property
+    def signed(self) -> dict[str, Root | Targets | Snapshot | Timestamp]:
+        return {
+            "root": parse(self.roots[-1], Root).signed,
+            "targets": parse(self.targets, Targets).signed,
+            "snapshot": parse(self.snapshot, Snapshot).signed,
+            "timestamp": parse(self.timestamp, Timestamp).signed,
+        }
+
+    def files(self) -> dict[str, bytes]:
+        """In the order to write them: the timestamp, which leads to the rest, is last."""
+        signed = self.signed
+        return {
+            index_file(hashlib.sha256(self.index).hexdigest()): self.index,
+            f"{signed['targets'].version}.targets.json": self.targets,
+            f"{signed['snapshot'].version}.snapshot.json": self.snapshot,
+            **{f"{number}.root.json": root for number, root in enumerate(self.roots, 1)},
+            TIMESTAMP_NAME: self.timestamp,
+        }
+
+    def write(self, folder: Path) -> None:
+        files = self.files()
+        for name, data in files.items():
+            path = folder / name
+            if not path.is_file() or path.read_bytes() != data:
+                write_atomically(path, data)
+        for path in folder.iterdir():
+            old = _SUPERSEDED.fullmatch(path.name) or _LEFT_BY_A_KILL.fullmatch(path.name)
+            if old and path.name not in files:
+                path.unlink()
+
+
+def read_roots(source: Source) -> tuple[bytes, ...]:
+    roots: list[bytes] = []
+    with suppress(MissingError):
+        while True:
+            roots.append(read(source.file(f"{len(roots) + 1}.root.json"), MAX_INDEX_BYTES))
+    return tuple(roots)
+
+
+def parse(data: bytes, kind: type[_Signed]) -> Metadata[_Signed]:
+    try:
+        document: Metadata[Any] = Metadata.from_bytes(data)
+    except RepositoryError as cause:
+        raise IntegrityError(f"The {kind.type} metadata is damaged.") from cause
+    version = document.signed.version
+    if not isinstance(document.signed, kind) or type(version) is not int or version > _MAX_VERSION:
+        raise IntegrityError(f"The {kind.type} metadata is damaged.")
+    return document
+
+
+def vouches_for(root: Root, data: bytes, kind: type[_Signed]) -> bool:
+    document = parse(data, kind)
+    result = root.get_verification_result(kind.type, document.signed_bytes, document.signatures)
+    return result.verified
+
+
+def follows(previous: bytes, root: bytes) -> bool:
+    """True if a client that trusts `previous` would accept `root` as the next."""
+    old, new = parse(previous, Root).signed, parse(root, Root).signed
+    signed = vouches_for(old, root, Root) and vouches_for(new, root, Root)
+    return signed and new.version == old.version + 1
+
+
+def keys_of(root: Root, role: str) -> list[PublicKey]:
+    return [PublicKey(root.keys[keyid].keyval["public"]) for keyid in root.roles[role].keyids]
+
+
+class Signer:
+    def __init__(self, keys: Keys, now: datetime) -> None:
+        self._keys, self._now = keys, now
+
+    def root(
+        self,
+        previous: bytes | None,
+        new_keys: Mapping[str, Sequence[PublicKey]],
+        threshold: int | None = None,
+    ) -> bytes:
+        """The next root, in which `new_keys` replace all the keys of their roles."""
+        root = parse(previous, Root).signed if previous else Root()
+        signers = self.keys_for(root, "root") if previous else []
+        root.version += bool(previous)
+        root.expires = self._now + LIFETIMES["root"]
+        for role, publics in new_keys.items():
+            for keyid in list(root.roles[role].keyids):
+                root.revoke_key(keyid, role)
+            for public in publics:
+                root.add_key(_tuf_key(public), role)
+        if threshold:
+            root.roles["root"].threshold = threshold
+        return _sign(root, [*signers, *self.keys_for(root, "root")])
+
+    def targets(self, root: Root, index: Index, version: int) -> bytes:
+        files = {INDEX_NAME: TargetFile.from_data(INDEX_NAME, index.to_bytes(), ["sha256"])}
+        targets = Targets(version, expires=self._now + LIFETIMES["targets"], targets=files)
+        return _sign(targets, self.keys_for(root, "targets"))
+
+    def chain(self, roots: Sequence[bytes], targets: bytes, index: bytes, version: int) -> Chain:
+        """Add what the online keys sign. The snapshot and the timestamp share one version."""
+        root = parse(roots[-1], Root).signed
+        named = MetaFile.from_data(parse(targets, Targets).signed.version, targets, ["sha256"])
+        listing = Snapshot(
+            version, None, self._now + LIFETIMES["snapshot"], {"targets.json": named}
+        )
+        snapshot = _sign(listing, self.keys_for(root, "snapshot"))
+        named = MetaFile.from_data(version, snapshot, ["sha256"])
+        stamp = Timestamp(version, None, self._now + LIFETIMES["timestamp"], named)
+        timestamp = _sign(stamp, self.keys_for(root, "timestamp"))
+        return Chain(tuple(roots), timestamp, snapshot, targets, index)
+
+    def keys_for(self, root: Root, role: str) -> list[PrivateKey]:
+        return self._keys.open(role, keys_of(root, role), root.roles[role].threshold)
+
+
+def _tuf_key(public: PublicKey) -> SSlibKey:
+    return SSlibKey.from_crypto(Ed25519PublicKey.from_public_bytes(bytes.fromhex(public.hex)))
+
+
+def _sign(signed: _Signed, keys: Iterable[PrivateKey]) -> bytes:
+    document = Metadata(signed)
+    for key in keys:
+        document.sign(CryptoSigner(key), append=True)
+    return document.to_bytes(JSONSerializer())

@@ -1,0 +1,90 @@
+"""The signed packs in a publisher's state. Beside each is the entry that the index will get."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+
+from veizik_installer import disk
+from veizik_installer.archive import write_archive
+from veizik_installer.index import Entry, Index
+from veizik_installer.store import Accepted
+from veizik_manifests.digests import digest_file
+from veizik_manifests.errors import InputError, IntegrityError, UsageError
+from veizik_manifests.files import read_record, replacing, write_record
+from veizik_manifests.keys import PrivateKey, PublicKey
+from veizik_manifests.manifest import Manifest, PackId, Requirements
+from veizik_manifests.report import Reporter
+from veizik_manifests.tree import describe_tree
+
+_FORMAT = 1
+
+
+class Packs:
+    def __init__(self, folder: Path, reporter: Reporter) -> None:
+        self._folder, self._reporter = folder, reporter
+
+    def path(self, pack: PackId) -> Path:
+        return self._folder / pack.file_name
+
+    def sign(
+        self, folder: Path, pack: PackId, engine: str, requires: Requirements, key: PrivateKey
+    ) -> Entry:
+        manifest = Manifest(pack, engine, requires, describe_tree(folder))
+        signed, signer = manifest.sign(key), PublicKey.of(key)
+        Manifest.open(signed, [signer])  # Refuse here whatever a client would.
+        total = sum(file.size for file in manifest.files)
+        for stray in self._folder.glob(".*.partial"):
+            stray.unlink()
+        with (
+            disk.needing(self._folder, total),
+            self._reporter.task(f"Signing {pack.file_name}", total) as progress,
+            replacing(self.path(pack)) as partial,
+        ):
+            write_archive(partial, folder, manifest, signed, progress)
+            found = digest_file(partial)
+        accepted = Accepted(pack, found.sha256, hashlib.sha256(signed).hexdigest(), signer)
+        entry = Entry(accepted, found.size, total + len(signed), requires, f"v{pack.version}")
+        write_record(self._folder / f"{pack.file_name}.json", _FORMAT, entry.to_json())
+        return entry
+
+    def entries(self) -> list[Entry]:
+        paths = sorted(self._folder.glob("veizik-*.vzpack.json"))
+        records = [read_record(path, _FORMAT, InputError, "Pack it again.") for path in paths]
+        return [Entry.read(record) for record in records if record]
+
+    def waiting(self, index: Index) -> list[Entry]:
+        """Those that have not been released, checked."""
+        found = []
+        for entry in self.entries():
+            path, released = self.path(entry.pack), index.find(entry.pack)
+            if released and released.sha256 == entry.sha256:
+                continue
+            drop = f"or delete {path}.json to leave it out."
+            if released or entry.pack.version in index.withdrawn:
+                raise UsageError(
+                    f"Version {entry.pack.version} is released already, with other contents.",
+                    f"Delete {path}.json, and pack under a new version.",
+                )
+            if entry.accepted.signer != index.pack_key:
+                raise UsageError(
+                    f"{path.name} is not signed by the present pack key.", f"Pack it again, {drop}"
+                )
+            if not disk.has_digest(path, entry.sha256):
+                raise IntegrityError(
+                    f"{path} is missing, or has changed since it was signed.",
+                    f"Pack it again, {drop}",
+                )
+            found.append(entry)
+        return found
+
+    def to_send(self, entry: Entry) -> Path | None:
+        """One lost pack must not stop a refresh or a withdrawal, so this only warns."""
+        path = self.path(entry.pack)
+        if disk.has_digest(path, entry.sha256):
+            return path
+        self._reporter.warn(
+            f"The destination lacks {path.name}, and {self._folder} has no sound copy. Nobody can "
+            "install it from there until you restore it and release again, or withdraw it."
+        )
+        return None

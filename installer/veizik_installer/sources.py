@@ -1,0 +1,113 @@
+"""Where releases come from. A source is trusted for nothing: it only hands over named files."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import unquote, urlsplit
+
+from veizik_installer import github, web
+from veizik_installer.download import LocalFile, MissingError, Remote, WebFile
+from veizik_manifests.errors import UnavailableError, UsageError
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+
+
+class Source(Protocol):
+    def file(self, name: str, tag: str = "") -> Remote:
+        """From the release with that tag, or else from the latest."""
+
+
+def normalise(source: str) -> str:
+    """The form that is remembered: `github:OWNER/REPO`, a URL, or an absolute path."""
+    if not source.strip():
+        raise UsageError(
+            "The source is empty.", "Give github:OWNER/REPO, an https:// address or a folder."
+        )
+    if source.lower().startswith(github.PREFIX):
+        return github.PREFIX + github.repository_of(source.strip())
+    if source.startswith("file://"):
+        source = unquote(urlsplit(source).path)
+    if not _URL.match(source.strip()):
+        return os.path.normpath(Path(os.path.expanduser(source)).absolute())  # noqa: PTH111
+    url = web.base_url(source, "a source")
+    # What people copy from the browser.
+    if page := re.fullmatch(r"https://github\.com/([^/]+/[^/]+)(/releases(/latest)?)?", url):
+        return normalise(github.PREFIX + page[1])
+    return url
+
+
+@contextmanager
+def open_source(source: str) -> Iterator[Source]:
+    """`source` is normalised."""
+    if source.startswith("/"):
+        if not Path(source).is_dir():
+            raise UnavailableError(
+                f"There is no folder {source}.",
+                "Check the path. A source may also be github:OWNER/REPO or an https:// address.",
+            )
+        yield Folder(Path(source))
+        return
+    with closing(web.Client()) as client:
+        if source.startswith(github.PREFIX):
+            yield _open_github(client, github.repository_of(source))
+        else:
+            yield _Mirror(client, web.base_url(source, "a source"))
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def file(self, name: str, tag: str = "") -> Remote:
+        return LocalFile(self._path / name)
+
+
+class _Mirror:
+    def __init__(self, client: web.Client, url: str) -> None:
+        self._client, self._url = client, url
+
+    def file(self, name: str, tag: str = "") -> Remote:
+        return WebFile(self._client, f"{self._url}/{name}")
+
+
+class _PublicGitHub:
+    """Uses only download addresses, which the API's limit on anonymous calls does not cover."""
+
+    def __init__(self, client: web.Client, repository: str) -> None:
+        self._client, self._url = client, f"{github.site_url()}/{repository}/releases"
+
+    def file(self, name: str, tag: str = "") -> Remote:
+        release = f"download/{tag}" if tag else "latest/download"
+        return WebFile(self._client, f"{self._url}/{release}/{name}")
+
+
+class _PrivateGitHub:
+    def __init__(self, api: github.Api) -> None:
+        self._api = api
+
+    def file(self, name: str, tag: str = "") -> Remote:
+        url = f"{self._api.url}/tags/{tag}" if tag else f"{self._api.url}/latest"
+        release = github.Release.read(web.retrying(lambda: self._api.call("GET", url)))
+        return self._api.file(release, name)
+
+
+def _open_github(client: web.Client, repository: str) -> Source:
+    """The token is used only where it is needed, so a stale one can't spoil a public install."""
+    public = _PublicGitHub(client, repository)
+    if not os.environ.get("GITHUB_TOKEN", "").strip():
+        return public
+
+    def probe() -> None:
+        with public.file("timestamp.json").open(0):
+            pass
+
+    try:
+        web.retrying(probe)
+    except MissingError:
+        return _PrivateGitHub(github.Api(client, repository))
+    return public

@@ -1,0 +1,54 @@
+"""Clears away all that no record names. Run only while holding the store's lock."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from veizik_installer import disk
+from veizik_installer.store import Shelf, Store
+from veizik_manifests.errors import VeizikError
+
+
+def tidy(store: Store, *, keep_downloads: bool) -> None:
+    """What can't be removed now waits for the next command, and fails none."""
+    strays = list(store.folder.glob(".*.partial"))
+    for shelf in store.shelves():
+        with suppress(VeizikError, OSError):
+            strays += _strays(shelf, keep_downloads)
+    for path in strays:
+        with suppress(OSError):
+            _remove_unless_held(path)
+
+
+def _strays(shelf: Shelf, keep_downloads: bool) -> list[Path]:
+    record = shelf.read()
+    kept = record.kept if record else []
+    named = {path for it in kept for path in (shelf.pack_folder(it), shelf.archive(it.sha256))}
+    found = [
+        *shelf.folder.glob(".*.partial"),
+        *shelf.trust.glob("tmp*"),
+        *disk.entries(shelf.packs),
+        *([] if keep_downloads else disk.entries(shelf.archives)),
+    ]
+    return [path for path in found if path not in named]
+
+
+def _remove_unless_held(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError:
+        disk.remove(path)
+        return
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return  # An engine is running from it.
+        except OSError:
+            pass  # This file system can't lock a folder.
+        disk.remove(path)
+    finally:
+        os.close(descriptor)

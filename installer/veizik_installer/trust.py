@@ -1,0 +1,139 @@
+"""From a pinned root to the index, by The Update Framework's rules."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tuf.api import exceptions as tuf_errors
+from tuf.api.metadata import Metadata
+from tuf.ngclient import FetcherInterface, Updater, UpdaterConfig
+
+from veizik_installer import github, web
+from veizik_installer.download import TELL_PUBLISHER, MissingError, read
+from veizik_installer.index import INDEX_NAME, MAX_INDEX_BYTES, Index, index_file
+from veizik_installer.sources import Source
+from veizik_installer.store import Origin
+from veizik_manifests.errors import IntegrityError, UnavailableError, VeizikError
+
+FIRST_ROOT = "1.root.json"
+_ROLES = ("root", "timestamp", "snapshot", "targets")
+_CONFIG = UpdaterConfig(max_delegations=0)
+
+
+def fetch_index(source: Source, origin: Origin, folder: Path) -> Index:
+    """`folder` keeps the newest metadata seen, which is what exposes a replay."""
+    root = _pinned_root(source, origin, folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return _refresh(source, origin, root, folder)
+    except IntegrityError:
+        # A release that lands in the middle of a refresh looks like mixed metadata, once.
+        time.sleep(web.PAUSES[0])
+        return _refresh(source, origin, root, folder)
+
+
+def show_time(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _pinned_root(source: Source, origin: Origin, folder: Path) -> bytes:
+    with suppress(OSError):
+        kept = (folder / "root_history" / FIRST_ROOT).read_bytes()
+        if hashlib.sha256(kept).hexdigest() == origin.root_sha256:
+            return kept
+    try:
+        root = read(source.file(FIRST_ROOT), _CONFIG.root_max_length)
+    except MissingError as cause:
+        raise _no_release(origin, cause) from cause
+    found = hashlib.sha256(root).hexdigest()
+    if found != origin.root_sha256:
+        raise IntegrityError(
+            f"The root of trust at {origin.source} is not the pinned one.\n"
+            f"  expected SHA-256 {origin.root_sha256}\n  received SHA-256 {found}",
+            "Nothing was installed. Check the source and the digest with the publisher.",
+        )
+    return root
+
+
+def _refresh(source: Source, origin: Origin, root: bytes, folder: Path) -> Index:
+    fetcher = _Fetcher(source, origin)
+    try:
+        updater = Updater(str(folder), "", fetcher=fetcher, config=_CONFIG, bootstrap=root)
+        target = updater.get_targetinfo(INDEX_NAME)
+        sha256 = target.hashes.get("sha256", "") if target else ""
+        if not target or target.length > MAX_INDEX_BYTES or not sha256.isalnum():
+            raise _refused(origin, "it names no usable index")
+        data = fetcher.download_bytes(index_file(sha256), target.length)
+        target.verify_length_and_hashes(data)
+    except tuf_errors.ExpiredMetadataError as cause:
+        raise _expired(origin, str(cause), fetcher, folder) from cause
+    except tuf_errors.RepositoryError as cause:
+        raise _refused(origin, _explain(cause, fetcher.latest)) from cause
+    return Index.parse(data)
+
+
+def _explain(error: tuf_errors.RepositoryError, name: str) -> str:
+    if isinstance(error, tuf_errors.UnsignedMetadataError):
+        return f"{name} has too few signatures by trusted keys ({error})"
+    if isinstance(error, tuf_errors.BadVersionNumberError):
+        return f"{name} is older than one seen before, or from another release ({error})"
+    if isinstance(error, tuf_errors.LengthOrHashMismatchError):
+        return f"{name} was changed, or is from another release"
+    return f"{name} is damaged ({str(error)[:200]})"
+
+
+def _refused(origin: Origin, reason: str) -> IntegrityError:
+    return IntegrityError(f"The metadata at {origin.source} is refused: {reason}.", TELL_PUBLISHER)
+
+
+def _expired(origin: Origin, complaint: str, fetcher: _Fetcher, folder: Path) -> UnavailableError:
+    role = next((role for role in _ROLES if role in complaint), "timestamp")
+    data = fetcher.by_role.get(role) or (folder / f"{role}.json").read_bytes()
+    return UnavailableError(
+        f"The {role} metadata at {origin.source} expired on "
+        f"{show_time(Metadata.from_bytes(data).signed.expires)}. "
+        f"This machine's time is {show_time(datetime.now(UTC))}.",
+        "If that time is wrong, set the clock. If not, the publisher must run "
+        "`veizik publish refresh`, or the mirror is stale. An installed engine still starts.",
+    )
+
+
+def _no_release(origin: Origin, cause: VeizikError) -> UnavailableError:
+    private = origin.source.startswith(github.PREFIX)
+    return UnavailableError(
+        f"There is no veizik release at {origin.source}: {cause.message}",
+        "Check the source." + (" A private repository needs GITHUB_TOKEN." if private else ""),
+    )
+
+
+class _Fetcher(FetcherInterface):
+    """Lets our own errors through, where the base class would blur them into one."""
+
+    def __init__(self, source: Source, origin: Origin) -> None:
+        self._source, self._origin = source, origin
+        self.latest = FIRST_ROOT
+        self.by_role: dict[str, bytes] = {}
+
+    def download_bytes(self, url: str, max_length: int) -> bytes:
+        name = url.lstrip("/")
+        role = re.sub(r"^[0-9a-f]+\.|\.json$", "", name)
+        try:
+            data = read(self._source.file(name), max_length)
+        except MissingError as cause:
+            if role == "root":
+                raise tuf_errors.DownloadHTTPError(name, 404) from cause
+            if role == "timestamp":
+                raise _no_release(self._origin, cause) from cause
+            reason = f"{name} is missing, so it is incomplete or mixed from two releases"
+            raise _refused(self._origin, reason) from cause
+        self.latest, self.by_role[role] = name, data
+        return data
+
+    def _fetch(self, url: str) -> Iterator[bytes]:
+        yield self.download_bytes(url, MAX_INDEX_BYTES)
