@@ -1,13 +1,10 @@
+from itertools import accumulate
+
 import pytest
 
 from veizik.chat.conversation import Turn, messages, turns_to_keep
 from veizik.cli.chat_commands import parse
 from veizik_manifests.errors import UsageError
-
-
-def count(turns):
-    """A token for each character, and ten for the new question."""
-    return 10 + sum(len(turn.question) for turn in turns)
 
 
 @pytest.mark.parametrize(
@@ -22,15 +19,16 @@ def count(turns):
 )
 def test_a_full_context_drops_several_turns_at_once(sizes, kept):
     turns = [Turn("x" * size) for size in sizes]
-    assert turns_to_keep(turns, count, context=100, reply=25) == kept
+    lengths = list(accumulate(reversed(sizes), initial=10))  # The new question has ten tokens.
+    assert turns_to_keep(turns, lengths.__getitem__, context=100, reply=25) == kept
 
 
 def test_a_huge_conversation_is_never_counted_whole():
-    def counting(turns):
-        assert len(turns) <= 100
-        return count(turns)
+    def length(kept):
+        assert kept <= 100
+        return 10 + 10 * kept
 
-    assert turns_to_keep([Turn("x" * 10)] * 100_000, counting, context=100, reply=25) == 4
+    assert turns_to_keep([Turn("x" * 10)] * 100_000, length, context=100, reply=25) == 4
 
 
 def test_earlier_thinking_is_left_out_and_every_text_is_defused():

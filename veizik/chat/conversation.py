@@ -61,10 +61,11 @@ def messages(
 
 
 def turns_to_keep(
-    turns: Sequence[Turn], count: Callable[[Sequence[Turn]], int], context: int, reply: int
+    turns: Sequence[Turn], length: Callable[[int], int], context: int, reply: int
 ) -> int:
-    """How many of the newest turns leave `reply` tokens free. `count` measures a whole request.
+    """How many of the newest turns leave `reply` tokens free.
 
+    `length` gives the tokens of the whole request, with that many of the newest turns in it.
     Dropping any turn makes the engine read all the others again, so when some must go, enough go to
     free half of the context.
     """
@@ -74,9 +75,6 @@ def turns_to_keep(
         if least > context:
             break
         possible += 1
-
-    def length(kept: int) -> int:
-        return count(turns[len(turns) - kept :])
 
     if possible == len(turns) and length(possible) <= context - reply:
         return possible

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -17,7 +18,7 @@ from veizik.engine.server import Server, configured, longest_context, require_co
 from veizik.guard import Cleared, guard
 from veizik.home import Home
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import InputError, UsageError
+from veizik_manifests.errors import InputError, UsageError, VeizikError
 from veizik_manifests.report import Reporter
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class Chat:
         self.conversation = start
         self.attached: list[Picture] = []  # for the next question
         self.stats: Stats | None = None
+        self._reading_ahead = ExitStack()
         self.server = self._start(DEFAULT_CONTEXT)
         self.thinking = self.model.thinking
         if self.thinking is not None and options.thinking is not None:
@@ -101,6 +103,7 @@ class Chat:
         return values | {name: value for name, value in chosen.items() if value is not None}
 
     def close(self) -> None:
+        self._reading_ahead.close()
         self.server.close()
 
     def switch_to(self, conversation: Conversation) -> None:
@@ -145,16 +148,16 @@ class Chat:
 
         An interrupted answer is kept as far as it got. If it had not begun, the question goes too.
         """
+        self._reading_ahead.close()
         if self.server.child.ended.is_set():
             self._reporter.note("The engine had stopped. Checking and starting it again.")
             self.server.close()
             self.server = self._start(self.context)
         new, began = Turn(question, tuple(self.attached)), time.perf_counter()
-        self._make_room(new)
+        room = self._make_room(new)
         request = self._request(self.conversation.remembered, new) | self.sampling
         request |= {"return_progress": True, "timings_per_token": True}
-        if self._options.max_tokens:
-            request["max_tokens"] = self._options.max_tokens
+        request["max_tokens"] = min(room, self._options.max_tokens or room)
         thinking: list[str] = []
         answer: list[str] = []
         finish, first_token = "", 0.0
@@ -182,6 +185,18 @@ class Chat:
                 self.attached = []
         return self._why_cut() if finish == "length" else ""
 
+    def read_ahead(self) -> None:
+        """Have the engine read the last answer while the user does, and return at once.
+
+        Qwen's template writes a past answer without its thinking, so the engine must read it again.
+        Given a stand-in question, it keeps a snapshot from just before it, for the real one.
+        """
+        request = self._request(self.conversation.remembered, Turn("?"))
+        request |= {"max_tokens": 1, "return_progress": True}
+        with suppress(VeizikError):  # Such as a full context. The next question deals with it.
+            events = self.server.stream("/v1/chat/completions", request)
+            next(self._reading_ahead.enter_context(closing(events)), None)
+
     def _why_cut(self) -> str:
         if self.stats and self.stats.written_tokens == self._options.max_tokens:
             return "The answer was stopped by --max-tokens."
@@ -196,27 +211,32 @@ class Chat:
         """The tokens to keep free for an answer."""
         return min(self.context // 4, self._options.max_tokens or DEFAULT_CONTEXT // 4)
 
-    def _make_room(self, new: Turn) -> None:
-        conversation, context = self.conversation, self.context
-        alone = None if new.fewest_tokens > context else self._count((), new)
-        if alone is None or alone > context - min(_SHORTEST_ANSWER, self._reply):
+    def _make_room(self, new: Turn) -> int:
+        """Forget old turns if need be, and return the tokens that are left for the answer."""
+        conversation, context, turns = self.conversation, self.context, self.conversation.remembered
+
+        @cache
+        def length(kept: int) -> int:
+            return self._count(turns[len(turns) - kept :], new)
+
+        hopeless = new.fewest_tokens > context
+        if hopeless or length(0) > context - min(_SHORTEST_ANSWER, self._reply):
             self.attached = []  # Or they would stop every later question too.
-            size = f"{alone:,} tokens" if alone else f"{len(new.question):,} characters"
+            size = f"{len(new.question):,} characters" if hopeless else f"{length(0):,} tokens"
             extras = " with its images" if new.pictures else ""
             extras += ", counting the system message" if conversation.system else ""
             raise UsageError(
                 f"That message is {size}{extras}: too long for a context of {context:,} tokens.",
                 f"Send less at a time. {self._more_context()}".strip(),
             )
-        if not (turns := conversation.remembered):
-            return
-        kept = turns_to_keep(turns, lambda some: self._count(some, new), context, self._reply)
+        kept = turns_to_keep(turns, length, context, self._reply)
         if gone := len(turns) - kept:
             conversation.forgotten += gone
             which = f"{gone} oldest turns" if gone > 1 else "oldest turn"
             self._reporter.note(
                 f"The context of {context:,} tokens is full, so the model forgets the {which}."
             )
+        return context - length(kept)
 
     def _count(self, earlier: Sequence[Turn], new: Turn) -> int:
         request = self._request(earlier, new)

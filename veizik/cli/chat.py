@@ -133,6 +133,7 @@ def _take(line: str, session: "Chat", commands: "Commands", *, plain: bool) -> b
         commands.run(*command)
     elif line.strip():
         _answer(session, line.rstrip(), plain=plain)
+        session.read_ahead()
     return True
 
 

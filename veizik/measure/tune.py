@@ -23,6 +23,7 @@ from veizik.measure.search import Outcome, Search, Trial
 from veizik.measure.space import Space
 from veizik.measure.tuning import Setting
 from veizik.measure.workload import OPENING_TOKENS, Sample, Workload, time_requests, warm_up
+from veizik.memory.anatomy import dissect
 from veizik.weights.library import find_entry
 from veizik.weights.store import WeightsStore
 from veizik_manifests.errors import MachineError
@@ -48,8 +49,19 @@ def tune(
     home: Home, job: Job, on_trial: Callable[[Trial], None], reporter: Reporter
 ) -> dict[str, Any]:
     cleared = guard(home, job.model, weights=job.weights, mode=job.mode, reporter=reporter)
+    machine = Machine.probe(cleared.engine.installed.pack.backend)
+    return search_and_store(cleared, job, machine, partial(run_trial, cleared), on_trial, reporter)
+
+
+def search_and_store(
+    cleared: Cleared,
+    job: Job,
+    machine: Machine,
+    trial: Callable[[Demand, Workload, float], Sample],
+    on_trial: Callable[[Trial], None],
+    reporter: Reporter,
+) -> dict[str, Any]:
     deadline, backend = time.monotonic() + job.budget, cleared.engine.installed.pack.backend
-    machine = Machine.probe(backend)
     header, context = cleared.weights.header, job.context
     demand = configured(cleared, Demand(context or DEFAULT_CONTEXT, gpu=job.gpu))
     if context:
@@ -60,10 +72,10 @@ def tune(
     usual = place(header, cleared.mode, demand, backend, machine)
     for note in usual.notes:
         reporter.note(note)
-    space = make_space(cleared, demand, usual, machine)
+    space = _space(cleared, demand, usual, machine)
 
     def measure(workload: Workload, setting: Setting, seconds: float) -> Sample:
-        return _timed(cleared, setting.under(demand), workload, seconds)
+        return trial(setting.under(demand), workload, seconds)
 
     # With every expert on the CPU, so that it runs even where the usual placement does not.
     safest = replace(space.start, cpu_expert_layers=space.expert_layers or None)
@@ -106,8 +118,8 @@ def reset(home: Home, model: str, mode: str | None) -> dict[str, Any]:
     return {"model": key, "removed": tuning.reset(home, key, machine, mode)}
 
 
-def make_space(cleared: Cleared, demand: Demand, usual: Placement, machine: Machine) -> Space:
-    header = cleared.weights.header
+def _space(cleared: Cleared, demand: Demand, usual: Placement, machine: Machine) -> Space:
+    model = dissect(cleared.weights.header, machine.cpu_flags)
     largest = (8192 if demand.unified_memory else 4096) if usual.gpu else 1024
     if cleared.mode.name == "low-memory":
         largest = usual.micro_batch
@@ -116,9 +128,7 @@ def make_space(cleared: Cleared, demand: Demand, usual: Placement, machine: Mach
         usual=usual,
         most_threads=None if demand.threads else len(os.sched_getaffinity(0)),
         largest_micro_batch=largest,
-        expert_layers=header.number("block_count")
-        if usual.gpu and header.number("expert_count")
-        else 0,
+        expert_layers=len(model.layers) if usual.gpu and model.has_experts else 0,
     )
 
 
@@ -126,7 +136,7 @@ class OutOfTimeError(MachineError):
     """A trial was stopped for taking too long."""
 
 
-def _timed(cleared: Cleared, demand: Demand, workload: Workload, seconds: float) -> Sample:
+def run_trial(cleared: Cleared, demand: Demand, workload: Workload, seconds: float) -> Sample:
     """Each trial has an engine of its own, so one that is killed takes nothing with it."""
     deadline, stopped = time.monotonic() + seconds, threading.Event()
     with Server(cleared, demand) as server:

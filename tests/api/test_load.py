@@ -1,0 +1,141 @@
+"""`veizik.load`, each time in a process of its own, since the bindings can't be unloaded."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import veizik
+from tests.support.damage import flip_a_bit
+from veizik.engine.checked import check_engine
+from veizik.run.checkpoint import Checkpoint
+from veizik_manifests import errors
+
+PARIS = "The capital of France is"
+
+
+def python(user, code, cwd=None, **environment):
+    """What the program leaves in `result`."""
+    program = f"import json, sys, veizik\n{code}\nprint(json.dumps(result))"
+    env = {k: v for k, v in user.env.items() if k != "PYTHONDONTWRITEBYTECODE"} | environment
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=env, cwd=cwd, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)
+
+
+def test_run_and_llama_write_the_same_greedy_tokens(reader, tmp_path):
+    run = ("run", "smollm2_135m", PARIS, "--tokens", 48)
+    record = reader(*run, "--out", tmp_path / "a", "--json").json()
+    count = record["generated_tokens"]
+    # A checkpoint is where a run's token ids can be seen.
+    reader(*run, "--out", tmp_path / "b", "--checkpoint-every", 48)
+    path, tokens, text = python(
+        reader,
+        f"""
+from itertools import islice
+llm = veizik.load("smollm2_135m")
+tokens = list(islice(llm.generate(llm.tokenize(b"{PARIS}"), temp=0), {count}))
+result = llm.model_path, tokens, llm.detokenize(tokens).decode()
+""",
+    )
+    assert path == record["weights"]["path"]
+    assert tokens == list(Checkpoint.load(tmp_path / "b").tokens)
+    assert text == record["text"]
+    assert "Paris" in text
+
+
+def test_code_for_llama_cpp_python_runs_and_leaves_the_pack_unchanged(user, tmp_path):
+    (tmp_path / "llama_cpp.py").write_text("raise SystemExit('the wrong copy')")
+    found = python(
+        user,
+        """
+first = veizik.load("Qwen3.5-0.8B", n_ctx=256, seed=1)
+import llama_cpp
+from llama_cpp import Llama, LlamaGrammar
+grammar = LlamaGrammar.from_string('root ::= "yes" | "no"')
+reply = first.create_chat_completion([{"role": "user", "content": "Well?"}], grammar=grammar)
+second = veizik.load("qwen35_0p8b", weights=first.model_path, mode="low-memory")
+result = {
+    "file": llama_cpp.__file__,
+    "real": type(first) is type(second) is Llama,
+    "reply": reply["choices"][0]["message"]["content"],
+    "streamed": len(list(second("Hello", max_tokens=3, stream=True))),
+    "settings": [
+        [m.n_ctx(), m.n_threads, m.context_params.type_k, m.model_params.use_extra_bufts]
+        for m in (first, second)
+    ],
+}
+""",
+        cwd=tmp_path,
+        LLAMA_CPP_LIB_PATH=str(tmp_path),
+    )
+    engine = check_engine(user.home)  # Refuses an added or changed file.
+    assert found["file"] == str(engine.bindings / "llama_cpp" / "__init__.py")
+    assert found["real"]
+    assert found["reply"] in ("yes", "no")
+    assert found["streamed"] > 1
+    f16, q8_0 = 1, 8
+    assert found["settings"] == [[256, 1, f16, True], [4096, 1, q8_0, False]]
+
+
+def test_another_llama_cpp_is_refused(reader, tmp_path):
+    (tmp_path / "llama_cpp.py").touch()
+    code = """
+import llama_cpp
+try:
+    veizik.load("qwen35_0p8b")
+except veizik.UsageError as error:
+    result = error.message
+"""
+    assert str(tmp_path / "llama_cpp.py") in python(reader, code, cwd=tmp_path)
+
+
+def at_home(user, monkeypatch):
+    for name in ("VEIZIK_HOME", "VEIZIK_CACHE"):
+        monkeypatch.setenv(name, user.env[name])
+    monkeypatch.delenv("VZ_WEIGHTS", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "error"),
+    [
+        ("qwen35_0p9b", {}, veizik.UsageError),
+        (None, {}, veizik.UsageError),
+        ("qwen35_0p8b", {"mode": "warp"}, veizik.UsageError),
+        ("qwen35_0p8b", {"n_ctx": "4096"}, veizik.UsageError),
+        ("qwen35_0p8b", {"model_path": "other.gguf"}, veizik.UsageError),
+        ("qwen35_0p8b", {"lora_path": "adapter.gguf"}, veizik.UsageError),
+        ("qwen35_0p8b", {"weights": "/no/such.gguf"}, veizik.InputError),
+    ],
+)
+def test_a_wrong_request_is_a_typed_error(reader, monkeypatch, model, options, error):
+    at_home(reader, monkeypatch)
+    with pytest.raises(error):
+        veizik.load(model, **options)
+
+
+def test_the_guard_comes_before_any_engine_code(cli, world, user, tmp_path, monkeypatch):
+    flip_a_bit(check_engine(user.home).bindings / "llama_cpp" / "llama.py")
+    monkeypatch.setattr("veizik.api.import_from", lambda *folders: pytest.fail("imported"))
+    for who, error in (
+        (cli, veizik.UnavailableError),
+        (user, veizik.IntegrityError),
+        (world.new_user(tmp_path / "new", activated=False), veizik.NotActivatedError),
+    ):
+        at_home(who, monkeypatch)
+        with pytest.raises(error):
+            veizik.load("qwen35_0p8b")
+
+
+def test_the_public_names_are_load_the_errors_and_the_version():
+    kinds = [name for name, value in vars(errors).items() if isinstance(value, type)]
+    assert sorted(veizik.__all__) == sorted([*kinds, "load", "__version__"])
+    assert all(hasattr(veizik, name) for name in veizik.__all__)
+
+
+def test_importing_the_package_imports_only_the_errors(cli):
+    ours = python(cli, "result = sorted(m for m in sys.modules if m.startswith('veizik'))")
+    assert ours == ["veizik", "veizik_manifests", "veizik_manifests.errors"]

@@ -1,0 +1,157 @@
+"""Tuning the 35B-A3B's shapes for a made-up 8 GB card. No GPU is involved."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace as Fake
+
+import pytest
+
+from veizik.config import Config
+from veizik.engine.modes import MODES
+from veizik.engine.placement import Demand, Machine, place
+from veizik.engine.server import settle
+from veizik.measure.tune import Job, search_and_store
+from veizik.measure.workload import Sample
+from veizik.memory.formats import requantise
+from veizik.memory.shape import Shape
+from veizik.models import BUNDLED_CATALOGUE, find_model, read_catalogue
+from veizik_installer.machine import Gpu
+from veizik_manifests.errors import MachineError
+from veizik_manifests.report import SILENT
+
+GIB = 1 << 30
+MODEL = find_model(read_catalogue(BUNDLED_CATALOGUE).models, "qwen36_35b_a3b")
+CARD = Gpu(0, "GPU-0", "Card", "75", 8 * GIB, 8 * GIB)
+MACHINE = Machine(8, 32 * GIB, frozenset({"avx2"}), [CARD])
+PROMPT_RATES = {512: 317, 1024: 530, 2048: 836, 4096: 1189, 8192: 1526}
+
+
+@cache
+def header():
+    return requantise(Shape(MODEL.shape, MODEL.key).header(mtp=False), "q4_k_m")
+
+
+class Desk:
+    """A user, their machine, and what the guard would have cleared."""
+
+    def __init__(self, home):
+        self.machine, self.placements = MACHINE, []
+        pack = Fake(backend="cuda", version="1.0.0")
+        self.cleared = Fake(
+            home=home,
+            config=Config(),
+            model=MODEL,
+            mode=MODES["balanced"],
+            engine=Fake(sha256="engine", installed=Fake(pack=pack), manifest=Fake(engine="")),
+            weights=Fake(header=header(), projector=None, model=Fake(sha256="weights")),
+        )
+
+    def place(self, demand):
+        return place(header(), self.cleared.mode, demand, "cuda", self.machine)
+
+    def tune(self, fails=lambda placement: False):
+        def trial(demand, workload, seconds):
+            placement = self.place(settle(self.cleared, demand))
+            self.placements.append(placement)
+            if fails(placement):
+                raise MachineError("CUDA error: out of memory")
+            read = PROMPT_RATES.get(
+                min(placement.micro_batch, max(512, workload.prompt_tokens)), 99
+            )
+            threads = 1.2 if placement.threads == 6 else 1
+            return Sample(read, threads * (110 - 2 * placement.cpu_expert_layers))
+
+        job = Job(MODEL.key, budget=300)
+        return search_and_store(self.cleared, job, self.machine, trial, lambda t: None, SILENT)
+
+    def start(self, context=16384, **flags):
+        return self.place(settle(self.cleared, Demand(context, **flags)))
+
+
+@pytest.fixture
+def desk(cli, monkeypatch):
+    desk = Desk(cli.home)
+    monkeypatch.setattr(Machine, "probe", lambda backend: desk.machine)
+    monkeypatch.setattr("veizik_installer.machine.cuda_driver", lambda: "13.0")
+    return desk
+
+
+def test_a_larger_micro_batch_is_paid_for_with_experts(desk):
+    before = desk.start()
+    result = desk.tune(fails=lambda placement: placement.micro_batch > 2048)
+    after = desk.start()
+    assert (result["verdict"], after.micro_batch, after.threads) == ("quicker", 2048, 6)
+    assert after.cpu_expert_layers > before.cpu_expert_layers > 0
+    assert any("out of memory" in (trial["error"] or "") for trial in result["trials"])
+    assert {placement.gpu_layers for placement in desk.placements} == {before.gpu_layers}
+
+
+def test_a_card_with_less_room_than_planned_gets_more_experts_on_the_cpu(desk):
+    planned = desk.start().cpu_expert_layers
+    result = desk.tune(fails=lambda p: p.micro_batch > 512 or p.cpu_expert_layers < planned + 2)
+    assert (result["verdict"], result["speedup"]) == ("quicker", None)
+    assert desk.start().cpu_expert_layers == planned + 2
+    # That many leave no room for a long context, so there the plan decides again.
+    assert desk.start(131072).cpu_expert_layers > planned + 2
+    assert desk.start(131072).gpu_layers == desk.start().gpu_layers
+
+
+def test_only_unified_memory_goes_past_the_card(desk):
+    desk.tune()
+    assert all(placement.gpu_bytes <= CARD.memory_free for placement in desk.placements)
+    desk.cleared.config = Config(unified_memory=True)
+    assert desk.start().micro_batch == 512
+    desk.tune()
+    assert desk.start().gpu_bytes > CARD.memory_free
+
+
+def test_flags_come_before_config_and_config_before_the_tuning(desk):
+    desk.tune()
+    desk.cleared.config = Config(threads=3)
+    assert (desk.start().threads, desk.start().micro_batch) == (3, 4096)
+    flagged = desk.start(threads=2, micro_batch=256)
+    assert (flagged.threads, flagged.micro_batch) == (2, 256)
+
+
+def test_a_second_tune_is_measured_against_the_untuned_setting(desk):
+    assert desk.tune()["trials"] == desk.tune()["trials"]
+
+
+def test_a_tuning_gives_way_when_the_card_is_busy(desk):
+    desk.tune()
+    desk.machine = replace(MACHINE, gpus=[replace(CARD, memory_free=3 * GIB)])
+    assert (desk.start().threads, desk.start().micro_batch) == (6, 512)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda desk: setattr(desk.cleared.engine, "sha256", "newer"),
+        lambda desk: setattr(desk.cleared.weights.model, "sha256", "other"),
+        lambda desk: setattr(desk.cleared, "mode", MODES["fast"]),
+        lambda desk: setattr(desk, "machine", replace(MACHINE, threads=7)),
+        lambda desk: setattr(desk, "machine", replace(MACHINE, gpus=[replace(CARD, uuid="GPU-1")])),
+    ],
+    ids=["engine", "weights", "mode", "cores", "gpu"],
+)
+def test_a_tuning_holds_only_for_what_it_was_measured_on(desk, change):
+    desk.tune()
+    change(desk)
+    assert desk.start().micro_batch == 512
+
+
+@pytest.mark.parametrize(
+    ("change", "threads"),
+    [
+        ({"format": 1, "setting": {"threads": 5}}, 5),
+        ({"format": 2}, 8),
+        ({"setting": {"threads": 10**6}}, 8),
+        ({"setting": "fast"}, 8),
+    ],
+)
+def test_a_damaged_or_newer_tuning_never_stops_a_start(desk, change, threads):
+    desk.tune()
+    (path,) = desk.cleared.home.state.glob("tuning/*/*.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert desk.start().threads == threads
