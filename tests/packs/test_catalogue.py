@@ -186,6 +186,27 @@ def test_a_mistake_in_the_source_names_its_model(fill, model, hub, change, words
     assert hub.requests == []
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"name": ""},
+        {"aliases": ["\x1b[31mred"]},
+        {"sampling": {"plain": {"temperature": float("nan")}}},
+        {"sampling": {"plain": {"top_k": "20"}}},
+    ],
+)
+def test_a_value_that_would_fail_on_a_customers_machine_is_refused_now(fill, model, change):
+    model |= change
+    with pytest.raises(InputError, match=r"Model 1 .*(the name|not a number)"):
+        fill()
+
+
+def test_a_misspelt_setting_is_pointed_out(heard, tmp_path):
+    (tmp_path / "c.json").write_text('{"format": 1, "models": [], "allow_imports": false}')
+    filled_catalogue(tmp_path / "c.json", heard)
+    assert "'allow_imports' has no effect" in heard.warnings[0]
+
+
 def test_two_models_may_not_share_a_name(model, heard, tmp_path):
     other = {**model, "key": "other", "name": "Other", "aliases": ["TINY"]}
     (tmp_path / "c.json").write_text(json.dumps({"format": 1, "models": [model, other]}))

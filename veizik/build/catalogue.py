@@ -7,7 +7,9 @@ disagree, and a checkpoint stays whole or not at all.
 from __future__ import annotations
 
 import json
+import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +46,8 @@ Omissions = dict[str, dict[str, list[str]]]  # by reason, then by model
 
 def filled_catalogue(path: Path | None, reporter: Reporter) -> bytes:
     source = _read_source(path or BUNDLED_CATALOGUE)
+    for key in sorted(source.keys() - {"format", "allow_import", "models"}):
+        reporter.warn(f"The catalogue's {key[:100]!r} has no effect. Is it misspelt?")
     with reporter.task("Checking the catalogue against the Hugging Face Hub"):
         omissions = _fill(source["models"], Hub())
     for why, models in omissions.items():
@@ -88,7 +92,14 @@ def _check_model(model: Fields) -> None:
         "checkpoint": checkpoint.raw
         | {"files": list(map(completed, checkpoint.children("files")))},
     }
-    Model.read(whole)
+    found = Model.read(whole)
+    for name in (found.name, *found.aliases):
+        if not name.strip() or any(unicodedata.category(letter) == "Cc" for letter in name):
+            model.fail(f"the name {name[:100]!r} is empty or has a control character")
+    for kind in found.sampling:
+        for key, value in model.child("sampling").child(kind).raw.items():
+            if type(value) not in (int, float) or not abs(value) < math.inf:
+                model.fail(f"the sampling setting {key[:100]!r} is not a number")
 
 
 def _fill(models: list[Entry], hub: Hub) -> Omissions:
