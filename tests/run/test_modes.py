@@ -1,16 +1,19 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support import tiny_qwen
 from tests.support.processes import engine_of
+from veizik.gguf_header import read_header
 
 
 def launched(user, *arguments):
-    """The engine's own command line, as one string."""
+    """The number format of the engine's file, then its command line."""
     with user.start("run", *arguments, "Hello", "--tokens", 50_000) as process:
-        words = engine_of(process).cmdline()
         assert process.stdout.read(1), process.stderr.read()
+        words = engine_of(process).cmdline()
         process.terminate()
-    return " ".join(words)
+    return " ".join([read_header(Path(words[words.index("--model") + 1])).type, *words])
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def _refuse_strays(model: str, prompt: str | None, rest: list[str]) -> None:
         if (option := _OPTION.fullmatch(word)) and word not in literal:
             raise does_not_apply(option.group(1))
     if rest:
-        raise UsageError(f"Unexpected argument {rest[0]!r}.", "Put the whole prompt in quotes.")
+        raise UsageError(f"{rest[0]!r} comes after the prompt.", "Put the whole prompt in quotes.")
 
 
 def _prompt(text: str | None, file: str | None) -> str | None:

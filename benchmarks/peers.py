@@ -1,0 +1,131 @@
+"""The tools that veizik is compared with. None of them checks anything at a start."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
+
+import default_build
+
+from veizik.build import source_folder
+
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "stdin": subprocess.DEVNULL}
+_LLAMA = """
+import sys
+from llama_cpp import Llama
+model = Llama(sys.argv[1], verbose=False)
+for piece in model(sys.argv[2], temperature=0, stream=True):
+    print(piece["choices"][0]["text"] or " ", flush=True)
+    break
+"""
+
+
+def first_output(command, env=None):
+    """Seconds from starting a command to the first byte on its stdout."""
+    began = time.perf_counter()
+    with subprocess.Popen(command, env=env, **QUIET | {"stdout": subprocess.PIPE}) as process:
+        assert process.stdout.read(1), f"{command} printed nothing"
+        seconds = time.perf_counter() - began
+        process.terminate()
+    return seconds
+
+
+def ask(port, path, body=None):
+    connection = HTTPConnection("127.0.0.1", port)
+    connection.request("POST" if body else "GET", path, body and json.dumps(body))
+    return connection.getresponse()
+
+
+@contextmanager
+def _serving(command, port, health, env=None):
+    with subprocess.Popen(command, env=env, **QUIET) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError):
+                    if ask(port, health).status == 200:
+                        break
+                time.sleep(0.005)
+            yield port
+        finally:
+            process.terminate()
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def bare_server(weights):
+    """llama-server with its default build and flags, ready on the port that this yields."""
+    port = _free_port()
+    command = [default_build.build() / "llama-server", "--model", weights, "--port", str(port)]
+    return _serving(command, port, "/health")
+
+
+def bare_first_token(weights, prompt):
+    began = time.perf_counter()
+    with bare_server(weights) as port:
+        body = {"prompt": prompt, "n_predict": 16, "temperature": 0, "stream": True}
+        assert ask(port, "/completion", body).readline().startswith(b"data:")
+        return time.perf_counter() - began
+
+
+def bare_rate(weights, prompt, tokens):
+    with bare_server(weights) as port:
+        body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "ignore_eos": True}
+        return json.load(ask(port, "/completion", body))["timings"]["predicted_per_second"]
+
+
+def llama_first_token(weights, prompt):
+    """The bindings, on the default build's libraries."""
+    places = {
+        "PYTHONPATH": str(source_folder(default_build.CACHE)),
+        "PYTHONPYCACHEPREFIX": str(default_build.BINARIES.parent / "bytecode"),
+        "LLAMA_CPP_LIB_PATH": str(default_build.build()),
+    }
+    return first_output([sys.executable, "-c", _LLAMA, weights, prompt], os.environ | places)
+
+
+class Ollama:
+    """Its daemon is up, and its model is unloaded before each start."""
+
+    def __init__(self, port, env):
+        self._port, self._env = port, env
+
+    def first_token(self, prompt):
+        seconds = first_output(["ollama", "run", "peer", prompt], self._env)
+        self._unload()
+        return seconds
+
+    def rate(self, prompt, tokens):
+        options = {"num_predict": tokens, "temperature": 0, "repeat_penalty": 1}
+        body = {"model": "peer", "prompt": prompt, "raw": True, "stream": False, "options": options}
+        answer = json.load(ask(self._port, "/api/generate", body))
+        self._unload()
+        return answer["eval_count"] / answer["eval_duration"] * 1e9
+
+    def _unload(self):
+        subprocess.run(["ollama", "stop", "peer"], env=self._env, check=True, **QUIET)
+        while json.load(ask(self._port, "/api/ps"))["models"]:
+            time.sleep(0.02)
+
+
+@contextmanager
+def ollama(scratch, weights):
+    """Yields None where it is not on the PATH."""
+    if not shutil.which("ollama"):
+        print("ollama is not on the PATH, so it is left out.", file=sys.stderr)
+        yield None
+        return
+    port = _free_port()
+    settings = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(scratch)}
+    env = os.environ | settings
+    with _serving(["ollama", "serve"], port, "/api/version", env):
+        (scratch / "Modelfile").write_text(f'FROM "{weights}"\nTEMPLATE "{{{{ .Prompt }}}}"\n')
+        subprocess.run(["ollama", "create", "peer"], env=env, cwd=scratch, check=True, **QUIET)
+        yield Ollama(port, env)
