@@ -107,6 +107,8 @@ def test_projector_is_counted():
     seeing = replace(SHORT, projector_bytes=900 * MIB)
     assert on_gpu(MOE, 12, demand=seeing).cpu_expert_layers >= on_gpu(MOE, 12).cpu_expert_layers + 2
     assert on_cpu(MOE, 64, seeing).host_bytes > on_cpu(MOE, 64).host_bytes + 900 * MIB
+    large = replace(seeing, image_pixels=1 << 24)
+    assert on_cpu(MOE, 64, large).host_bytes > on_cpu(MOE, 64, seeing).host_bytes + 2 * GIB
 
 
 def test_conversations_caches_are_bounded_and_counted():

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Several times what the threads can keep in the processor's caches.
 _LEAST_BYTES, _BYTES_PER_THREAD = 256 << 20, 32 << 20
@@ -19,9 +20,12 @@ def measure_bandwidth(threads: int, free: int) -> float | None:
         return None
     with ThreadPoolExecutor(threads) as pool:
         blocks = list(pool.map(lambda _: np.ones(size // threads // 4, np.int32), range(threads)))
-        times = []
-        for _ in range(_PASSES):
-            start = time.perf_counter()
-            list(pool.map(np.max, blocks))
-            times.append(time.perf_counter() - start)
-    return size / min(times)
+        seconds = min(max(pool.map(_read, blocks)) for _ in range(_PASSES))
+    return size / seconds if seconds else None
+
+
+def _read(block: NDArray[np.int32]) -> float:
+    # The thread's own time, so that a busy machine does not lower what is given as a ceiling.
+    start = time.thread_time()
+    block.max()
+    return time.thread_time() - start

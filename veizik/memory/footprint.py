@@ -16,10 +16,11 @@ MTP_DRAFT, NGRAM_DRAFT = 3, 12  # the most tokens that the engine is told to dra
 _FLOAT, _HALF = 4, 2
 _CANDIDATE = 12  # The sampler's record of one word.
 _NGRAM_TABLE = 16 * MIB
-# Fitted to the engine's resident memory; benchmarks/true_shapes.py checks them.
+# Fitted to the engine's resident memory; the last with the largest of Qwen's vision towers.
 _PROGRAM = 22 * MIB
 _PER_WORD = 310
-_IMAGE_BUFFER = 250 * MIB
+_MTP_CONTEXT, _MTP_COPIES = 4 * MIB, 5
+_PER_PIXEL = 190
 # Allowances, which no GPU has confirmed.
 _CUDA_CONTEXT = 512 * MIB
 _CUDA_LIBRARIES = 400 * MIB
@@ -33,12 +34,14 @@ class Settings(NamedTuple):
     context: int  # tokens for each slot
     slots: int
     kv_type: str
+    batch: int
     micro_batch: int
     speculate: bool
     repack: bool
     snapshots: int  # for each slot
     prompt_cache: int  # bytes
     projector: int  # bytes of its file
+    image_pixels: int
     gpu_layers: int = 0  # counted from the last, where the output projection is one
     cpu_expert_layers: int = 0  # counted from the first
 
@@ -216,7 +219,17 @@ def _server(model: Anatomy, settings: Settings) -> Iterator[Part]:
         words * (rows * _FLOAT + slots * _CANDIDATE),
         f"{words:,} words × ({rows} × {_FLOAT} + {slots} × {_CANDIDATE} bytes)",
     )
-    if settings.speculate and not model.has_mtp:
+    if settings.speculate and model.has_mtp:
+        # The MTP layer reads the hidden state of every token in a batch.
+        batch = min(max(settings.batch, settings.micro_batch), slots * cached_tokens(settings))
+        yield Part(
+            "overhead",
+            "Speculation",
+            _MTP_CONTEXT + _MTP_COPIES * batch * model.width * _FLOAT,
+            f"{_MTP_CONTEXT // MIB} MiB + {_MTP_COPIES} copies × {batch:,} tokens "
+            f"× {model.width:,} values × {_FLOAT} bytes",
+        )
+    elif settings.speculate:
         yield Part(
             "overhead",
             "Speculation",
@@ -238,8 +251,14 @@ def _micro_batch(settings: Settings) -> int:
     return min(settings.micro_batch, settings.slots * cached_tokens(settings))
 
 
+def _graphs(model: Anatomy, settings: Settings) -> int:
+    """The MTP layer runs in a context of its own."""
+    return 1 + (settings.speculate and model.has_mtp)
+
+
 def _inputs(model: Anatomy, settings: Settings) -> Part:
-    batch, tokens = _micro_batch(settings), settings.slots * cached_tokens(settings)
+    batch = _graphs(model, settings) * _micro_batch(settings)
+    tokens = settings.slots * cached_tokens(settings)
     return Part(
         "overhead",
         "Inputs and mask",
@@ -250,8 +269,7 @@ def _inputs(model: Anatomy, settings: Settings) -> Part:
 
 def _working(model: Anatomy, settings: Settings) -> Iterator[Part]:
     """The buffers of the side that does the arithmetic."""
-    batch = _micro_batch(settings)
-    graphs = 1 + (settings.speculate and model.has_mtp)
+    graphs, batch = _graphs(model, settings), _micro_batch(settings)
     yield Part(
         "overhead",
         "Compute buffer",
@@ -261,7 +279,13 @@ def _working(model: Anatomy, settings: Settings) -> Iterator[Part]:
     yield _inputs(model, settings)
     if settings.projector:
         yield Part("weights", "Projector", settings.projector, "its file")
-        yield Part("overhead", "Image buffer", _IMAGE_BUFFER, "an allowance for one image")
+        pixels = settings.image_pixels
+        yield Part(
+            "overhead",
+            "Image buffer",
+            pixels * _PER_PIXEL,
+            f"{pixels:,} pixels × {_PER_PIXEL} bytes",
+        )
 
 
 def _cuda(model: Anatomy, settings: Settings, host: Share) -> Iterator[Part]:

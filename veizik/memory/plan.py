@@ -38,6 +38,7 @@ class Demand:
     cpu_expert_layers: int | None = None
     unified_memory: bool = False  # let CUDA spill into the host's memory
     allow_paging: bool = False  # run even if the weights must be read from disk again and again
+    image_pixels: int = 1 << 20  # of the largest picture that the projector will see
 
 
 class Room(NamedTuple):
@@ -59,12 +60,14 @@ def ideal(model: Anatomy, mode: Mode, demand: Demand, *, on_gpu: bool) -> Settin
         context=demand.context,
         slots=demand.slots,
         kv_type=mode.kv_type,
+        batch=mode.batch,
         micro_batch=demand.micro_batch or mode.micro_batch,
         speculate=mode.speculate,
         repack=mode.repack,
         snapshots=_SNAPSHOTS if demand.conversation else 0,
         prompt_cache=0,
         projector=demand.projector_bytes,
+        image_pixels=demand.image_pixels,
         gpu_layers=len(model.layers) + 1 if on_gpu else 0,
     )
     if not demand.conversation:

@@ -1,0 +1,91 @@
+"""Runs each Qwen model's true shape through `veizik run`, and compares its memory with the plan.
+
+    python benchmarks/true_shapes.py [MODEL[:MODE] ...]
+
+The target is a predicted peak within 10% of the engine's measured one. The weights are random, so
+the speeds are those of the shapes alone. It uses the installed, activated engine, and imports each
+file under a name of its own for as long as it runs. The 35B needs 18 GB of memory and of TMPDIR.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from random_weights import write_model
+
+from tests.support.cli import EXECUTABLE
+from veizik.cli.console import table
+from veizik.engine.modes import DEFAULT_MODE, find_mode
+from veizik.models import BUNDLED_CATALOGUE, find_model, read_catalogue
+from veizik_manifests.errors import VeizikError
+from veizik_manifests.report import format_size
+
+_CASES = ("qwen35_0p8b", "qwen35_2b", "qwen35_4b", "qwen35_9b", "qwen36_35b_a3b:low-memory")
+_CONTEXT, _TOKENS = 4096, 32
+_TOLERANCE = 0.1
+
+
+def veizik(*arguments):
+    done = subprocess.run([EXECUTABLE, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr.strip())
+    return done.stdout
+
+
+def run(model, mode):
+    """The file's size, and the run's record."""
+    name = f"random-{model.key}"
+    # Each digit is a token, and a full micro-batch touches all of the compute buffer.
+    prompt = "".join(str(n % 10) for n in range(mode.micro_batch + 8))
+    with tempfile.TemporaryDirectory() as scratch:
+        weights = Path(scratch, f"{name}.gguf")
+        write_model(model, weights, mode.types[0], mtp=mode.speculate)
+        veizik("import", name, weights)
+        try:
+            options = ("--mode", mode.name, "--context", _CONTEXT, "--tokens", _TOKENS)
+            output = ("--ignore-eos", "--out", Path(scratch, "out"), "--json")
+            return weights.stat().st_size, json.loads(
+                veizik("run", name, prompt, *options, *output)
+            )
+        finally:
+            veizik("remove", name)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", default=_CASES, metavar="MODEL[:MODE]")
+    models, rows, met = read_catalogue(BUNDLED_CATALOGUE).models, [], True
+    for case in parser.parse_args().cases:
+        key, _, mode_name = case.partition(":")
+        print(f"Running {case}", file=sys.stderr)
+        try:
+            model, mode = find_model(models, key), find_mode(mode_name or DEFAULT_MODE)
+            size, record = run(model, mode)
+        except VeizikError as error:
+            sys.exit(str(error))
+        predicted, peak = record["memory"]["predicted_bytes"], record["memory"]["peak_bytes"]
+        met &= abs(predicted / peak - 1) <= _TOLERANCE
+        rows.append(
+            (
+                model.name,
+                mode.name,
+                f"{mode.types[0]}, {format_size(size)}",
+                f"{predicted / 1e6:,.0f} MB",
+                f"{peak / 1e6:,.0f} MB",
+                f"{predicted / peak - 1:+.1%}",
+                f"{record['prompt_tokens_per_second']:.1f}",
+                f"{record['tokens_per_second']:.1f}",
+            )
+        )
+    print(f"Random weights; {record['device']}; a context of {_CONTEXT:,} tokens")
+    table(rows, ("Shape", "Mode", "File", "Predicted", "Peak", "Error", "Read/s", "Tokens/s"))
+    sys.exit(None if met else "The target was missed.")
+
+
+if __name__ == "__main__":
+    main()
