@@ -87,6 +87,10 @@ def embedded_state(home: Home) -> Path:
     return home.embedded / "licensing"
 
 
+def embedded_credentials(home: Home) -> Path:
+    return home.embedded / "licence.json"
+
+
 def require_lease(
     home: Home, installed: Installed, model: str, reporter: Reporter = SILENT
 ) -> Lease:
@@ -156,7 +160,7 @@ def prepare_embedded(home: Home) -> PublicKey:
 def activate_embedded(home: Home, installed: Installed, reporter: Reporter = SILENT) -> Path:
     """Issue the local licence and activate, as need be. Returns the file that holds its key."""
     licensee = Licensee.of(home, installed)
-    credentials = home.embedded / "licence.json"
+    credentials = embedded_credentials(home)
     if not credentials.exists() or licensee.records.standing().state != "active":
         from veizik import licence_embedded
 

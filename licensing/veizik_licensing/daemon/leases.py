@@ -114,12 +114,9 @@ def renew(work: Work, ask: Ask) -> Lease | Refusal:
     """A refused device drops its lease, so the lease counts as returned."""
     holder = require_holder(work, ask.thumbprint, lock=True)
     licence = holder.licence
-    denial = licence.bar(work.now) or (None if holder.enabled else switched_off(holder))
-    if denial is None:
-        try:
-            seats.require_room(work, licence, holder.device_id)
-        except Denied as full:
-            denial = full
+    denial = licence.bar(work.now) or (
+        seats.no_room(work, licence, holder.device_id) if holder.enabled else switched_off(holder)
+    )
     if denial is None:
         lease = _lease(work, licence, holder.device_id, ask)
         _record(work, lease, ask)

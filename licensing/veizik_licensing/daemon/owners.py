@@ -103,10 +103,14 @@ def sign_in(work: Work, licence: Licence) -> str:
     return token
 
 
-def signed_in(work: Work, token: str) -> Licence | None:
+def signed_in(work: Work, token: str, *, lock: bool = False) -> Licence | None:
     current = (sessions.c.digest == digest(token)) & (sessions.c.keep_until > work.now)
     licence_id = work.db.scalar(sa.select(sessions.c.licence_id).where(current))
-    return licences.find(work, licence_id) if licence_id else None
+    if licence_id is None:
+        return None
+    licence = licences.find(work, licence_id, lock=lock)
+    # Whoever held the lock may have reset the password.
+    return signed_in(work, token) if lock else licence
 
 
 def sign_out(work: Work, token: str) -> None:

@@ -98,18 +98,19 @@ def resolve(work: Work, licence: Licence, reference: str) -> Device:
     raise NotFound(f"This licence has no device {wanted!r}.", "`veizik devices` lists them.")
 
 
-def require_room(work: Work, licence: Licence, device_id: str) -> None:
+def no_room(work: Work, licence: Licence, device_id: str) -> Denied | None:
+    """Why the device can't have a seat, if that is so."""
     device = get(work, licence, device_id)
     if device and device.holds_seat:
-        return
+        return None
     others = usage(work, licence, without=device_id)
-    if others.used >= others.seats:
-        raise _full(work, licence, others)
+    return _full(work, licence, others) if others.used >= others.seats else None
 
 
 def take(work: Work, licence: Licence, described: Description) -> None:
     """Give the device a seat, or leave it the one that it has. It keeps a name given earlier."""
-    require_room(work, licence, described.id)
+    if full := no_room(work, licence, described.id):
+        raise full
     seen = {"enabled": True, "system": described.system, "last_seen": work.now}
     first = {"licence_id": licence.id, "id": described.id, "name": described.name.strip()}
     times = {"created_at": work.now, "lease_until": 0, "runs_until": 0, "offline_until": 0}
@@ -120,8 +121,8 @@ def take(work: Work, licence: Licence, described: Description) -> None:
 def switch(work: Work, licence: Licence, device: Device, on: bool) -> None:
     if device.enabled == on:
         return
-    if on:
-        require_room(work, licence, device.id)
+    if on and (full := no_room(work, licence, device.id)):
+        raise full
     update(work, licence.id, device.id, enabled=on)
     action = "device.switched_on" if on else "device.switched_off"
     work.audit(action, licence.id, device=device.id, name=device.name)

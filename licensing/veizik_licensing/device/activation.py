@@ -13,7 +13,7 @@ from typing import Any
 
 from veizik_licensing import protocol
 from veizik_licensing.device.client import Client, OAuthError, UnknownDeviceError, UnreachableError
-from veizik_licensing.device.keystore import KeyStore, Place
+from veizik_licensing.device.keystore import KeyringSilentError, KeyStore, Place
 from veizik_licensing.device.records import Records
 from veizik_licensing.lease import ACTIVATE, Lease, open_statement
 from veizik_licensing.licence_key import parse_key
@@ -53,24 +53,40 @@ class Device:
     def activate_by_approval(
         self,
         client: Client,
-        show: Callable[[str, str, str], None],
+        show: Callable[[str, str], None],
         place: Place | None = None,
         sleep: Callable[[float], None] = time.sleep,
     ) -> Standing:
-        """The device flow (RFC 8628). `show` gets the address, the code, and both as one link."""
-        key, device = self.prepare_key(place), self.describe()
+        """The device flow (RFC 8628). `show` gets the address to open, and the code."""
+        with locked(self.records.folder):
+            key, device = self.keys.obtain(place), self.describe()
         form = {f"device_{name}": value for name, value in vars(device).items()}
         form["client_id"] = protocol.CLIENT_ID
         offer = client.call("POST", "/oauth/device_authorization", key, data=form)
-        address = offer.text("verification_uri")
-        show(address, offer.text("user_code"), offer.text("verification_uri_complete", address))
+        show(offer.text("verification_uri_complete"), offer.text("user_code"))
         _await_approval(client, key, offer, sleep)
         with locked(self.records.folder):
             return self._ask(client, "/v1/lease", key, {})
 
-    def prepare_key(self, place: Place | None) -> PrivateKey:
+    def move_key(self, place: Place) -> bool:
+        """False if there is no key to move, or none that can be read."""
         with locked(self.records.folder):
-            return self.keys.obtain(place)
+            try:
+                key = self.keys.load()
+            except KeyringSilentError:
+                if place == "keyring":
+                    raise
+                return False
+            return key is not None and self.keys.obtain(place) is not None
+
+    def hear(self, client: Client) -> bool:
+        """Learn at once of a switch, if this device is in a position to."""
+        lease = self.records.standing().lease
+        if not (lease and lease.offline):
+            with suppress(NotActivatedError, UnavailableError):
+                self.renew(client)
+                return True
+        return False
 
     def renew(self, client: Client, *, unless_newer_than: Standing | None = None) -> Standing:
         """A signed refusal is stored and returned as a standing; other failures are raised."""

@@ -67,6 +67,7 @@ class _SystemTrust(HTTPAdapter):
 class Client:
     def __init__(self, url: str, timeout: float = 30) -> None:
         self.url = protocol.checked_service_url(url)
+        self.date = ""  # the Date header of the last answer
         self._timeout = (min(timeout, 10), timeout)
         self._nonce = ""
         self._session = requests.Session()
@@ -117,6 +118,7 @@ class Client:
         except OSError as cause:  # Every error of requests is one.
             raise self._unreachable(_explain(cause)) from cause
         self._nonce = response.headers.get("DPoP-Nonce", self._nonce)
+        self.date = response.headers.get("Date", "")
         try:
             body = json.loads(data)
         except (ValueError, RecursionError):

@@ -27,7 +27,7 @@ class KeyringSilentError(UnavailableError):
     """The keyring is locked, absent or slow. The key may well still be in it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class KeyStore:
     folder: Path
     patience: float = 3.0

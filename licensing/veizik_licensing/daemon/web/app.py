@@ -18,7 +18,7 @@ from starlette.exceptions import HTTPException
 from veizik_licensing.daemon import proofs, schema
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.service import Service
-from veizik_licensing.daemon.web import context, device_api
+from veizik_licensing.daemon.web import admin_api, context, device_api, oauth, pages, visit
 from veizik_licensing.daemon.web.edge import LOG, Edge, Metrics
 from veizik_licensing.times import MINUTE
 from veizik_manifests.errors import UsageError, VeizikError
@@ -83,7 +83,7 @@ def create_app(service: Service, public_url: str | None) -> FastAPI:
         lifespan=_lifespan,
     )
     app.state.service, app.state.public_url, app.state.metrics = service, public_url, Metrics()
-    for router in (device_api.router, _operations):
+    for router in (device_api.router, oauth.router, admin_api.router, pages.router, _operations):
         app.include_router(router)
     for kind in (VeizikError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _answer_error)
@@ -112,6 +112,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     problem = _as_problem(error)
     request.scope["veizik.error"] = problem.code
     status, path = problem.status, request.scope["path"]
+    if "text/html" in request.headers.get("accept", ""):
+        return visit.Visit.of(request).page("problem.html", problem)
     if path.startswith("/oauth/") and status == 401:
         status = 400
     elif problem.code in ("use_dpop_nonce", "invalid_dpop_proof", "invalid_token"):

@@ -10,6 +10,7 @@ from fastapi import Request
 
 from veizik_licensing.daemon import proofs
 from veizik_licensing.daemon.service import Service
+from veizik_manifests.errors import UsageError
 
 _T = TypeVar("_T")
 
@@ -42,6 +43,14 @@ def proof_of(request: Request) -> proofs.Proof:
     url = public_url(request) + request.scope["path"]
     token = credentials_of(request, "dpop")
     return proofs.check_proof(service_of(request), headers[0], request.method, url, token)
+
+
+async def form_of(request: Request) -> dict[str, str]:
+    form = await request.form(max_files=0, max_fields=32)
+    values = {name: str(value) for name, value in form.items()}
+    if len(values) != len(form.multi_items()):
+        raise UsageError("A parameter is given twice.", "Send each one once.")
+    return values
 
 
 async def hashing(request: Request, call: Callable[[], _T]) -> _T:

@@ -1,0 +1,127 @@
+"""A backup is one SQLite file: a snapshot of either kind of database, with the service's keys."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from veizik_licensing.daemon import schema, state
+from veizik_licensing.daemon.database import Database, DatabaseError, Work
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.state import State
+from veizik_licensing.locks import locked
+from veizik_licensing.protocol import read_authority_key
+from veizik_manifests.errors import InputError, MachineError, UsageError
+from veizik_manifests.fields import Fields, canonical_json
+from veizik_manifests.files import replacing, write_atomically
+
+_FORMAT = 1
+_HEADER = "backup.json"
+_KEY_FILES = {state.AUTHORITY: 0o644, state.SIGNING_KEY: 0o600, state.AUTHORITY_KEY: 0o600}
+_FILES = sa.Table(
+    "backup_files",
+    sa.MetaData(),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("content", sa.LargeBinary, nullable=False),
+)
+# Parents come before the tables that refer to them. Sign-ins and codes are left behind.
+_TABLES = (
+    schema.settings,
+    schema.licences,
+    schema.devices,
+    schema.device_keys,
+    schema.audit,
+    schema.admin_tokens,
+    schema.replies,
+)
+_ROWS_AT_ONCE = 5000
+
+
+def back_up(service: Service, output: Path) -> dict[str, int]:
+    """Safe while the service runs. Returns the rows of each table."""
+    folder = service.state.folder
+    own = (*_KEY_FILES, state.SETTINGS, *(state.SQLITE + end for end in ("", "-wal", "-shm")))
+    if output.is_dir() or output.resolve() in [(folder / name).resolve() for name in own]:
+        raise UsageError(f"{output} is a folder, or the service's own file.", "Name a new file.")
+    service.signer()
+    files = {name: (folder / name).read_bytes() for name in _KEY_FILES if (folder / name).exists()}
+    files[_HEADER] = canonical_json({"format": _FORMAT, "public_url": service.state.public_url})
+    try:
+        with replacing(output, 0o600) as partial, closing(Database(partial)) as copy:
+            copy.migrate()
+            with service.database.reading() as source, copy.writing() as target:
+                _FILES.create(target)
+                rows = [{"name": name, "content": content} for name, content in files.items()]
+                target.execute(sa.insert(_FILES), rows)
+                return _copy(source, target)
+    except OSError as cause:
+        raise MachineError(
+            f"Could not write {output}: {cause.strerror}.", "Check the folder and its free space."
+        ) from cause
+
+
+def restore(backup: Path, folder: Path, database: str | None, now: int) -> dict[str, int]:
+    """Make a new state folder, on either kind of database. Nothing is overwritten."""
+    with locked(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        if (folder / state.SETTINGS).exists() or (folder / state.AUTHORITY_KEY).exists():
+            raise UsageError(f"{folder} already holds a licence service.", "Name a new folder.")
+        # An older backup is migrated, and that must not touch the original.
+        with closing(Database(_copy_of(backup, Path(scratch)))) as saved:
+            header, files = _read_files(saved, backup)
+            saved.migrate()
+            with closing(Database(database or folder / state.SQLITE)) as fresh:
+                fresh.migrate()
+                with saved.reading() as source, fresh.writing() as target:
+                    if target.execute(sa.select(schema.settings)).first():
+                        raise UsageError("That database is in use.", "Name an empty one.")
+                    counts = _copy(source, target)
+                    if not fresh.is_sqlite:
+                        last = sa.func.coalesce(sa.func.max(schema.audit.c.id), 1)
+                        target.execute(sa.select(sa.func.setval("audit_id_seq", last)))
+                    Work(target, now, "vendor").audit("service.restored", None)
+        (folder / state.SIGNING_KEY).parent.mkdir(mode=0o700, exist_ok=True)
+        for name, mode in _KEY_FILES.items():
+            if name in files:
+                write_atomically(folder / name, files[name], mode)
+        authority = read_authority_key(folder / state.AUTHORITY)
+        State(folder, authority, database, header.text("public_url", "") or None).save()
+    return counts
+
+
+def _copy_of(backup: Path, scratch: Path) -> Path:
+    try:
+        return Path(shutil.copyfile(backup, scratch / "backup.sqlite"))
+    except OSError as cause:
+        raise InputError(
+            f"Could not read the backup {backup}: {cause.strerror}.", "Check the path."
+        ) from cause
+
+
+def _read_files(saved: Database, backup: Path) -> tuple[Fields, dict[str, bytes]]:
+    hint = "Use a file that `veizik licensing backup` wrote."
+    damaged = InputError(f"{backup} is damaged, or is not a backup.", hint)
+    try:
+        with saved.reading() as db:
+            sound = db.exec_driver_sql("PRAGMA quick_check").scalar() == "ok"
+            files = {row.name: row.content for row in db.execute(sa.select(_FILES))}
+    except DatabaseError as cause:
+        raise damaged from cause
+    if not sound or not {_HEADER, state.AUTHORITY, state.SIGNING_KEY} <= files.keys():
+        raise damaged
+    header = Fields.parse(files[_HEADER], str(backup), InputError, hint)
+    header.expect_format(_FORMAT)
+    return header, files
+
+
+def _copy(source: sa.Connection, target: sa.Connection) -> dict[str, int]:
+    counts = dict.fromkeys((table.name for table in _TABLES), 0)
+    for table in _TABLES:
+        rows = source.execute(sa.select(table).execution_options(yield_per=_ROWS_AT_ONCE))
+        for batch in rows.mappings().partitions():
+            target.execute(sa.insert(table), [dict(row) for row in batch])
+            counts[table.name] += len(batch)
+    return counts

@@ -1,0 +1,81 @@
+"""Admin tokens, and the replies kept for requests that carry an idempotency key."""
+
+from __future__ import annotations
+
+import base64
+import hmac
+import json
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+from cryptography.fernet import Fernet
+
+from veizik_licensing.daemon.database import Work, digest
+from veizik_licensing.daemon.problems import NotFound, Problem
+from veizik_licensing.daemon.schema import admin_tokens, replies
+from veizik_licensing.protocol import checked_name
+from veizik_licensing.times import DAY, iso_time
+from veizik_manifests.errors import UsageError
+
+_REPLY_SECONDS = 30 * DAY
+
+
+def create(work: Work, name: str) -> str:
+    name, token = checked_name(name, "A token's name"), f"vzadmin_{secrets.token_urlsafe(32)}"
+    if not work.insert_new(admin_tokens, name=name, digest=digest(token), created_at=work.now):
+        raise UsageError(
+            f"There is already a token named {name!r}.", "Choose another name, or --revoke it."
+        )
+    work.audit("token.created", None, name=name)
+    return token
+
+
+def revoke(work: Work, name: str) -> None:
+    name = checked_name(name, "A token's name")
+    if not work.db.execute(sa.delete(admin_tokens).where(admin_tokens.c.name == name)).rowcount:
+        raise NotFound(f"There is no token named {name!r}.", "`veizik licensing token` lists them.")
+    work.audit("token.revoked", None, name=name)
+
+
+def listed(work: Work) -> list[dict[str, Any]]:
+    rows = work.db.execute(sa.select(admin_tokens).order_by(admin_tokens.c.name))
+    return [{"name": row.name, "created_at": iso_time(row.created_at)} for row in rows]
+
+
+def name_of(work: Work, token: str) -> str:
+    this = admin_tokens.c.digest == digest(token)
+    name: str | None = work.db.scalar(sa.select(admin_tokens.c.name).where(this))
+    if name is None:
+        hint = "Make one with `veizik licensing token NAME`."
+        problem = Problem(401, "invalid_token", "The admin token is missing or wrong.", hint)
+        problem.headers["WWW-Authenticate"] = 'Bearer error="invalid_token"'
+        raise problem
+    return name
+
+
+def once(
+    work: Work, token: str, key: str, request: str, act: Callable[[], dict[str, Any]]
+) -> tuple[dict[str, Any], bool]:
+    """Return the reply, and whether it is a repeat.
+
+    A reply may hold a licence key, and a request a password. So both are stored under keys drawn
+    from the token, which the database does not have.
+    """
+    name = digest(token, key)
+    request_digest = hmac.digest(token.encode(), f"request {request}".encode(), "sha256").hex()
+    cipher = Fernet(base64.urlsafe_b64encode(hmac.digest(token.encode(), b"replies", "sha256")))
+    this, until = replies.c.digest == name, work.now + _REPLY_SECONDS
+    if work.insert_new(
+        replies, digest=name, request_digest=request_digest, sealed="", keep_until=until
+    ):
+        reply = act()
+        sealed = cipher.encrypt(json.dumps(reply).encode()).decode()
+        work.db.execute(sa.update(replies).where(this).values(sealed=sealed))
+        return reply, False
+    row = work.db.execute(sa.select(replies).where(this)).one()
+    if row.request_digest != request_digest:
+        message = "That Idempotency-Key was used for another request."
+        raise Problem(422, "idempotency_key_reused", message, "Use a new key for each request.")
+    return json.loads(cipher.decrypt(row.sealed)), True

@@ -1,0 +1,121 @@
+"""One request from a browser: its cookie, its form's CSRF token, and the page that answers it."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+import jinja2
+from fastapi import Request, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
+
+from veizik_licensing import times
+from veizik_licensing.daemon import owners
+from veizik_licensing.daemon.database import Work
+from veizik_licensing.daemon.licences import Licence
+from veizik_licensing.daemon.problems import Problem
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.web import context
+from veizik_manifests.errors import VeizikError
+
+_TOKEN = re.compile("[A-Za-z0-9_-]{43}")
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("veizik_licensing.daemon.web"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        time=times.show_time, iso=times.iso_time, relative=times.show_relative, counted=times.count
+    )
+    return environment
+
+
+@dataclass
+class Visit:
+    """Before sign-in the cookie is a random value, which only anchors the CSRF token."""
+
+    request: Request
+    service: Service
+    base: str  # the public address's path
+    secure: bool
+    cookie: str = ""
+    form: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, request: Request) -> Visit:
+        url = urlsplit(context.public_url(request))
+        visit = cls(request, context.service_of(request), url.path, url.scheme == "https")
+        sent = request.cookies.get(visit.cookie_name, "")
+        visit.cookie = sent if _TOKEN.fullmatch(sent) else secrets.token_urlsafe(32)
+        return visit
+
+    @property
+    def cookie_name(self) -> str:
+        return "__Host-veizik" if self.secure else "veizik"
+
+    @property
+    def address(self) -> str:
+        return context.address_of(self.request)
+
+    @property
+    def actor(self) -> str:
+        return f"owner at {self.address}"
+
+    def value(self, name: str) -> str:
+        return self.form.get(name, "")
+
+    def licence(self, work: Work, *, lock: bool = False) -> Licence | None:
+        return owners.signed_in(work, self.cookie, lock=lock)
+
+    def page(self, template: str, problem: VeizikError | None = None, **values: Any) -> Response:
+        common = {
+            "base": self.base,
+            "csrf": self.service.seal("csrf", self.cookie),
+            "now": int(self.service.clock()),
+            "problem": problem,
+            "licence": None,
+        }
+        text = _templates().get_template(template).render({**common, **values})
+        if isinstance(problem, Problem):
+            return self._with_cookie(HTMLResponse(text, problem.status, problem.headers))
+        return self._with_cookie(HTMLResponse(text, 400 if problem else 200))
+
+    def redirect(self, path: str, **query: str) -> Response:
+        given = urlencode({name: value for name, value in query.items() if value})
+        address = f"{self.base}{path}?{given}" if given else self.base + path
+        return self._with_cookie(RedirectResponse(address, 303))
+
+    def _with_cookie(self, response: Response) -> Response:
+        if self.cookie != self.request.cookies.get(self.cookie_name):
+            response.set_cookie(
+                self.cookie_name, self.cookie, secure=self.secure, httponly=True, samesite="lax"
+            )
+        return response
+
+
+async def viewing(request: Request) -> Visit:
+    return Visit.of(request)
+
+
+async def posting(request: Request) -> Visit:
+    visit = Visit.of(request)
+    visit.form = await context.form_of(request)
+    foreign = request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none")
+    if foreign or not visit.service.is_sealed("csrf", visit.cookie, visit.value("csrf")):
+        raise Problem(
+            403,
+            "invalid_request",
+            "That form is out of date, or came from another site.",
+            "Nothing was changed. Go back, reload the page and try again.",
+        )
+    return visit
