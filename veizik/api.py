@@ -57,6 +57,8 @@ def load(
 
     Call it before anything imports `llama_cpp`; from then on, that name is the pack's copy.
     """
+    if options.get("n_threads") == -1:  # A common way to ask for the default.
+        del options["n_threads"]
     _check(model, weights, mode, options)
     reporter = _Logging()
     try:

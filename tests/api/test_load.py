@@ -52,7 +52,7 @@ def test_code_for_llama_cpp_python_runs_and_leaves_the_pack_unchanged(user, tmp_
     found = python(
         user,
         """
-first = veizik.load("Qwen3.5-0.8B", n_ctx=256, seed=1)
+first = veizik.load("Qwen3.5-0.8B", n_ctx=256, n_threads=-1, seed=1)
 import llama_cpp
 from llama_cpp import Llama, LlamaGrammar
 grammar = LlamaGrammar.from_string('root ::= "yes" | "no"')

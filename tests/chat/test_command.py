@@ -43,6 +43,7 @@ def test_a_conversation_is_remembered_saved_and_continued(user):
         terminal.enter("/clear")
         assert "Biscuit" not in terminal.enter("What is my cat called?")
         assert "exists already" in terminal.enter("/save cat")
+        assert "is not a file" in terminal.enter("/save /")
         assert "Loaded 2 turns" in terminal.enter("/load cat")
         assert "does not apply to this model" in terminal.enter("/image cat.png")
         assert "does not apply to this model" in terminal.enter("/think on")

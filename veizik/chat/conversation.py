@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 # Real text has about four, so anything past this bound is too long without being counted.
 _MOST_CHARACTERS_A_TOKEN = 32
+# Not control tokens, but Qwen's template takes a message apart at them.
+_TEMPLATE_TAG = re.compile(r"<(?=/?(?:think|tool_response)>)")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def messages(
     """Earlier thinking is left out, so that each request begins with the one before it."""
 
     def text(words: str) -> str:
-        return defuse(words.encode(errors="replace").decode())
+        return _TEMPLATE_TAG.sub("<\u200b", defuse(words.encode(errors="replace").decode()))
 
     def question(turn: Turn) -> dict[str, Any]:
         content: Any = text(turn.question)

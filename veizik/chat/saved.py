@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,7 +37,7 @@ def locate(home: Home, name: str) -> Path:
     """A plain name is kept with the user's state; anything that looks like a path is one."""
     if "/" in name or name.lower().endswith(".json"):
         return typed_path(name)
-    return folder(home) / f"{name}.json"
+    return typed_path(f"{folder(home)}/{name}.json")
 
 
 def typed_path(text: str) -> Path:
@@ -58,7 +59,7 @@ def save(path: Path, conversation: Conversation, model: str) -> None:
         for turn in conversation.turns
     ]
     values = {"model": model, "system": conversation.system, "turns": turns}
-    write_record(path, _FORMAT, values, _PRIVATE)
+    write_record(Path(os.path.realpath(path)), _FORMAT, values, _PRIVATE)
 
 
 def load(path: Path) -> Conversation:

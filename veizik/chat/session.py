@@ -19,7 +19,7 @@ from veizik.guard import Cleared, guard
 from veizik.home import Home
 from veizik_manifests.catalogue import Model
 from veizik_manifests.errors import InputError, UsageError, VeizikError
-from veizik_manifests.report import Reporter
+from veizik_manifests.report import SILENT, Reporter
 
 if TYPE_CHECKING:
     from veizik.media.images import Picture
@@ -42,6 +42,7 @@ class Options:
     temperature: float | None = None
     seed: int | None = None
     max_tokens: int | None = None
+    show_loading: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,13 @@ class Chat:
         self.stats: Stats | None = None
         self._reading_ahead = ExitStack()
         self.server = self._start(DEFAULT_CONTEXT)
-        self.thinking = self.model.thinking
-        if self.thinking is not None and options.thinking is not None:
-            self.thinking = options.thinking
+        try:
+            self.thinking = self._thinks_by_default()
+            if options.thinking is not None:
+                self.think(options.thinking)
+        except BaseException:
+            self.close()
+            raise
         self.switch_to(start)
 
     @property
@@ -112,10 +117,16 @@ class Chat:
             self._reporter.note(f"{self.model.key} can't see this conversation's images.")
 
     def think(self, wanted: bool) -> None:
-        if wanted:
-            _require_thinking(self.model)
         if self.thinking is not None:
             self.thinking = wanted
+        elif wanted:
+            raise _cannot_think(self.model)
+
+    def _thinks_by_default(self) -> bool | None:
+        """None if it can't. Only its template can tell for a model that no catalogue describes."""
+        if _is_described(self.model):
+            return self.model.thinking
+        return "enable_thinking" in self.server.call("/props")["chat_template"] or None
 
     def attach(self, path: Path) -> Picture:
         key = self.model.key
@@ -132,13 +143,18 @@ class Chat:
         return self.attached[-1]
 
     def widen_for(self, question: str) -> None:
-        """Restart with a context that holds all that was said and `question`, where one fits."""
+        """Restart with a context that holds all that was said and `question`, if one fits."""
         turns, new = self.conversation.turns, Turn(question)
         longest = longest_context(self.server.cleared)
-        hopeless = sum(turn.fewest_tokens for turn in (*turns, new)) > longest
-        if self._options.context or self.context >= longest or hopeless:
+        if self._options.context or self.context >= longest:
             return
-        length = self._count(turns, new)
+        least = sum(turn.fewest_tokens for turn in (*turns, new))
+        length = least if least > longest else self._count(turns, new)
+        if length > longest and not turns:
+            raise UsageError(
+                f"That message is longer than this model's most, {longest:,} tokens.",
+                "Send less at a time.",
+            )
         if length > self.context - self._reply:
             self.server.close()
             self.server = self._start(length + DEFAULT_CONTEXT // 2)
@@ -253,17 +269,24 @@ class Chat:
 
     def _start(self, wanted_context: int) -> Server:
         options = self._options
+
+        def check_options(model: Model) -> None:
+            if options.thinking and _is_described(model) and model.thinking is None:
+                raise _cannot_think(model)
+
         cleared = guard(
             self._home,
             self._name,
             weights=options.weights,
             mode=options.mode,
             vision="if-present",
-            check_options=_require_thinking if options.thinking else lambda model: None,
+            check_options=check_options,
             reporter=self._reporter,
         )
         demand = _demand(cleared, options, wanted_context)
-        return Server(cleared, demand, reporter=self._reporter)
+        watcher = self._reporter if options.show_loading else SILENT
+        with watcher.task(f"Loading {cleared.model.name}"):
+            return Server(cleared, demand, reporter=self._reporter)
 
 
 def _demand(cleared: Cleared, options: Options, wanted_context: int) -> Demand:
@@ -277,11 +300,12 @@ def _demand(cleared: Cleared, options: Options, wanted_context: int) -> Demand:
     return replace(demand, context=min(wanted_context, most))
 
 
-def _require_thinking(model: Model) -> None:
-    if model.thinking is None:
-        raise UsageError(
-            "Thinking does not apply to this model", f"{model.key} always answers directly."
-        )
+def _is_described(model: Model) -> bool:
+    return model.thinking is not None or bool(model.sampling)
+
+
+def _cannot_think(model: Model) -> UsageError:
+    return UsageError("Thinking does not apply to this model", f"{model.key} has no such switch.")
 
 
 def _share(progress: dict[str, int]) -> float:

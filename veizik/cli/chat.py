@@ -68,14 +68,17 @@ def chat(
     if temperature is not None and math.isnan(temperature):
         raise UsageError("--temperature is not a number.", "See `veizik chat --help`.")
     thinking = None if reasoning == "auto" else reasoning == "on"
-    options = Options(weights, mode, context, threads, gpu, thinking, temperature, seed, max_tokens)
+    typing = bool(sys.stdin and sys.stdin.isatty())
+    options = Options(
+        weights, mode, context, threads, gpu, thinking, temperature, seed, max_tokens, typing
+    )
     home = Home.locate()
     file, conversation = find_saved(home, load) if load else (None, Conversation())
     if system is not None:
         conversation.system = system
     with closing(Chat(home, model, options, conversation, console.REPORTER)) as session:
         commands = Commands(home, session, file)
-        if sys.stdin and sys.stdin.isatty():
+        if typing:
             _greet(session)
             if file:
                 session.widen_for("")

@@ -28,7 +28,7 @@ HELP = {
     "/exit": ("", "Leave."),
 }
 _KEYS = (
-    ("Alt-Enter", 'Start a new line. So does Enter between """ and """; pastes keep their lines.'),
+    ("Alt-Enter", 'Start a new line. So does Enter between """ and """.'),
     ("Up, Ctrl-R", "Recall or search earlier messages."),
     ("Ctrl-C", "Stop the answer, or drop what you have typed."),
     ("Ctrl-D", "Leave."),
@@ -108,6 +108,8 @@ class Commands:
         if not name and self._file:
             path = self._file
         if os.path.lexists(path) and path not in (self._file, self._asked_to_replace):
+            if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file can raise)
+                raise UsageError(f"{path} is not a file.", "Give a name, or a file's path.")
             self._asked_to_replace = path
             raise UsageError(
                 f"{path} exists already.", "Choose another name, or repeat this to replace it."

@@ -34,7 +34,7 @@ class Prompt:
             complete_while_typing=False,
             key_bindings=_keys(),
             enable_suspend=True,
-            output=create_output(sys.stdout if sys.stdout.isatty() else sys.stderr),
+            output=None if sys.stdout.isatty() else create_output(sys.stderr),
         )
 
     def read(self) -> str | None:

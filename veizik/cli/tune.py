@@ -31,7 +31,7 @@ def tune(
     model: ModelName,
     budget: Annotated[
         str, typer.Option(metavar="DURATION", help="The most time to take, such as 90s or 10m.")
-    ] = "5m",
+    ] = "10m",
     reset: Annotated[
         bool, typer.Option("--reset", help="Remove the tuning: of every mode, or of --mode.")
     ] = False,

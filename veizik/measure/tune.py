@@ -30,8 +30,9 @@ from veizik_manifests.errors import MachineError
 from veizik_manifests.report import Reporter
 
 DEFAULT_CONTEXT = 16384
-_PROBE = Workload(prompt_tokens=64, tokens=8)
+_PROBE = Workload(prompt_tokens=32, tokens=4)
 _TRIALS_PLANNED = 20
+_LARGEST_ON_CPU = 1024  # micro-batch
 _LONGEST_DECODE_SECONDS = 2
 
 
@@ -120,7 +121,7 @@ def reset(home: Home, model: str, mode: str | None) -> dict[str, Any]:
 
 def _space(cleared: Cleared, demand: Demand, usual: Placement, machine: Machine) -> Space:
     model = dissect(cleared.weights.header, machine.cpu_flags)
-    largest = (8192 if demand.unified_memory else 4096) if usual.gpu else 1024
+    largest = (8192 if demand.unified_memory else 4096) if usual.gpu else _LARGEST_ON_CPU
     if cleared.mode.name == "low-memory":
         largest = usual.micro_batch
     return Space(
@@ -162,10 +163,11 @@ def run_trial(cleared: Cleared, demand: Demand, workload: Workload, seconds: flo
 def _sized(probe: Sample, budget: float, largest_micro_batch: int, context: int) -> Workload:
     """As much work as lets the planned trials fit, with a third of each left for loading."""
     seconds = budget / _TRIALS_PLANNED / 3
-    prompt = largest_micro_batch if largest_micro_batch > 1024 else 1024
-    # A GPU reads a long prompt many times as quickly as the probe's, so its size stays.
-    while largest_micro_batch <= 1024 and prompt > max(128, probe.prompt_rate * seconds):
-        prompt //= 2
+    # A GPU reads long prompts far more quickly than short ones, so there the probe is no guide.
+    prompt = max(largest_micro_batch, _LARGEST_ON_CPU)
+    if prompt == _LARGEST_ON_CPU:
+        while prompt > max(_PROBE.prompt_tokens, probe.prompt_rate * seconds):
+            prompt //= 2
     tokens = int(probe.decode_rate * min(seconds, _LONGEST_DECODE_SECONDS))
     return Workload(
         min(prompt, context - 2), min(max(tokens, _PROBE.tokens), 256, context - OPENING_TOKENS - 2)
