@@ -77,6 +77,11 @@ def test_a_short_budget_proves_the_best_so_far():
     assert not outcome.complete
 
 
+def test_a_usual_setting_that_crawls_leaves_time_to_prove_a_quick_one():
+    outcome = search(lambda setting: 1 if setting == USUAL else 30, 65)
+    assert (outcome.verdict, outcome.speedup) == ("quicker", pytest.approx(30))
+
+
 def test_a_setting_that_crawls_is_stopped_and_the_search_goes_on():
     outcome = search(lambda s: 0.001 if s.threads < 8 else 1.3 if s.micro_batch == 1024 else 1, 200)
     assert (outcome.verdict, outcome.candidate) == ("quicker", Setting(8, 1024))

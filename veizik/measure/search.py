@@ -38,6 +38,7 @@ def cost(sample: Sample) -> float:
 class Trial:
     setting: Setting
     sample: Sample | None
+    seconds: float
     failure: str = ""
 
     @property
@@ -85,13 +86,15 @@ class Search:
         return self._deadline - self._clock()
 
     def _explore(self, best: Trial, walks: Sequence[Walk]) -> Trial:
-        seen = {best.setting}
+        first, seen = best, {best.setting}
         for walk in walks:
             for setting in walk(best.setting):
                 if setting in seen:
                     continue
                 seen.add(setting)
-                spare = self._left - 2 * ROUNDS * self._usual_seconds
+                # Enough is kept back to confirm the candidate, or a far quicker one still to come.
+                pair = self._usual_seconds + (0 if best is first else best.seconds)
+                spare = self._left - ROUNDS * pair
                 if spare <= self._usual_seconds:
                     self._outcome.complete = False
                     return best
@@ -122,10 +125,10 @@ class Search:
         began = self._clock()
         limit = min(most, self._left, _PATIENCE * self._usual_seconds or math.inf)
         try:
-            trial = Trial(setting, self._measure(setting, limit))
-            self._usual_seconds = self._usual_seconds or self._clock() - began
+            trial = Trial(setting, self._measure(setting, limit), self._clock() - began)
+            self._usual_seconds = self._usual_seconds or trial.seconds
         except MachineError as error:
-            trial = Trial(setting, None, error.message)
+            trial = Trial(setting, None, self._clock() - began, error.message)
         self._outcome.trials.append(trial)
         self._on_trial(trial)
         return trial
