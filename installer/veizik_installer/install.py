@@ -185,13 +185,15 @@ def _resolve(
 @contextmanager
 def _changing(store: Store, reporter: Reporter) -> Iterator[None]:
     with disk.changing(store.folder, reporter):
-        finished = False
+        resumable = False
         tidy(store, keep_downloads=True)
         try:
             yield
-            finished = True
+        except (UnavailableError, UsageError, KeyboardInterrupt, SystemExit):
+            resumable = True
+            raise
         finally:
-            tidy(store, keep_downloads=not finished)
+            tidy(store, keep_downloads=resumable)
 
 
 @contextmanager
@@ -251,13 +253,8 @@ class _Job:
         accepted = choice.entry.accepted
         if self.is_whole(accepted):
             return self.switch(accepted, changed=accepted != self.current)
-        try:
-            if not self.restore(accepted):
-                self._fetch(choice.entry, files)
-        except (IntegrityError, MachineError, OSError):
-            if self.record and accepted not in self.record.kept:
-                self._shelf.archive(accepted.sha256).unlink(missing_ok=True)
-            raise
+        if not self.restore(accepted):
+            self._fetch(choice.entry, files)
         return self.switch(accepted, changed=True)
 
     def restore(self, accepted: Accepted) -> bool:

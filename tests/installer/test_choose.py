@@ -1,0 +1,128 @@
+"""Choosing a pack. The GPUs here are made up."""
+
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from tests.installer.vendor import Heard, refused
+from veizik_installer import install as installer
+from veizik_installer import machine
+from veizik_installer.choose import choose
+from veizik_manifests.errors import MachineError, UsageError
+
+CUDA = {"cuda_driver": "13.0", "gpu_architectures": ("80", "90a")}
+
+
+@pytest.fixture
+def plug_in(monkeypatch):
+    """Answers in place of the NVIDIA driver's library."""
+
+    def plug(capability, driver=13000):
+        class NVMLError(Exception):
+            pass
+
+        def start():
+            if capability is None:
+                raise NVMLError
+
+        nvml = SimpleNamespace(
+            NVMLError=NVMLError,
+            nvmlInit=start,
+            nvmlShutdown=lambda: None,
+            nvmlSystemGetCudaDriverVersion=lambda: driver,
+            nvmlDeviceGetCount=lambda: 1,
+            nvmlDeviceGetHandleByIndex=lambda index: index,
+            nvmlDeviceGetCudaComputeCapability=lambda card: capability,
+            nvmlDeviceGetMemoryInfo=lambda card: SimpleNamespace(total=8, free=6),
+            nvmlDeviceGetUUID=lambda card: "GPU-0",
+            nvmlDeviceGetName=lambda card: "Test card",
+        )
+        monkeypatch.setitem(sys.modules, "pynvml", nvml)
+
+    return plug
+
+
+@pytest.fixture
+def both(vendor):
+    vendor.pack("1.0.0", "cuda", **CUDA)
+    vendor.release("1.0.0")
+    return vendor.publisher.index
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "backend", "why"),
+    [
+        (None, 0, "cpu", "no NVIDIA GPU answers"),
+        ((8, 0), 13000, "cuda", "code for the Test card"),
+        ((8, 9), 13010, "cuda", "code for the Test card"),
+        ((9, 0), 13000, "cuda", "code for the Test card"),
+        ((9, 1), 13000, "cpu", "no code for Test card (sm_91)"),
+        ((7, 5), 13000, "cpu", "no code for Test card (sm_75)"),
+        ((8, 6), 12080, "cpu", "driver for CUDA 13.0, and this one supports 12.8"),
+    ],
+)
+def test_the_gpu_pack_is_chosen_where_it_would_use_the_gpu(
+    both, plug_in, capability, driver, backend, why
+):
+    plug_in(capability, driver)
+    choice = choose(both)
+    assert choice.entry.pack.backend == backend
+    assert why in choice.reason
+
+
+def test_a_gpu_pack_that_was_asked_for_is_installed_with_a_warning_and_kept(
+    both, vendor, store, plug_in
+):
+    plug_in(None)
+    heard = Heard()
+    vendor.install(store, backend="cuda", reporter=heard)
+    assert heard.warnings == ["This pack will run on the CPU: no NVIDIA GPU answers."]
+    vendor.pack("1.1.0", "cuda", **CUDA)
+    vendor.release("1.1.0")
+    pack = installer.update(store).installed.pack
+    assert (pack.version, pack.backend) == ("1.1.0", "cuda")
+
+
+@pytest.mark.parametrize(
+    ("requires", "reason"),
+    [
+        ({"cpu_features": ("avx9000",)}, "needs a CPU with avx9000"),
+        ({"glibc": "2.100"}, f"needs glibc 2.100, and this machine has {machine.glibc()}"),
+        ({"glibcxx": "3.4.100"}, "GLIBCXX 3.4.100"),
+    ],
+)
+def test_a_pack_that_cannot_run_is_refused_before_the_download(
+    vendor, store, mirror, requires, reason
+):
+    vendor.pack("2.0.0", **requires)
+    vendor.release()
+    with refused(store, MachineError, reason):
+        vendor.install(store, mirror.url)
+    assert mirror.ranges == []
+
+    vendor.release("1.0.0")
+    heard = Heard()
+    assert vendor.install(store, reporter=heard).installed.pack.version == "1.0.0"
+    assert "2.0.0 (cpu) is newer but can't run here" in heard.warnings[0]
+
+
+def test_what_this_machine_has_is_no_obstacle(vendor, store):
+    features = tuple(machine.cpu_features())
+    assert features
+    vendor.pack("1.0.0", cpu_features=features, glibc="2.9", glibcxx=machine.glibcxx())
+    vendor.release()
+    assert vendor.install(store).changed
+
+
+def test_a_pack_for_another_platform_is_refused(both):
+    entry = both.packs[0]
+    foreign = replace(entry.accepted, pack=replace(entry.pack, platform="plan9-mips"))
+    with pytest.raises(MachineError, match="it is for plan9-mips"):
+        choose(replace(both, packs=(replace(entry, accepted=foreign),)))
+
+
+def test_an_unknown_version_lists_those_on_offer(both):
+    with pytest.raises(UsageError, match=r"no engine 3.0.0.\n.*1.0.0 \(cpu\), 1.0.0 \(cuda\)"):
+        choose(both, version="3.0.0")

@@ -1,0 +1,196 @@
+"""Networks and servers that misbehave."""
+
+import ipaddress
+import itertools
+import ssl
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from tests.installer.vendor import Mirror, contents, refused, running_version
+from tests.support.github import Reply, Server, serve_bytes
+from veizik_installer import install as installer
+from veizik_installer import web
+from veizik_installer.download import WebFile, read
+from veizik_manifests.errors import IntegrityError, UnavailableError
+from veizik_manifests.keys import PrivateKey, save_private_key
+
+
+def cut_after(count, *, with_length=True):
+    def serve(request, data):
+        reply = serve_bytes(request, data)
+        length = {"Content-Length": len(reply.body)} if with_length else {}
+        return Reply(reply.status, iter([reply.body[:count]]), reply.headers | length)
+
+    return serve
+
+
+def in_turn(*answers):
+    """The last one goes on answering."""
+    turns = itertools.chain(answers, itertools.repeat(answers[-1]))
+    return lambda request, data: next(turns)(request, data)
+
+
+@pytest.fixture
+def update(customer, vendor, mirror):
+    """Takes the customer to 1.1.0 through the mirror."""
+    vendor.install(customer, mirror.url)
+    vendor.release("1.1.0")
+
+    def run():
+        installer.update(customer)
+        assert running_version(customer) == "1.1.0"
+        assert len(contents(customer)) == 4
+
+    return run
+
+
+@pytest.mark.parametrize("with_length", [True, False])
+def test_a_download_resumes_for_as_long_as_it_makes_headway(update, mirror, with_length):
+    mirror.for_packs = cut_after(10_000, with_length=with_length)
+    update()
+    assert mirror.ranges == [None] + [f"bytes={n}0000-" for n in range(1, 11)]
+
+
+def test_a_cut_download_is_refused_and_the_next_command_resumes_it(update, customer, mirror):
+    mirror.for_packs = in_turn(cut_after(30_000), cut_after(0))
+    with pytest.raises(UnavailableError, match="was cut"):
+        update()
+    assert running_version(customer) == "1.0.0"
+    mirror.for_packs, mirror.requests[:] = serve_bytes, []
+    update()
+    assert mirror.ranges == ["bytes=30000-"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda request, data: Reply(200, data),
+        lambda request, data: Reply(416),
+        lambda request, data: Reply(206, data[7:], {"Content-Range": "bytes 7-9/*"}),
+    ],
+    ids=["ignored", "refused", "misplaced"],
+)
+def test_a_range_that_is_not_honoured_starts_again_and_never_appends(update, mirror, answer):
+    mirror.for_packs = in_turn(cut_after(30_000), answer, serve_bytes)
+    update()
+    assert mirror.ranges[1] == "bytes=30000-"
+    assert mirror.ranges[2:] in ([], [None])
+
+
+def test_a_bad_part_is_discarded_and_tried_once_from_zero(update, mirror):
+    mirror.for_packs = in_turn(
+        lambda request, data: cut_after(99)(request, data[::-1]), serve_bytes
+    )
+    update()
+    assert mirror.ranges == [None, "bytes=99-", None]
+
+
+def test_a_download_that_is_always_wrong_blocks_no_later_one(update, customer, mirror):
+    mirror.for_packs = lambda request, data: serve_bytes(request, data[::-1])
+    with refused(customer, IntegrityError, "expected SHA-256 .*\n  received SHA-256"):
+        update()
+    assert mirror.ranges == [None, None]
+    mirror.for_packs = serve_bytes
+    update()
+
+
+def test_an_endless_download_stops_at_the_signed_length(update, customer, mirror):
+    mirror.for_packs = lambda request, data: Reply(200, itertools.repeat(data))
+    with refused(customer, IntegrityError, "longer than the 10.,... bytes"):
+        update()
+
+
+def test_endless_metadata_is_refused_even_behind_an_endless_redirect_body(customer):
+    def answer(request):
+        if request.path.endswith("root.json"):
+            return Reply(404)
+        endless = itertools.repeat(b" " * 4096)
+        return Reply(200 if request.path == "/x" else 302, endless, {"Location": "/x"})
+
+    with closing(Server(answer)) as server, refused(customer, IntegrityError, "longer than"):
+        installer.install(customer, server.url)
+
+
+def test_a_busy_server_is_tried_again_with_growing_pauses(update, mirror, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(web, "PAUSES", (1, 2, 4, 8))
+    monkeypatch.setattr(web.time, "sleep", pauses.append)
+    replies = [Reply(503), Reply(502), Reply(429, headers={"Retry-After": 7})]
+    mirror.for_packs = in_turn(*(lambda *_, it=it: it for it in replies), serve_bytes)
+    update()
+    assert pauses == [1, 2, 7]
+
+
+def test_a_long_rate_limit_is_reported_and_not_waited_for(update, customer, mirror):
+    mirror.for_packs = lambda *_: Reply(403, headers={"Retry-After": 900})
+    with pytest.raises(UnavailableError, match=r"limiting requests.*\n.*900 seconds"):
+        update()
+    assert len(mirror.ranges) == 1
+
+
+def test_a_source_that_is_down_or_empty_is_unavailable(customer, mirror, tmp_path):
+    for source, message in (
+        (f"{mirror.url}/typo", "no veizik release"),
+        (tmp_path / "x", "folder"),
+    ):
+        with refused(customer, UnavailableError, message):
+            installer.install(customer, source)
+    mirror.close()
+    with refused(customer, UnavailableError, "Could not reach .*Connection refused"):
+        installer.install(customer, mirror.url)
+
+
+def test_a_redirect_loop_ends():
+    loop = Server(lambda request: Reply(302, headers={"Location": "/again?sig=secret"}))
+    with closing(loop), pytest.raises(UnavailableError, match="without end") as caught:
+        read(WebFile(web.Client(), loop.url), 10)
+    assert "secret" not in str(caught.value)
+
+
+def test_the_proxy_variables_are_respected(customer, mirror, monkeypatch):
+    """The mirror stands in for a proxy, in front of a server that has nothing."""
+    with closing(Server(lambda request: Reply(404))) as origin:
+        monkeypatch.setenv("HTTP_PROXY", mirror.url)
+        installer.install(customer, origin.url)
+        assert mirror.requests
+        assert not origin.requests
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        with refused(customer, UnavailableError, "no veizik release"):
+            installer.update(customer)
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """A server's context, and the file of the certificate that a company would have to trust."""
+    key, now = PrivateKey.generate(), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=Company proxy")
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    day = timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    certificate = builder.add_extension(address, critical=False).sign(key, None)
+    (tmp_path / "ca.pem").write_bytes(certificate.public_bytes(Encoding.PEM))
+    save_private_key(tmp_path / "key.pem", key)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "ca.pem", tmp_path / "key.pem")
+    return context, tmp_path / "ca.pem"
+
+
+def test_https_uses_the_systems_trust_store(customer, vendor, tls, monkeypatch):
+    with closing(Mirror(vendor.release_folder, tls[0])) as mirror:
+        with refused(customer, UnavailableError, "certificate is not trusted.*\n.*trust store"):
+            installer.install(customer, mirror.url)
+        # OpenSSL's own setting, which requests alone would ignore.
+        monkeypatch.setenv("SSL_CERT_FILE", str(tls[1]))
+        assert installer.install(customer, mirror.url).installed.source == mirror.url
+
+
+def test_https_is_never_left_for_http(mirror, tls, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tls[1]))
+    server = Server(lambda request: Reply(302, headers={"Location": mirror.url}), tls[0])
+    with closing(server), pytest.raises(UnavailableError, match="not HTTPS"):
+        read(WebFile(web.Client(), server.url), 10)
+    assert not mirror.requests

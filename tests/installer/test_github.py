@@ -1,0 +1,204 @@
+"""Releasing to GitHub and installing from it, against a local stand-in with immutable releases."""
+
+import hashlib
+import itertools
+
+import pytest
+
+from tests.installer.vendor import pack_id, refused, running_version
+from tests.support.github import Reply
+from veizik_installer import github as github_module
+from veizik_installer import install as installer
+from veizik_installer.sources import normalise
+from veizik_installer.store import Store
+from veizik_manifests.errors import IntegrityError, UnavailableError
+
+
+def tags(github):
+    return [release.tag + " (draft)" * release.draft for release in github.releases]
+
+
+def is_upload(request):
+    return request.method == "POST" and "name" in request.query
+
+
+def test_installing_after_two_refreshes_needs_no_api_and_no_token(
+    vendor, store, github, monkeypatch
+):
+    vendor.release("1.0.0", to=github.source)
+    job = vendor.online_copy()
+    job.refresh()
+    job.refresh()
+    assert tags(github) == ["v1.0.0", "metadata-3", "metadata-4"]
+    monkeypatch.delenv("GITHUB_TOKEN")
+    github.api.requests.clear()
+    vendor.install(store, github.source)
+    assert running_version(store) == "1.0.0"
+    assert not github.api.requests
+    paths = [request.path for request in github.site.requests]
+    assert "/acme/engine/releases/download/v1.0.0/SHA256SUMS" in paths
+
+
+def test_each_pack_stays_under_its_own_tag(vendor, store, github):
+    vendor.release("1.0.0", "1.1.0", to=github.source)
+    vendor.pack("1.0.0", "cuda")
+    github.add_release("v1.2.0")  # Someone's unrelated release, which is now the latest.
+    vendor.release("1.2.0", to=github.source)
+    assert sorted(tags(github)) == ["v1.0.0", "v1.0.0-2", "v1.1.0", "v1.2.0", "v1.2.0-2"]
+    for entry in vendor.publisher.index.packs:
+        pack = entry.pack
+        outcome = vendor.install(store, github.source, version=pack.version, backend=pack.backend)
+        assert outcome.installed.pack == pack
+
+
+def test_a_private_repository_works_with_a_token_that_goes_only_to_the_api(
+    vendor, store, github, monkeypatch
+):
+    github.private = True
+    vendor.release("1.0.0", to=github.source)
+    vendor.publisher.rotate("root")
+    vendor.install(store, github.source)
+    assert running_version(store) == "1.0.0"
+    others = github.site.requests + github.files.requests
+    assert not any("Authorization" in request.headers for request in others)
+
+    monkeypatch.setenv("GITHUB_TOKEN", "stale-token")
+    with refused(store, UnavailableError, "HTTP 401: Bad credentials") as caught:
+        installer.update(store)
+    assert "stale-token" not in str(caught.value)
+    monkeypatch.delenv("GITHUB_TOKEN")
+    with refused(store, UnavailableError, "private repository needs GITHUB_TOKEN"):
+        installer.update(store)
+
+
+def test_a_stale_token_does_not_spoil_a_public_install(vendor, store, github, monkeypatch):
+    vendor.release("1.0.0", to=github.source)
+    monkeypatch.setenv("GITHUB_TOKEN", "stale-token")
+    assert vendor.install(store, github.source).changed
+
+
+def test_an_expired_signed_address_is_asked_for_again_and_never_shown(vendor, store, github):
+    vendor.release("1.0.0", to=github.source)
+    expiries = iter(range(2))
+
+    def expire(request, answer):
+        reply = answer(request)
+        if request.path.endswith(".vzpack") and next(expiries, None) is not None:
+            github.signature += "0"
+        return reply
+
+    github.intercept = expire
+    vendor.install(store, github.source)
+    assert sum(request.path.endswith(".vzpack") for request in github.site.requests) == 3
+
+    github.files.close()
+    with refused(store, UnavailableError, "Could not reach") as caught:
+        installer.update(store)
+    assert github.signature not in str(caught.value)
+    assert caught.value.__cause__ is None
+
+
+def test_a_changed_asset_is_refused(vendor, store, github):
+    vendor.release("1.0.0", to=github.source)
+    asset = github.latest.assets[pack_id("1.0.0").file_name]
+    asset.data = asset.data[::-1]
+    with refused(store, IntegrityError, hashlib.sha256(asset.data).hexdigest()):
+        vendor.install(store, github.source)
+
+
+def test_an_upload_that_fails_and_leaves_an_empty_asset_is_replaced(vendor, store, github):
+    failed = set()
+
+    def fail_once(request, answer):
+        if is_upload(request) and request.query["name"].endswith(".vzpack") and not failed:
+            failed.add(request.query["name"])
+            github.add_asset(github.releases[-1], request.query["name"], b"", "starter")
+            return Reply(502)
+        return answer(request)
+
+    github.intercept = fail_once
+    vendor.release("1.0.0", to=github.source)
+    assert failed
+    assert vendor.install(store, github.source).changed
+
+
+@pytest.mark.parametrize("digests", [True, False])
+def test_a_release_whose_upload_was_corrupted_stays_a_draft(vendor, store, github, digests):
+    github.digests = digests
+
+    def corrupt(request, answer):
+        if is_upload(request):
+            request.body = request.body[::-1]
+        return answer(request)
+
+    github.intercept = corrupt
+    with pytest.raises(IntegrityError, match="GitHub holds other bytes"):
+        vendor.release("1.0.0", to=github.source)
+    assert tags(github) == ["v1.0.0 (draft)"]
+    github.intercept = lambda request, answer: answer(request)
+    vendor.release(to=github.source)
+    assert tags(github) == ["v1.0.0"]
+    assert vendor.install(store, github.source).changed
+
+
+@pytest.mark.parametrize("takes_effect", [False, True])
+def test_a_release_can_be_repeated_after_failing_at_any_write(
+    vendor, github, tmp_path, takes_effect
+):
+    vendor.release("1.0.0", to=github.source)
+    github.page_size = 100
+    store = Store(tmp_path / "customer")
+    vendor.install(store, github.source)
+    for point in itertools.count():
+        writes, version = itertools.count(), f"1.{point + 1}.0"
+
+        def fail(request, answer, writes=writes, point=point):
+            if request.method == "GET" or next(writes) != point:
+                return answer(request)
+            if takes_effect:
+                answer(request)
+            return Reply(401)
+
+        github.intercept = fail
+        try:
+            vendor.release(version, to=github.source)
+        except UnavailableError:
+            installer.update(store)  # What is published meanwhile is whole.
+        else:
+            break
+        vendor.release(to=github.source)
+        installer.update(store)
+        assert running_version(store) == version
+        assert not any(release.draft for release in github.releases)
+        assert sum(name.endswith("snapshot.json") for name in github.latest.assets) == 1
+    assert point >= 9
+
+
+def test_a_stale_scheduled_job_keeps_what_was_released_since(vendor, store, github):
+    vendor.release("1.0.0", to=github.source)
+    job = vendor.online_copy()
+    vendor.publisher.rotate("targets")
+    vendor.release("1.1.0", to=github.source)
+    vendor.install(store, github.source)
+    github.add_release("website")
+    job.refresh()
+    assert not installer.update(store).changed
+    vendor.release("1.2.0", to=github.source)
+    installer.update(store)
+    assert running_version(store) == "1.2.0"
+    assert not vendor.heard.warnings
+
+
+def test_releasing_without_a_token_says_so(vendor, github, monkeypatch):
+    monkeypatch.delenv("GITHUB_TOKEN")
+    with pytest.raises(UnavailableError, match="Set GITHUB_TOKEN"):
+        vendor.release("1.0.0", to=github.source)
+
+
+def test_an_enterprise_server_has_its_own_api(monkeypatch):
+    monkeypatch.setenv("VEIZIK_GITHUB_URL", "https://git.example.com/")
+    assert github_module.api_url() == "https://git.example.com/api/v3"
+
+
+def test_an_address_copied_from_the_browser_names_the_repository():
+    assert normalise("https://github.com/acme/engine/releases/") == "github:acme/engine"

@@ -1,0 +1,224 @@
+"""Keys, rotation, and states that are behind or incomplete."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.installer.vendor import (
+    SERVICE,
+    Vendor,
+    flip_a_bit,
+    new_public_key,
+    pack_id,
+    running_version,
+    stage,
+)
+from veizik_installer import install as installer
+from veizik_installer.publish import Publisher
+from veizik_installer.publish.keys import ROLES
+from veizik_installer.store import Store
+from veizik_manifests.errors import InputError, IntegrityError, UsageError
+from veizik_manifests.manifest import Requirements
+
+
+def test_a_released_folder_is_flat_and_suits_the_usual_tools(vendor):
+    vendor.release("1.0.0")
+    vendor.release("1.1.0")
+    folder = vendor.release_folder
+    assert sorted(path.name.split(".", 1)[-1] for path in folder.glob("*.json")) == [
+        "index.json",
+        "json",
+        "root.json",
+        "snapshot.json",
+        "targets.json",
+    ]
+    assert len(list(folder.iterdir())) == 8
+    checked = subprocess.check_output(["sha256sum", "--check", "SHA256SUMS"], cwd=folder)
+    assert checked.count(b"OK") == 2
+
+
+def test_keys_are_private_and_never_replaced_by_a_second_init(vendor):
+    keys = list(vendor.state.glob("keys/*/*"))
+    assert [path.stat().st_mode & 0o777 for path in keys] == [0o600] * 5
+    with pytest.raises(UsageError, match="already holds a publisher"):
+        vendor.publisher.init(SERVICE, new_public_key())
+    assert vendor.publisher.root_sha256 == vendor.root
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_clients_follow_a_rotation_and_their_packs_still_start(customer, vendor, tmp_path, role):
+    (old_key,) = vendor.state.glob(f"keys/*/{role}-*")
+    vendor.publisher.rotate(role)
+    old_key.unlink()
+    assert not installer.update(customer).changed
+    assert running_version(customer) == "1.0.0"
+    signer = customer.require().signer
+
+    vendor.release("1.1.0")
+    assert (installer.update(customer).installed.signer != signer) == (role == "pack")
+    installer.rollback(customer)
+    assert running_version(customer) == "1.0.0"
+    assert vendor.install(Store(tmp_path / "newcomer"), version="1.0.0").changed
+
+
+def test_a_replaced_online_key_signs_nothing_that_clients_take(customer, vendor, tmp_path):
+    thief = vendor.online_copy()
+    vendor.publisher.rotate("timestamp")
+    installer.update(customer)
+    with pytest.raises(InputError, match="needs 1 timestamp key"):
+        thief.refresh()
+    for _ in range(3):
+        thief.refresh(tmp_path / "elsewhere")
+    with pytest.raises(IntegrityError, match="too few signatures"):
+        installer.install(customer, tmp_path / "elsewhere")
+
+
+def test_a_pack_signed_before_its_key_was_replaced_is_not_released(vendor):
+    vendor.pack("1.0.0")
+    vendor.publisher.rotate("pack")
+    with pytest.raises(UsageError, match="not signed by the present pack key"):
+        vendor.release()
+    vendor.release("1.0.0")
+
+
+def test_the_online_keys_refresh_and_do_nothing_else(customer, vendor):
+    job = vendor.online_copy()
+    job.refresh()
+    assert not installer.update(customer).changed
+    before = job.status()
+    for action in (lambda: job.withdraw("1.0.0"), lambda: job.rotate("timestamp")):
+        with pytest.raises(InputError, match="--offline-keys"):
+            action()
+    assert job.status() == before
+
+
+def test_a_refresh_without_offline_keys_warns_before_they_are_needed(tmp_path):
+    vendor = Vendor(tmp_path, age=366)
+    vendor.release("1.0.0")
+    job = vendor.online_copy()
+    vendor.age = 60
+    job.refresh()
+    assert [warning.split()[1] for warning in vendor.heard.warnings] == ["root", "targets"]
+    vendor.age = 0
+    with pytest.raises(InputError, match="root metadata expired on"):
+        job.refresh()
+
+
+def test_offline_keys_can_be_encrypted_and_spread_over_several_places(tmp_path, store):
+    first, second, state = tmp_path / "first key", tmp_path / "second", tmp_path / "state"
+
+    def holding(*folders, secret=b"long enough"):
+        return Publisher(state, offline_keys=folders, passphrase=lambda path, new: secret)
+
+    holding(first).init(SERVICE, new_public_key(), root_keys=3, root_threshold=2, encrypt=True)
+    assert not (state / "keys/offline").exists()
+    second.mkdir()
+    moved, lost, _ = first.glob("root-*")
+    shutil.move(moved, second)
+    lost.unlink()
+
+    name = pack_id("1.0.0")
+    with pytest.raises(InputError, match="passphrase is wrong"):
+        holding(first, secret=b"guess").prepare(name)
+    with pytest.raises(InputError, match="VEIZIK_KEY_PASSPHRASE"):
+        Publisher(state, offline_keys=[first]).prepare(name)
+    holding(first).pack(stage(tmp_path / "staged", "1.0.0"), name, "", Requirements())
+    holding(first).release(tmp_path / "release")
+    with pytest.raises(InputError, match="needs 2 root keys and found 1"):
+        holding(first).rotate("root")
+    holding(first, second).rotate("root", root_keys=2)
+    assert all(b"ENCRYPTED" in path.read_bytes() for path in first.iterdir())
+    Publisher(state).refresh()
+    assert installer.install(store, tmp_path / "release", Publisher(state).root_sha256).changed
+
+
+def test_two_states_that_both_release_lose_nothing(customer, vendor, tmp_path):
+    other = vendor.open(shutil.copytree(vendor.state, tmp_path / "other"))
+    other.withdraw("1.0.0", tmp_path / "elsewhere")
+    vendor.release("1.1.0")
+    installer.update(customer)
+    other.refresh(vendor.release_folder)
+    assert other.index.withdrawn == ("1.0.0",)
+    assert [entry.pack.version for entry in other.index.offered] == ["1.1.0"]
+    assert not installer.update(customer).changed
+
+
+def test_replacing_the_targets_key_does_not_adopt_what_the_old_one_signed(
+    customer, vendor, tmp_path
+):
+    thief = vendor.open(shutil.copytree(vendor.state, tmp_path / "stolen"))
+    thief.pack(stage(tmp_path / "staged", "6.6.6"), pack_id("6.6.6"), "", Requirements())
+    thief.release()
+    with pytest.raises(UsageError, match="--overwrite"):
+        vendor.publisher.rotate("targets")
+    vendor.open(vendor.state, overwrite=True).rotate("targets")
+    assert not installer.update(customer).changed
+
+
+def test_a_released_version_is_never_replaced(vendor):
+    vendor.release("1.0.0")
+    with pytest.raises(UsageError, match="has been released"):
+        vendor.pack("1.0.0")
+    with pytest.raises(UsageError, match=r"Released so far: 1.0.0"):
+        vendor.publisher.withdraw("1.0.1")
+
+
+def test_a_pack_that_changed_after_signing_is_not_released(vendor):
+    flip_a_bit(vendor.publisher.packs.path(vendor.pack("1.0.0").pack))
+    with pytest.raises(IntegrityError, match="changed since it was signed"):
+        vendor.release()
+
+
+def test_releasing_again_mends_a_damaged_folder(vendor, store):
+    vendor.release("1.0.0")
+    flip_a_bit(vendor.released("1.0.0"))
+    next(vendor.release_folder.glob("*.targets.json")).unlink()
+    vendor.release()
+    assert vendor.install(store).changed
+
+    (vendor.release_folder / "timestamp.json").write_text("damaged")
+    with pytest.raises(IntegrityError, match="--overwrite"):
+        vendor.publisher.refresh()
+    vendor.open(vendor.state, overwrite=True).refresh()
+    assert not installer.update(store).changed
+
+
+def test_unsuitable_destinations_are_refused(vendor, tmp_path):
+    other = Vendor(tmp_path / "other")
+    other.release("1.0.0")
+    vendor.pack("1.0.0")
+    for place, message in {
+        other.release_folder: "another publisher",
+        vendor.folder: "must never be served",
+        vendor.state / "keys": "must never be served",
+        other.released("1.0.0"): "not a folder",
+        "https://mirror.example.com": "can't upload",
+        None: "nowhere to publish",
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            vendor.publisher.release(place)
+    assert not vendor.publisher.index.packs
+
+
+def test_a_withdrawal_reaches_every_destination_that_is_there(customer, vendor, tmp_path):
+    vendor.release("1.1.0", to=tmp_path / "drive")
+    vendor.release(to=tmp_path / "trial")
+    shutil.rmtree(tmp_path / "trial")
+    assert len(vendor.publisher.withdraw("1.0.0")) == 2
+    assert "trial is not there" in vendor.heard.warnings[0]
+    assert installer.update(customer).installed.pack.version == "1.1.0"
+
+
+def test_clients_learn_that_the_licence_service_has_moved(customer, vendor):
+    vendor.publisher.amend("https://licence.example.org", vendor.publisher.index.licence_key)
+    assert installer.update(customer).installed.licence_service == "https://licence.example.org"
+
+
+def test_a_missing_or_damaged_state_is_named(vendor, tmp_path):
+    with pytest.raises(InputError, match="publish init"):
+        Publisher(tmp_path / "typo").refresh(tmp_path / "release")
+    assert not (tmp_path / "typo").exists()
+    flip_a_bit(next(vendor.state.glob("metadata/*.index.json")))
+    with pytest.raises(InputError, match="backup"):
+        vendor.publisher.status()

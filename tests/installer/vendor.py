@@ -1,0 +1,157 @@
+"""A publisher of small made-up packs, and a customer's store."""
+
+import hashlib
+import random
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.support.github import Reply, Server, serve_bytes
+from veizik_installer import install as installer
+from veizik_installer import machine
+from veizik_installer.publish import Publisher
+from veizik_installer.verify import verify_pack
+from veizik_manifests.files import write_record
+from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key
+from veizik_manifests.manifest import PackId, Requirements
+from veizik_manifests.report import Reporter
+
+SERVICE = "https://licence.example.com"
+
+
+def new_public_key():
+    return PublicKey.of(PrivateKey.generate())
+
+
+def pack_id(version, backend="cpu"):
+    return PackId("qwen", backend, version, machine.platform())
+
+
+def stage(folder, version):
+    """Each version has a library of its own name, and 100 kB that can't be compressed."""
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "bin").mkdir(parents=True)
+    (folder / "bin/engine").write_text(f"#!/bin/sh\necho {version}\n")
+    (folder / "bin/engine").chmod(0o755)
+    (folder / f"bin/lib-{version}.so").write_bytes(random.Random(version).randbytes(100_000))
+    (folder / "notes.txt").write_text("made up\n")
+    return folder
+
+
+class Heard(Reporter):
+    def __init__(self):
+        self.notes, self.warnings = [], []
+
+    def note(self, message):
+        self.notes.append(message)
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+
+class Vendor:
+    """`age` sets the publisher's clock back by that many days."""
+
+    def __init__(self, folder, *, age=0, **options):
+        self.folder, self.age, self.heard = folder, age, Heard()
+        self.state, self.release_folder = folder / "state", folder / "release"
+        self.publisher = self.open(self.state)
+        self.publisher.init(SERVICE, new_public_key(), **options)
+        self.root = self.publisher.root_sha256
+
+    def open(self, state, **options):
+        def clock():
+            return datetime.now(UTC) - timedelta(days=self.age)
+
+        return Publisher(state, clock=clock, reporter=self.heard, **options)
+
+    def online_copy(self):
+        """What a scheduled job holds: no offline key and no pack."""
+        copy = self.folder / "online"
+        shutil.copytree(self.state, copy, ignore=shutil.ignore_patterns("offline", "packs"))
+        return self.open(copy)
+
+    def pack(self, version, backend="cpu", **requires):
+        folder = stage(self.folder / "staged", version)
+        name = pack_id(version, backend)
+        return self.publisher.pack(folder, name, "made up", Requirements(**requires))
+
+    def release(self, *versions, to=None):
+        for version in versions:
+            self.pack(version)
+        self.publisher.release(to or self.release_folder)
+
+    def release_archive(self, entry, data, **accepted):
+        """Have the index vouch for `data`, so that only the checks after the download stand."""
+        path = self.publisher.packs.path(entry.pack)
+        path.write_bytes(data)
+        changed = replace(entry.accepted, sha256=hashlib.sha256(data).hexdigest(), **accepted)
+        entry = replace(entry, accepted=changed, size=len(data))
+        write_record(path.with_name(f"{path.name}.json"), 1, entry.to_json())
+        self.release()
+
+    def released(self, version):
+        return self.release_folder / pack_id(version).file_name
+
+    def keys(self, role):
+        return [load_private_key(path) for path in sorted(self.state.glob(f"keys/*/{role}-*.pem"))]
+
+    def install(self, store, source=None, **options):
+        return installer.install(store, source or self.release_folder, self.root, **options)
+
+
+class Mirror(Server):
+    """Serves a folder. `for_packs(request, data)` answers for the packs."""
+
+    def __init__(self, folder, tls=None):
+        super().__init__(self._answer, tls)
+        self.folder, self.for_packs = folder, serve_bytes
+
+    def _answer(self, request):
+        path = self.folder / request.path.lstrip("/")
+        if not path.is_file():
+            return Reply(404)
+        serve = self.for_packs if path.suffix == ".vzpack" else serve_bytes
+        return serve(request, path.read_bytes())
+
+    @property
+    def ranges(self):
+        """The Range header of each request for a pack."""
+        return [it.headers.get("Range") for it in self.requests if it.path.endswith(".vzpack")]
+
+
+def running_version(store):
+    """The version that a start would accept."""
+    return verify_pack(store.require()).pack.version
+
+
+def contents(store):
+    """The names of the unpacked folders and of the archives."""
+    folders = [folder for shelf in store.shelves() for folder in (shelf.packs, shelf.archives)]
+    return sorted(path.name for folder in folders for path in folder.glob("*"))
+
+
+def overwrite(path, data):
+    path.chmod(0o644)
+    path.write_bytes(data)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    overwrite(path, data)
+
+
+@contextmanager
+def refused(store, error, match):
+    """The block fails in that way, with advice, and leaves the installed engine as it was."""
+    before = store.installed(), contents(store)
+    with pytest.raises(error, match=match) as caught:
+        yield caught
+    assert caught.value.hint
+    assert (store.installed(), contents(store)) == before
+    if before[0]:
+        verify_pack(before[0])
