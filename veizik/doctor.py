@@ -48,7 +48,8 @@ def examine(home: Home) -> Iterator[Check]:
         yield Check("engine", "failure", error.message, error.hint)
     yield _trying("settings", lambda: _settings(home))
     yield _own_files()
-    yield from licence.checks(home, installed)
+    if installed:
+        yield from licence.checks(home, installed)
     yield _disk(home)
     yield _cpu(requires)
     yield _gpu(installed, requires)

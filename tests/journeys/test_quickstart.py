@@ -43,5 +43,5 @@ def test_quickstart_takes_qwen_where_it_can_be_had(user):
 
 def test_quickstart_without_a_compiler_says_what_to_install_and_starts_nothing(cli, tmp_path):
     bare = {"PATH": tmp_path, "VEIZIK_CACHE": tmp_path / "cache", "CC": "", "CXX": ""}
-    assert "g++" in cli("quickstart", env=bare, code=1).err
+    assert "C++ compiler" in cli("quickstart", env=bare, code=1).err
     assert list(tmp_path.iterdir()) == []
