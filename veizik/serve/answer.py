@@ -7,12 +7,12 @@ cancelled, and a second continues from what it had thought, with the right begin
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from veizik.serve.bodies import parse_json
 from veizik.serve.engine import CALL_TAG, Engine
 from veizik.serve.replies import Reply, Usage
 from veizik.serve.stops import Stops
@@ -43,7 +43,7 @@ class Plan:
 class Answer:
     def __init__(self, plan: Plan, reply: Reply, index: int, seed: Json) -> None:
         self._plan, self._reply, self._index = plan, reply, index
-        self._tools, self._xml = plan.tools, plan.engine.tools == "xml"
+        self._tools = plan.tools
         self._body = plan.body | seed
         self._usage = Usage()
         self._finish = ""
@@ -60,7 +60,7 @@ class Answer:
 
     async def run(self) -> None:
         plan, tools = self._plan, self._tools
-        if tools.forced and not self._xml:
+        if tools.as_json:
             await self._pass(self._with_schema(tools.call_schema()))
             self._call_from_json()
         elif tools.forced and not plan.thinking:
@@ -127,10 +127,10 @@ class Answer:
         plan, tools = self._plan, self._tools
         if self._second and plan.schema is None:
             return  # The beginning that was written for it, echoed.
-        if tools.forced and self._xml:
-            self._next = self._begin_call(tools.only)
-        elif tools.forced:
+        if tools.as_json:
             self._withheld += text
+        elif tools.forced:
+            self._next = self._begin_call(tools.only)
         elif plan.schema and tools.offered and not self._second:
             self._withheld += text
             if len(self._withheld) > min(_PREAMBLE, plan.limit // 2):
@@ -161,10 +161,13 @@ class Answer:
         self._reply.add(self._index, {"tool_calls": [part]})
 
     def _call_from_json(self) -> None:
-        if self._finish == "stop":
-            call = parse_json(self._withheld)
-            function = {"name": call["name"], "arguments": encode(call["arguments"]).decode()}
-            self._hear_call({"index": 0, "id": "", "function": function})
+        try:
+            call = json.loads(self._withheld, strict=False)
+        except ValueError:
+            self._finish = "length"  # The schema lets it end in no other way.
+            return
+        function = {"name": call["name"], "arguments": encode(call["arguments"]).decode()}
+        self._hear_call({"index": 0, "id": "", "function": function})
 
     def _say(self, text: str, tokens: list[Json] | None = None) -> None:
         if text or tokens:
@@ -173,7 +176,7 @@ class Answer:
 
     def _call_openers(self) -> list[str]:
         plan = self._plan
-        if not (self._xml and plan.knows_calls) or plan.schema:
+        if plan.engine.tools != "xml" or not plan.knows_calls or plan.schema:
             return []
         names = [f"{_FUNCTION_TAG}{name}>" for name in self._tools.offered]
         return [CALL_TAG, *(names or [_FUNCTION_TAG])]
@@ -183,7 +186,8 @@ class Answer:
 
     def _with_schema(self, schema: Json | None) -> Json:
         """A pass that calls nothing."""
-        body, token = self._body | {"tool_choice": "none"}, self._plan.engine.call_token
+        body: Json = self._body | {"tool_choice": "none"}
+        token = self._plan.engine.call_token
         if schema:
             body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
         if token is not None and (schema or self._plan.knows_calls):

@@ -113,6 +113,7 @@ class Function(_Object):
     name: ToolName
     description: str = ""
     parameters: Schema = {}
+    strict: bool = False
 
 
 class Tool(_Object):
@@ -132,7 +133,7 @@ class ToolChoice(_Object):
 
 
 class NamedSchema(_Object):
-    schema_: Schema = Field({}, alias="schema")
+    schema_: Schema = Field(default={}, validation_alias="schema")
 
 
 class ResponseFormat(NamedSchema):

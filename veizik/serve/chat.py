@@ -48,15 +48,14 @@ async def prepare_chat(request: ChatRequest, engine: Engine, reasoning: Reasonin
     schema = None if tools.forced else answer_schema(request)
     if request.ignore_eos and (tools.offered or schema):
         raise invalid("ignore_eos", "it can't be used with tools or a response_format.")
-    as_json = tools.forced and engine.tools != "xml"
     thinking = reasoning.thinks(request, engine)
     conversation = Conversation.read(
-        request.messages, engine, tools.instruction() if as_json else ""
+        request.messages, engine, tools.instruction() if tools.as_json else ""
     )
     body: dict[str, Any] = {"messages": conversation.messages}
     if engine.thinks is not None:
         body["chat_template_kwargs"] = {"enable_thinking": thinking}
-    if tools.offered and not as_json:
+    if tools.offered and not tools.as_json:
         body["tools"] = tools.definitions()
 
     size = len(encode(body))

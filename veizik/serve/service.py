@@ -173,7 +173,8 @@ class _Http(uvicorn.Server):
 
 def _check_reasoning(model: Model, reasoning: Reasoning) -> None:
     # Of an import, which lists no files, only its template can tell.
-    if model.files and model.thinking is None and (reasoning.default or reasoning.budget):
+    listed = model.files or model.checkpoint
+    if listed and model.thinking is None and (reasoning.default or reasoning.budget):
         flag = "--reasoning on" if reasoning.default else "--reasoning-budget"
         raise UsageError(f"{flag} does not apply to this model.", f"{model.key} does not think.")
 

@@ -11,7 +11,7 @@ from veizik.engine.launch import Extras
 from veizik.engine.placement import Demand
 from veizik.engine.server import Server
 from veizik.guard import Cleared
-from veizik.licence import renew_if_due, require_lease
+from veizik.licence import Licensee, renew_if_due, require_lease
 from veizik.serve.engine import Engine
 from veizik.serve.errors import ApiError, try_later
 from veizik_installer.store import Installed, Store
@@ -21,6 +21,7 @@ from veizik_manifests.report import Reporter
 # A last message from the assistant is history, as at OpenAI, and not text to continue.
 _EXTRAS = Extras(arguments=("--no-prefill-assistant", "--no-slots"))
 _SECONDS_BETWEEN_CHECKS = 2
+_SECONDS_BETWEEN_APPEALS = 30  # to the licence service, while there is no usable lease
 _STARTS_TO_TRY = 3
 # An engine that keeps dying young is started less and less often.
 _YOUNG, _LONGEST_PAUSE = 60, 30
@@ -96,6 +97,9 @@ class Supervisor:
     def _restart(self) -> None:
         failures = 0
         while not self._closed.is_set():
+            if self._unlicensed:
+                self._closed.wait(_SECONDS_BETWEEN_CHECKS)
+                continue
             try:
                 server, engine = self._start(self._clear(), self._reporter)
             except (NotActivatedError, NotAllowedError):
@@ -115,22 +119,26 @@ class Supervisor:
             self._closed.wait(_SECONDS_BETWEEN_CHECKS)
 
     def _keep_lease(self) -> None:
+        ask_at = 0.0
         while not self._closed.wait(_SECONDS_BETWEEN_CHECKS):
-            cleared, before = self.server.cleared, self._unlicensed
-            installed = _latest(cleared)
+            cleared = self.server.cleared
+            home, model, installed = cleared.home, cleared.licensed_as, _latest(cleared)
             try:
-                renew_if_due(cleared.home, installed, self._reporter)
-            except VeizikError as trouble:
-                self._reporter.warn(f"The lease was not renewed. {trouble}")
-            try:
-                require_lease(cleared.home, installed, cleared.licensed_as, self._reporter)
+                renew_if_due(home, installed, self._reporter)
+                # Another command may have renewed the lease, or heard that the device is off.
+                standing = Licensee.of(home, installed).records.standing()
+                if not (standing.usable and standing.require().covers(model)):
+                    if self._unlicensed and time.monotonic() < ask_at:
+                        continue
+                    ask_at = time.monotonic() + _SECONDS_BETWEEN_APPEALS
+                    require_lease(home, installed, model, self._reporter)
             except VeizikError as reason:
-                self._unlicensed = reason
+                before, self._unlicensed = self._unlicensed, reason
                 if before is None:
                     self._reporter.always.warn(f"No longer taking requests. {reason}")
             else:
-                self._unlicensed = None
-                if before is not None:
+                if self._unlicensed:
+                    self._unlicensed = None
                     self._reporter.always.note("The licence holds again; taking requests.")
 
 

@@ -10,6 +10,7 @@ from veizik.serve.bodies import ChatRequest, Function
 from veizik.serve.conversation import defused
 from veizik.serve.engine import Engine
 from veizik.serve.errors import invalid, quoted
+from veizik.serve.schemas import limits_text, nested
 
 Json = dict[str, Any]
 
@@ -19,6 +20,7 @@ class Tools:
     offered: dict[str, Json]  # each function that the model is told of, by name
     forced: bool = False  # the answer must be a call
     only: str = ""  # and of this one
+    as_json: bool = False  # and is written as JSON, under `call_schema`
 
     @classmethod
     def read(cls, request: ChatRequest, engine: Engine) -> Tools:
@@ -47,19 +49,21 @@ class Tools:
         if mode == "none" or (engine.tools == "none" and not forced):
             return cls({})
         offered = {name: defused(_function(tool), engine.defuse) for name, tool in given.items()}
-        return cls(offered, forced, named[0] if mode == "function" else "")
+        only = named[0] if mode == "function" else ""
+        exact = [given[only]] if only else [tool for tool in given.values() if tool.strict]
+        needs_json = engine.tools != "xml" or any(limits_text(tool.parameters) for tool in exact)
+        return cls(offered, forced, only, forced and needs_json)
 
     def definitions(self) -> list[Json]:
         return [{"type": "function", "function": function} for function in self.offered.values()]
 
     def call_schema(self) -> Json:
-        """A call as JSON, to force one from a model that does not write Qwen's XML."""
         return {
             "anyOf": [
                 {
                     "properties": {
                         "name": {"const": function["name"]},
-                        "arguments": _moved(
+                        "arguments": nested(
                             function["parameters"], f"#/anyOf/{number}/properties/arguments"
                         ),
                     },
@@ -85,23 +89,9 @@ def answer_schema(request: ChatRequest) -> Json | None:
         raise invalid("response_format.json_schema", "field required.")
     schema = (wanted.json_schema or wanted).schema_ or {"type": "object"}
     # The engine can't follow a reference to the root, so the schema moves one level down.
-    return {"anyOf": [_moved(schema, "#/anyOf/0")]}
+    return {"anyOf": [nested(schema, "#/anyOf/0")]}
 
 
 def _function(function: Function) -> Json:
     parameters = function.parameters or {"type": "object", "properties": {}}
     return {"name": function.name, "description": function.description, "parameters": parameters}
-
-
-def _moved(schema: Any, root: str) -> Any:
-    """The schema with its references rewritten for a new place in a larger one."""
-    if isinstance(schema, list):
-        return [_moved(item, root) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: root + value[1:]
-        if key == "$ref" and isinstance(value, str) and value.startswith("#")
-        else _moved(value, root)
-        for key, value in schema.items()
-    }

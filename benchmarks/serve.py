@@ -1,0 +1,127 @@
+"""Compares `veizik serve` with a bare llama-server, at 1 and 8 clients.
+
+    python benchmarks/serve.py [--model MODEL] [--seconds 30]
+
+The targets are 97% of the bare engine's tokens a second, and at most 5 ms or 2% more to the first
+token. The bare engine is the server's own, asked directly on its socket, so its settings and its
+place in memory are the same. The two take turns, and each figure is a median over the turns. It
+uses the installed, activated engine, and the model must have been pulled.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from functools import partial
+from statistics import mean, median
+from urllib.parse import urlsplit
+
+import uvloop
+
+from tests.support.cli import EXECUTABLE
+from tests.support.processes import engine_of
+from veizik.cli.console import table
+
+_TOKENS = 32
+_LEAST_SHARE, _MOST_DELAY, _MOST_DELAY_SHARE = 0.97, 0.005, 0.02
+# Spelt out, because the two have different defaults.
+_SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0, "presence_penalty": 0}
+_NUMBERS = itertools.count(10_000, 7919)
+
+
+@contextmanager
+def running(model, *options):
+    """Yield the server's process, and a function that connects to it."""
+    command = [EXECUTABLE, "serve", model, "--port", "0", "--json", *map(str, options)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            line = process.stdout.readline() or sys.exit(process.wait())
+            port = urlsplit(json.loads(line)["url"]).port
+            yield process, partial(asyncio.open_connection, "127.0.0.1", port)
+        finally:
+            process.terminate()
+
+
+def request(body, path="/v1/chat/completions", method="POST"):
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    return f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data
+
+
+async def ask(connect, stream):
+    """Seconds to the first token. No question is asked twice, so each is read afresh."""
+    question = f"{next(_NUMBERS) % 90_000 + 10_000}: tell me a story about a lighthouse."
+    body = _SAMPLING | {
+        "messages": [{"role": "user", "content": question}],
+        "chat_template_kwargs": {"enable_thinking": False},
+        "max_tokens": _TOKENS,
+        "ignore_eos": True,
+        "stream": stream,
+        "stream_options": {"include_usage": True},
+    }
+    began = time.perf_counter()
+    reader, writer = await connect()
+    writer.write(request(body))
+    await reader.readuntil(b'"content"')
+    first = time.perf_counter() - began
+    rest = await reader.read()
+    writer.close()
+    assert b'"completion_tokens":%d' % _TOKENS in rest.replace(b" ", b""), rest
+    return first
+
+
+async def turn(connect, clients, stream):
+    began = time.perf_counter()
+    firsts = await asyncio.gather(*(ask(connect, stream) for _ in range(clients)))
+    return clients * _TOKENS / (time.perf_counter() - began), mean(firsts)
+
+
+async def compare(front, bare, clients, stream, seconds):
+    await turn(front, clients, stream)
+    results, end = {front: [], bare: []}, time.monotonic() + seconds
+    while time.monotonic() < end:
+        for connect in (front, bare, bare, front):
+            results[connect].append(await turn(connect, clients, stream))
+    pairs = list(zip(results[front], results[bare], strict=True))
+    rate, first = (median(figures) for figures in zip(*results[bare], strict=True))
+    share = median(ours[0] / theirs[0] for ours, theirs in pairs)
+    delay = median(ours[1] - theirs[1] for ours, theirs in pairs)
+    prompt = not stream or delay <= max(_MOST_DELAY, _MOST_DELAY_SHARE * first)
+    return (
+        clients,
+        "streamed" if stream else "whole",
+        len(pairs),
+        f"{rate:.0f}",
+        f"{share:.1%}",
+        f"{first * 1000:.1f} ms" if stream else "",
+        f"{delay * 1000:+.1f} ms" if stream else "",
+        "met" if share >= _LEAST_SHARE and prompt else "MISSED",
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default="smollm2_135m")
+    parser.add_argument("--seconds", type=float, default=30, help="for each row")
+    options = parser.parse_args()
+    with running(options.model, "--slots", 8) as (process, front):
+        command = engine_of(process).cmdline()
+        bare = partial(asyncio.open_unix_connection, command[command.index("--host") + 1])
+        rows = [
+            uvloop.run(compare(front, bare, clients, stream, options.seconds))
+            for stream in (True, False)
+            for clients in (1, 8)
+        ]
+    rates, firsts = ("Bare tokens/s", "veizik"), ("Bare first token", "veizik")
+    table(rows, ("Clients", "Answer", "Turns", *rates, *firsts, "Target"))
+    return any(row[-1] != "met" for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.support.serving import serving
+
+
+@pytest.fixture(scope="session")
+def smol(reader):
+    with serving(reader, "smollm2_135m", "--mode", "quality") as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def qwen(reader):
+    """Random weights. It thinks only when asked to."""
+    with serving(reader, "qwen35_0p8b", "--mode", "quality") as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def seeing(reader):
+    """Random weights, with vision. It thinks by default."""
+    options = ("--mode", "quality", "--reasoning-budget", 12, "--context", 2000, "--slots", 1)
+    with serving(reader, "qwen36_35b_a3b", *options) as served:
+        yield served
