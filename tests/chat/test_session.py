@@ -84,6 +84,19 @@ def test_the_last_answer_is_read_while_the_user_types(reader, thinking):
             assert chat.stats.reused_tokens >= seen[-2][1]["total"] - 20
 
 
+def test_a_quick_or_abandoned_question_loses_nothing_that_was_read(reader):
+    with start(reader, MOE, mode="low-memory") as chat:
+        chat.ask(QUESTION, Heard())
+        known = chat.stats.read_tokens - 4
+        chat.conversation.turns[-1] = Turn(QUESTION, answer=QUESTION * 8)
+        chat.read_ahead()
+        with pytest.raises(KeyboardInterrupt):
+            chat.ask("At once", Heard(stop_on="thinking"))
+        assert chat.stats.reused_tokens >= known
+        chat.ask("You", Heard())
+        assert chat.stats.read_tokens < 20
+
+
 def test_sampling_follows_the_catalogue_and_thinking(reader):
     with start(reader, MOE, temperature=None) as chat:
         seen = requests_of(chat)
