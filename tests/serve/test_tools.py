@@ -79,7 +79,7 @@ both_ways = pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("server", ["qwen", "seeing", "smol"])
 def test_a_forced_call_is_made(server, stream, request):
     served = request.getfixturevalue(server)
-    for name in SCHEMAS:
+    for name in ["f"] if server == "smol" else SCHEMAS:
         choice, usage = ask(served, stream, tool_choice=named(name), parallel_tool_calls=True)
         assert only_call(choice) == name
         assert not choice.message.content

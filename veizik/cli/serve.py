@@ -82,32 +82,36 @@ def serve(
 
     Example: `veizik serve qwen35_9b --context auto`
     """
-    from veizik.serve import service
     from veizik.serve.access import Access, read_keys
-    from veizik.serve.chat import Reasoning
 
+    tokens = _context(context)
     if require_auth and keyfile is None:
         raise UsageError("--require-auth needs --keyfile.", "Name a file with one key a line.")
+    # A key file alone turns the check on too: nobody names one and wants an open server.
+    access = Access(allow_host or (), read_keys(keyfile.expanduser()) if keyfile else ())
+
+    from veizik.serve import service
+    from veizik.serve.chat import Reasoning
+
     options = service.Options(
         model=model,
         weights=weights,
         mode=mode,
         port=port,
-        context=_context(context),
+        context=tokens,
         slots=slots,
         queue=queue,
         threads=threads,
         gpu=gpu,
         reasoning=Reasoning({"on": True, "off": False}.get(reasoning), reasoning_budget),
-        # A key file alone turns the check on too: nobody names one and wants an open server.
-        access=Access(allow_host or (), read_keys(keyfile.expanduser()) if keyfile else ()),
+        access=access,
     )
 
     def announce(started: "Started") -> None:
         if as_json:
             console.say(json.dumps(asdict(started)))  # One line, for a script that waits for it.
         else:
-            _announce(started, needs_key=options.access.needs_key)
+            _announce(started, needs_key=access.needs_key)
 
     logging = sys.stderr.isatty() if log_requests is None else log_requests
     log = (lambda line: console.note(line, "dim")) if logging else None

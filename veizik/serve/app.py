@@ -17,7 +17,7 @@ from veizik.serve import bodies, metrics
 from veizik.serve.access import Access
 from veizik.serve.chat import Reasoning, prepare_chat
 from veizik.serve.engine import Engine
-from veizik.serve.errors import ApiError, quoted
+from veizik.serve.errors import ApiError, quoted, try_later
 from veizik.serve.gate import Gate
 from veizik.serve.job import Job
 from veizik.serve.replies import Reply
@@ -106,7 +106,10 @@ class Front:
         if request.method.replace("HEAD", "GET") != method:
             message = f"{route} takes {method} requests."
             raise ApiError(405, "method_not_allowed", message, headers={"Allow": method})
-        if route in (_CHAT, _TEXT, "/readyz") and (refusal := self._supervisor.refusal()):
+        if route == "/readyz" and (refusal := self._supervisor.refusal()):
+            # It needs no key, so it says nothing of the licence.
+            raise try_later(refusal.code, "The server is not taking requests.")
+        if method == "POST" and (refusal := self._supervisor.refusal()):
             raise refusal
         if method == "POST":
             with self._gate.place():

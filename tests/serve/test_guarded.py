@@ -1,0 +1,84 @@
+"""A server runs for long, so its lease and its engine change under it."""
+
+import json
+import shutil
+from dataclasses import replace
+
+from tests.support import tiny_qwen
+from tests.support.damage import flip_a_bit
+from tests.support.needs import wait_for
+from tests.support.serving import error_of, serving
+from veizik import embedded
+from veizik_installer.store import Store
+from veizik_installer.verify import verify_pack
+from veizik_manifests.report import SILENT
+
+QWEN = ("qwen35_0p8b", "--mode", "quality")
+
+
+def test_it_needs_an_activated_device(world, tmp_path):
+    world.new_user(tmp_path, activated=False)("serve", *QWEN, "--port", 0, code=70, timeout=60)
+
+
+def test_it_needs_the_catalogue_s_weights(reader, tmp_path):
+    changed = shutil.copyfile(tiny_qwen.dense().gguf(), tmp_path / "model.gguf")
+    flip_a_bit(changed)
+    reader("serve", QWEN[0], "--weights", changed, "--port", 0, code=4, timeout=60)
+
+
+def test_it_renews_its_lease_and_obeys_what_it_hears(user):
+    licence = json.loads((user.home.embedded / "licence.json").read_text())
+    named = ("--state", user.home.embedded / "licensing", "--key", licence["key"])
+    user("licensing", "amend", *named, "--lease", "4s")
+    user("activate", "--refresh")
+    (lease,) = user.home.state.rglob("lease.json")
+    device = user("device-id").out.strip()
+
+    with serving(user, *QWEN) as served:
+        first = lease.read_bytes()
+        wait_for(lambda: lease.read_bytes() != first, "a renewal")
+        assert served.post().status_code == 200
+
+        owner = ("--key", licence["key"], "--password-stdin")
+        user("devices", "off", device, *owner, stdin=licence["password"])
+        served.wait_for_metric("ready", 0)
+        assert "switched off" in error_of(served.post(), 403, "licence_refused")
+        assert served.http.get("/readyz").status_code == 503
+        assert served.http.get("/healthz").status_code == 200
+
+        user("devices", "on", device, *owner, stdin=licence["password"])
+        served.wait_for_metric("ready", 1)
+        assert served.post().status_code == 200
+
+        # Only the server's own renewal can hear of this.
+        user("licensing", "suspend", *named)
+        served.wait_for_metric("ready", 0)
+        assert "suspended" in error_of(served.post(), 403, "licence_refused")
+
+
+def test_updates_do_not_disturb_a_running_server(user, world):
+    store = Store(user.home.data)
+    old = store.require()
+    with serving(user, *QWEN) as served:
+        before, engine = served.chat(), served.engine
+        stream = served.chat(max_tokens=40, stream=True)
+        engine.suspend()  # The stream stays open through both updates.
+        # After two, the running version is neither the current one nor the one to roll back to.
+        for version in ("90.0.0", "91.0.0"):
+            embedded.publish(
+                user.home, replace(old.pack, version=version), (), SILENT, world.catalogue
+            )
+            user("update")
+        engine.resume()
+
+        assert store.require().pack.version == "91.0.0"
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+        assert text == served.chat(max_tokens=40).choices[0].message.content
+        assert served.chat().choices == before.choices
+        assert served.engine == engine
+        assert engine.exe().startswith(str(old.path))
+        verify_pack(old)
+
+        engine.kill()
+        served.wait_for_metric("engine_restarts_total", 1)
+        assert served.engine.exe().startswith(str(store.require().path))
