@@ -12,7 +12,7 @@ from typing import Any
 from veizik import __version__
 from veizik.engine.launch import DEFAULT_IMAGE_PIXELS, Extras
 from veizik.engine.placement import Demand
-from veizik.engine.server import Server, longest_context
+from veizik.engine.server import Server, longest_context, require_context
 from veizik.guard import Cleared, guard
 from veizik.home import Home
 from veizik.run import checkpoint as checkpoints
@@ -143,11 +143,7 @@ def _start(
 ) -> tuple[Server, Prompt]:
     """Start the engine with a context that holds the request."""
     tokens, longest = settings.tokens or 0, longest_context(cleared)
-    if (settings.context or 0) > longest:
-        raise UsageError(
-            f"--context {settings.context} is more than this model's {longest:,} tokens.",
-            "Give a smaller one.",
-        )
+    require_context(cleared, settings.context or 0)
     _check_room(None, tokens, settings.context, longest)
     demand = Demand(
         context=settings.context or min(_rounded(draft.likely_length() + tokens), longest),
