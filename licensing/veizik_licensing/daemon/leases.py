@@ -37,8 +37,7 @@ class Holder:
     enabled: bool
 
 
-def _later(column: sa.ColumnElement[int], parameter: str) -> sa.Case[Any]:
-    value = sa.bindparam(parameter, type_=sa.BigInteger)
+def _later(column: sa.ColumnElement[int], value: int | sa.BindParameter[int]) -> sa.Case[Any]:
     return sa.case((column > value, column), else_=value)
 
 
@@ -54,8 +53,8 @@ _EXTEND_DEVICE = (
     .where(devices.c.enabled)
     .values(
         last_seen=sa.bindparam("now"),
-        lease_until=_later(devices.c.lease_until, "expires"),
-        runs_until=_later(devices.c.runs_until, "ends"),
+        lease_until=_later(devices.c.lease_until, sa.bindparam("expires")),
+        runs_until=_later(devices.c.runs_until, sa.bindparam("ends")),
     )
 )
 _EXTEND_KEY = (
@@ -94,7 +93,7 @@ def activate(
     lease = _lease(work, licence, device.id, ask, offline_seconds)
     _record(work, lease, ask)
     if lease.offline:
-        until = _later(devices.c.offline_until, "until").params(until=lease.expires_at)
+        until = _later(devices.c.offline_until, lease.expires_at)
         seats.update(work, licence.id, device.id, offline_until=until)
     work.audit(
         "device.activated", licence.id, device=device.id, name=device.name, offline=lease.offline

@@ -121,7 +121,9 @@ def _nonce_period(service: Service, nonce: object) -> int:
 def _public_key(members: dict[str, Any]) -> jwk.OKPKey | jwk.ECKey:
     if "d" in members:
         raise invalid_proof("it holds a private key")
-    return (jwk.OKPKey if members["kty"] == "OKP" else jwk.ECKey).import_key(members)
+    # The rest are left out, since `alg` may be the family's name here too.
+    bare = {name: members[name] for name in ("kty", "crv", "x", "y") if name in members}
+    return (jwk.OKPKey if bare["kty"] == "OKP" else jwk.ECKey).import_key(bare)
 
 
 def _check_token(service: Service, token: str, proof: Proof) -> None:

@@ -1,0 +1,215 @@
+"""Who gets a seat and a lease, through real HTTP on both databases."""
+
+import pytest
+
+from tests.support.daemon import PASSWORD
+from veizik_licensing.daemon import leases, licences, seats, vendor
+from veizik_licensing.device import fleet
+from veizik_licensing.device.client import Client, UnknownDeviceError
+from veizik_licensing.protocol import OfflineRequest
+from veizik_licensing.times import DAY
+from veizik_manifests.errors import NotAllowedError, UsageError
+
+
+def release(work, key, device=None):
+    licence = licences.find(work, key, lock=True)
+    return leases.release(work, licence, device and seats.resolve(work, licence, device))
+
+
+def test_a_full_licence_names_its_devices_and_the_owner_frees_one_without_a_seat(daemon):
+    key = daemon.issue(seats=2)
+    first, second = (daemon.machine().activate(key) for _ in range(2))
+    third = daemon.machine()
+    with pytest.raises(NotAllowedError, match=f"(?s)2 seats.*{first.id}.*devices off") as full:
+        third.activate(key)
+    assert second.id in full.value.message
+    assert third.standing.state == "inactive"
+
+    daemon.switch(key, first.id, False)
+    third.activate(key)
+    with pytest.raises(NotAllowedError, match="none is free"):
+        daemon.switch(key, first.id, True)
+    assert first.standing.state == "active"
+    assert (first.renew().state, first.standing.reason) == ("refused", "device_off")
+
+    second.deactivate()
+    daemon.switch(key, first.id, True)
+    assert first.renew().state == "active"
+
+
+def test_a_seat_holds_four_keys_and_a_fifth_replaces_the_least_recently_used(daemon):
+    key, accounts = daemon.issue(seats=1), []
+    for _ in range(4):
+        daemon.clock.now += 1
+        accounts.append(daemon.machine("a" * 16).activate(key))
+    daemon.clock.now += 1
+    accounts[0].renew()
+    accounts.append(daemon.machine("a" * 16).activate(key))
+
+    evicted = accounts.pop(1)
+    with pytest.raises(UnknownDeviceError):
+        evicted.renew()
+    assert evicted.standing.state == "active"
+    assert [account.renew().state for account in accounts] == ["active"] * 4
+
+    daemon.switch(key, "a" * 16, False)
+    for account in accounts:
+        assert daemon.summary(key)["unreturned_leases"] == 1
+        assert account.renew().state == "refused"
+    assert daemon.summary(key)["unreturned_leases"] == 0
+
+
+@pytest.mark.parametrize("way_out", ["hears", "waits", "released"])
+def test_switching_devices_in_turn_does_not_multiply_seats(daemon, way_out):
+    key, running = daemon.issue(seats=1), []
+    for _ in range(1 + 3):
+        running.append(daemon.machine().activate(key))
+        daemon.switch(key, running[-1].id, False)
+    late = daemon.machine()
+    with pytest.raises(NotAllowedError, match="4 leases not returned"):
+        late.activate(key)
+
+    if way_out == "hears":
+        running[0].renew()
+    elif way_out == "waits":
+        daemon.clock.now += 14 * DAY
+    else:
+        assert len(daemon.do(release, key)) == 4
+    assert late.activate(key).standing.state == "active"
+
+
+def test_devices_that_deactivate_can_take_turns_for_ever(daemon):
+    key = daemon.issue(seats=1)
+    for _ in range(6):
+        daemon.machine().activate(key).deactivate()
+    assert daemon.summary(key)["seats_used"] == 0
+
+
+def test_with_reclaim_a_killed_container_frees_its_seat_when_its_lease_ends(daemon):
+    key = daemon.issue(seats=1, reclaim=True, lease="10m")
+    first = daemon.machine().activate(key)
+    for _ in range(5):
+        daemon.clock.now += 599
+        with pytest.raises(NotAllowedError):
+            daemon.machine().activate(key)
+        daemon.clock.now += 1
+        daemon.machine().activate(key)
+    assert first.standing.state == "expired"
+    assert first.renew().reason == "seats_full"
+
+    daemon.clock.now += 600
+    assert first.renew().state == "active"
+    kept = daemon.issue()
+    daemon.machine().activate(kept)
+    daemon.clock.now += 50 * DAY
+    daemon.service.sweep()
+    assert (len(daemon.devices(key)), len(daemon.devices(kept))) == (0, 1)
+
+
+def test_an_air_gap_seat_stays_taken_until_its_lease_ends(daemon, tmp_path):
+    key, remote = daemon.issue(seats=1), daemon.machine()
+    remote.device.write_request(tmp_path / "request")
+    request = OfflineRequest.load(tmp_path / "request")
+    (tmp_path / "lease").write_bytes(
+        vendor.answer_request(daemon.service, key, request, 90 * DAY)[1]
+    )
+    assert remote.device.import_lease(tmp_path / "lease").lease.offline
+
+    daemon.switch(key, remote.id, False)
+    assert daemon.do(release, key) == []
+    daemon.clock.now += 89 * DAY
+    assert remote.standing.state == "active"
+    assert remote.renew().state == "refused"
+    with pytest.raises(NotAllowedError, match="air-gapped"):
+        daemon.machine().activate(key)
+    daemon.clock.now += DAY
+    daemon.machine().activate(key).deactivate()
+
+    vendor.answer_request(daemon.service, key, request, 90 * DAY)
+    daemon.do(release, key, remote.id)
+    assert daemon.summary(key)["seats_used"] == 0
+
+
+def test_suspension_expiry_and_revocation_reach_a_device(daemon):
+    key = daemon.issue(expires="10d", seats=2)
+    machine = daemon.machine().activate(key)
+    lease = machine.standing.lease
+    assert lease.grace_ends_at == lease.licence_expires_at == daemon.clock.now + 10 * DAY
+    assert "ends in 10 days" in machine.standing.expiry_notice
+
+    daemon.do(vendor.set_status, key, "suspended")
+    assert machine.renew().reason == "licence_suspended"
+    with pytest.raises(NotAllowedError, match="suspended"):
+        daemon.machine().activate(key)
+    daemon.do(vendor.set_status, key, "active")
+    assert machine.renew().state == "active"
+
+    daemon.clock.now += 10 * DAY
+    assert machine.standing.reason == machine.renew().reason == "licence_expired"
+    daemon.do(vendor.amend, key, {"expires": "never", "plan": "gold"})
+    assert machine.renew().plan == "gold"
+
+    daemon.do(vendor.set_status, key, "revoked")
+    assert machine.renew().reason == "licence_revoked"
+    with pytest.raises(NotAllowedError, match="for good"):
+        daemon.do(vendor.set_status, key, "active")
+
+
+def test_fewer_seats_switch_off_the_devices_seen_longest_ago(daemon):
+    key = daemon.issue(seats=3)
+    machines = [daemon.machine().activate(key) for _ in range(3)]
+    daemon.clock.now += 60
+    machines[1].renew()
+    switched_off = daemon.do(vendor.amend, key, {"seats": 1})["switched_off"]
+    assert set(switched_off) == {machines[0].id, machines[2].id}
+    assert [machine.renew().state for machine in machines] == ["refused", "active", "refused"]
+
+
+def test_moving_to_another_licence_frees_the_old_seat(daemon):
+    old, new = daemon.issue(), daemon.issue(plan="gold")
+    machine = daemon.machine().activate(old).activate(new)
+    assert machine.renew().plan == "gold"
+    assert [daemon.summary(key)["seats_used"] for key in (old, new)] == [0, 1]
+
+
+def test_one_licence_never_sees_or_changes_the_devices_of_another(daemon):
+    ours, theirs = daemon.issue(), daemon.issue(seats=2)
+    mine, other = daemon.machine().activate(ours), daemon.machine().activate(theirs)
+    twin = daemon.machine(mine.id).activate(theirs)
+    with Client(daemon.url) as client:
+        for authority in (mine.device.require_key(), (ours, PASSWORD)):
+            assert [found.id for found in fleet.list_devices(client, authority).devices] == [
+                mine.id
+            ]
+            with pytest.raises(UsageError, match="no device"):
+                fleet.switch_device(client, authority, other.id, False)
+        fleet.switch_device(client, mine.device.require_key(), mine.id, False)
+        with pytest.raises(NotAllowedError, match="switched off"):
+            fleet.switch_device(client, mine.device.require_key(), mine.id, True)
+    assert other.renew().state == twin.renew().state == "active"
+
+
+def test_a_device_is_named_by_id_prefix_or_name(daemon):
+    key = daemon.issue(seats=3)
+    for device_id, name in (("ab11", "Zoë's 100%"), ("ab22", "build"), ("cd33", "build")):
+        machine = daemon.machine(device_id * 4).activate(key)
+        with daemon.service.writing("test") as work:
+            licence = licences.find(work, key)
+            seats.rename(work, licence, seats.get(work, licence, machine.id), name)
+    for reference in ("ab11" * 4, "AB1", "Zoë's 100%", "zoë's 100%"):
+        assert daemon.switch(key, reference, True).devices[0].id == "ab11" * 4
+    for reference, fault in (("ab", "several"), ("build", "several"), ("%", "no device")):
+        with pytest.raises(UsageError, match=fault):
+            daemon.switch(key, reference, False)
+    with pytest.raises(UsageError, match="control characters"):
+        daemon.switch(key, "a\0", False)
+
+
+def test_a_long_list_arrives_in_pages(daemon, monkeypatch):
+    monkeypatch.setattr("veizik_licensing.daemon.web.device_api._PAGE", 2)
+    key = daemon.issue(seats=9)
+    machines = [daemon.machine().activate(key) for _ in range(5)]
+    with Client(daemon.url) as client:
+        listed = fleet.list_devices(client, machines[0].device.require_key())
+    assert [found.id for found in listed.devices] == [machine.id for machine in machines]
+    assert (listed.seats_used, listed.seats) == (5, 9)
