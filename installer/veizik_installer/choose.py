@@ -47,7 +47,8 @@ def choose(
 
     best = max(runnable, key=rank)  # The first of equals, which is the newest.
     warnings = [
-        f"{label(entry.pack)} is newer but can't run here: {'; '.join(blocked[entry])}."
+        f"{label(entry.pack)} is newer but does not suit this machine: "
+        f"{'; '.join(blocked[entry]) or idle[entry.requires]}."
         for entry in wanted[: wanted.index(best)]
         if (entry.pack.backend, entry.pack.platform) == (best.pack.backend, best.pack.platform)
     ][:1]

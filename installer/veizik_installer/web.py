@@ -130,7 +130,9 @@ class Client:
     def _exchange(self, request: requests.Request, shown: str) -> requests.Response:
         try:
             prepared = self._session.prepare_request(request)
-            settings = self._session.merge_environment_settings(prepared.url, {}, True, None, None)
+            settings: Any = self._session.merge_environment_settings(
+                prepared.url, {}, True, None, None
+            )
             # Not Session.send, which would read the whole body of a redirect, however long.
             adapter = self._session.get_adapter(request.url or "")
             return adapter.send(prepared, timeout=_TIMEOUTS, **settings)

@@ -105,7 +105,16 @@ def test_a_pack_that_cannot_run_is_refused_before_the_download(
     vendor.release("1.0.0")
     heard = Heard()
     assert vendor.install(store, reporter=heard).installed.pack.version == "1.0.0"
-    assert "2.0.0 (cpu) is newer but can't run here" in heard.warnings[0]
+    assert "2.0.0 (cpu) is newer but does not suit this machine" in heard.warnings[0]
+
+
+def test_a_newer_gpu_pack_that_the_driver_is_too_old_for_is_passed_over(both, vendor, plug_in):
+    plug_in((8, 0))
+    vendor.pack("2.0.0", "cuda", cuda_driver="14.0")
+    vendor.release()
+    choice = choose(vendor.publisher.index)
+    assert (choice.entry.pack.version, choice.entry.pack.backend) == ("1.0.0", "cuda")
+    assert "needs a driver for CUDA 14.0" in choice.warnings[0]
 
 
 def test_what_this_machine_has_is_no_obstacle(vendor, store):

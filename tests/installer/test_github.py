@@ -9,9 +9,10 @@ from tests.installer.vendor import pack_id, refused, running_version
 from tests.support.github import Reply
 from veizik_installer import github as github_module
 from veizik_installer import install as installer
+from veizik_installer.publish import github_releases
 from veizik_installer.sources import normalise
 from veizik_installer.store import Store
-from veizik_manifests.errors import IntegrityError, UnavailableError
+from veizik_manifests.errors import IntegrityError, UnavailableError, UsageError
 
 
 def tags(github):
@@ -187,6 +188,14 @@ def test_a_stale_scheduled_job_keeps_what_was_released_since(vendor, store, gith
     installer.update(store)
     assert running_version(store) == "1.2.0"
     assert not vendor.heard.warnings
+
+
+def test_a_pack_too_large_for_github_does_not_use_up_its_version(vendor, github, monkeypatch):
+    monkeypatch.setattr(github_releases, "MAX_ASSET_BYTES", 1000)
+    with pytest.raises(UsageError, match="under 2 GiB"):
+        vendor.release("1.0.0", to=github.source)
+    assert not vendor.publisher.index.packs
+    assert not github.releases
 
 
 def test_releasing_without_a_token_says_so(vendor, github, monkeypatch):

@@ -1,6 +1,7 @@
 """What a bad mirror, or a thief of the online keys, could serve."""
 
 import json
+import random
 import re
 import shutil
 from datetime import UTC, datetime, timedelta
@@ -118,6 +119,30 @@ def test_a_timestamp_that_is_not_one_is_refused(customer, vendor, data):
     (vendor.release_folder / "timestamp.json").write_bytes(data)
     with refused(customer, IntegrityError, "timestamp.json is (damaged|longer)"):
         installer.update(customer)
+
+
+def places_in(value):
+    """Every (container, key) pair in a JSON value."""
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places_in(value[key])
+
+
+@pytest.mark.parametrize("name", ["2.root.json", "timestamp.json"])
+def test_no_value_in_the_metadata_can_be_changed(vendor, store, name):
+    """These two are the files that no other names by digest."""
+    vendor.release("1.0.0")
+    vendor.publisher.rotate("root")
+    path, chance = vendor.release_folder / name, random.Random(1)
+    document = json.loads(path.read_bytes())
+    for container, key in list(places_in(document)):
+        sound = container[key]
+        container[key] = chance.choice([None, -1, 1.5, "", "é", [[]], {"x": {}}, 10**30])
+        path.write_text(json.dumps(document))
+        with pytest.raises(IntegrityError, match=name):
+            vendor.install(store)
+        container[key] = sound
 
 
 def test_the_online_keys_alone_cannot_sign_an_index(customer, vendor):

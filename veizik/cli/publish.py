@@ -301,10 +301,10 @@ def _passphrase(path: Path, new: bool) -> bytes:
 
 
 def _authority(service: str, file: Path | None) -> tuple[str, PublicKey]:
-    from veizik_installer.web import base_url
     from veizik_licensing.device import fetch_authority_key, read_authority_key
+    from veizik_licensing.protocol import checked_service_url
 
-    url = base_url(service, "the licence service")
+    url = checked_service_url(service)
     key = read_authority_key(file.expanduser()) if file else fetch_authority_key(url)
     check = "" if file else " Compare it with the one that `veizik licensing init` showed."
     console.note(f"The licence service's authority key has fingerprint {key.fingerprint}.{check}")

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from veizik_installer import disk, github, web
 from veizik_installer.download import LocalFile, download
-from veizik_installer.index import SUMS_NAME, Index, write_sums
+from veizik_installer.index import SUMS_NAME, Entry, Index, write_sums
 from veizik_installer.publish.github_releases import GitHubReleases
 from veizik_installer.publish.metadata import Chain
 from veizik_installer.publish.packs import Packs
@@ -25,6 +25,9 @@ class Destination(Protocol):
 
     def tags(self) -> set[str]:
         """Those that a new release can't have."""
+
+    def check(self, entry: Entry) -> None:
+        """Raise if it could never hold this pack."""
 
     def send(self, chain: Chain, packs: Packs) -> None:
         """Add the packs that it lacks, and only then the metadata that names them."""
@@ -56,6 +59,9 @@ class _FolderDestination:
 
     def tags(self) -> set[str]:
         return set()
+
+    def check(self, entry: Entry) -> None:
+        """A folder takes any pack."""
 
     def send(self, chain: Chain, packs: Packs) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)

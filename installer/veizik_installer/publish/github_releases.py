@@ -91,6 +91,14 @@ class GitHubReleases:
     def tags(self) -> set[str]:
         return set(self._published)
 
+    def check(self, entry: Entry) -> None:
+        if entry.size > MAX_ASSET_BYTES:
+            raise UsageError(
+                f"{entry.pack.file_name} is {format_size(entry.size)}, and GitHub takes files "
+                "under 2 GiB.",
+                "Release to a folder or a mirror, or pack for fewer GPUs with --cuda-arch.",
+            )
+
     def send(self, chain: Chain, packs: Packs) -> None:
         by_tag: dict[str, list[Entry]] = {}
         for entry in Index.parse(chain.index).offered:
@@ -117,11 +125,7 @@ class GitHubReleases:
             there = asset and asset.uploaded and asset.size == entry.size
             if asset and there and asset.sha256 in ("", entry.sha256):
                 continue
-            if entry.size > MAX_ASSET_BYTES:
-                raise UsageError(
-                    f"{name} is {format_size(entry.size)}; GitHub takes files under 2 GiB.",
-                    "Release to a folder or mirror, or withdraw it and pack for fewer GPUs.",
-                )
+            self.check(entry)
             if path := packs.to_send(entry):
                 files[name] = _Upload(path, entry.size, entry.sha256)
         if files or (assets and SUMS_NAME not in assets):

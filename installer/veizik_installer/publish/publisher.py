@@ -21,7 +21,7 @@ from tuf.api.metadata import Root
 
 from veizik_installer import disk
 from veizik_installer.index import Entry, Index
-from veizik_installer.publish.destinations import open_destination
+from veizik_installer.publish.destinations import Destination, open_destination
 from veizik_installer.publish.draft import Draft, is_due
 from veizik_installer.publish.keys import ROLES, Keys, Passphrase, no_passphrase
 from veizik_installer.publish.metadata import Chain, Signer, keys_of, parse
@@ -156,11 +156,15 @@ class Publisher:
 
     def release(self, to: Place = None) -> list[str]:
         places = self._places(to, required=True)
-        with self._publishing(places) as (draft, taken):
+        with self._publishing(places) as (draft, destinations):
             waiting = self.packs.waiting(draft.index)
             if not waiting and not draft.index.packs:
                 raise UsageError("There is no pack to release.", "Run `veizik publish pack` first.")
-            taken |= {entry.tag for entry in draft.index.packs}
+            taken = {entry.tag for entry in draft.index.packs}
+            for destination in destinations:
+                taken |= destination.tags()
+                for entry in waiting:
+                    destination.check(entry)
             tagged = [replace(entry, tag=_free_tag(entry.tag, taken)) for entry in waiting]
             draft.index = replace(draft.index, packs=(*draft.index.packs, *tagged))
         return places
@@ -229,8 +233,8 @@ class Publisher:
         return places
 
     @contextmanager
-    def _publishing(self, places: Sequence[str]) -> Iterator[tuple[Draft, set[str]]]:
-        """Yield the draft and the tags in use; then sign, keep, and send."""
+    def _publishing(self, places: Sequence[str]) -> Iterator[tuple[Draft, list[Destination]]]:
+        """Yield a draft to change; then sign it, keep it, and send it."""
         with disk.changing(self.folder, self._reporter), ExitStack() as stack:
             now = self._clock()
             draft = Draft(self._chain(), Signer(self._keys, now), now, self._reporter)
@@ -240,7 +244,7 @@ class Publisher:
             for name, destination in opened.items():
                 if current := destination.current():
                     draft.catch_up(name, current, overwrite=self._overwrite)
-            yield draft, {tag for destination in opened.values() for tag in destination.tags()}
+            yield draft, list(opened.values())
             for name in draft.learnt_from:
                 self._reporter.note(f"Took in the newer index at {name}.")
             chain = draft.sign()

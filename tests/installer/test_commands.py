@@ -1,0 +1,90 @@
+"""What the commands print, and how they exit."""
+
+import json
+
+import pytest
+
+from tests.installer.vendor import SERVICE, Vendor, flip_a_bit, new_public_key, running_version
+from veizik.cli import install as commands
+from veizik_installer.store import Store
+
+
+def test_a_customers_commands(cli, vendor, store):
+    bare = cli("install", code=6).err
+    assert "--source" in bare and "quickstart" in bare
+    vendor.release("1.0.0", "1.1.0")
+    origin = ("--source", "release", "--root-sha256", vendor.root)
+    first = cli("install", "qwen", *origin, "--version", "v1.0.0", "--json", cwd=vendor.folder)
+    assert "Chose 1.0.0 (cpu)" in first.err
+    assert first.json() == {
+        "engine_version": "1.0.0",
+        "backend": "cpu",
+        "engine_path": str(store.require().path),
+        "source": str(vendor.release_folder),
+        "root_sha256": vendor.root,
+        "changed": True,
+        "version_before": None,
+    }
+
+    sound = vendor.released("1.1.0").read_bytes()
+    flip_a_bit(vendor.released("1.1.0"))
+    assert "received SHA-256" in cli("update", code=4).err
+    vendor.released("1.1.0").write_bytes(sound)
+    assert cli("update").out.startswith("Updated to engine 1.1.0 (cpu)")
+    assert cli("rollback").out.startswith("Rolled back to engine 1.0.0")
+    flip_a_bit(store.require().path / "notes.txt")
+    assert cli("repair").out.startswith("Repaired engine 1.0.0")
+    assert running_version(store) == "1.0.0"
+    assert "not a version" in cli("install", "--version", "latest", code=2).err
+    assert "Kept: weights and activation" in cli("uninstall").err
+    assert store.installed() is None
+
+
+def test_expired_metadata_exits_6(cli, tmp_path):
+    vendor = Vendor(tmp_path / "vendor", age=31)
+    vendor.release("1.0.0")
+    origin = ("--source", vendor.release_folder, "--root-sha256", vendor.root)
+    assert "This machine's time is" in cli("install", *origin, code=6).err
+    state = ("--state", vendor.state)
+    assert "snapshot, timestamp" in cli("publish", "status", *state).err
+    report = cli("publish", "refresh", *state, "--json").json()
+    assert report["published_to"] == [str(vendor.release_folder)]
+    assert [pack["state"] for pack in report["packs"]] == ["released"]
+    assert not any(role["due"] for role in report["roles"])
+
+
+def test_publish_init_refuses_before_it_makes_any_key(cli, tmp_path):
+    authority, state = tmp_path / "authority.json", tmp_path / "state"
+    authority.write_text(json.dumps({"format": 1, "authority_key": new_public_key().hex}))
+    init = ("publish", "init", "--state", state, "--licence-key", authority, "--licence-service")
+    assert "https://" in cli(*init, "http://licence.example.com", code=2).err
+    assert "--root-threshold" in cli(*init, SERVICE, "--root-threshold", 2, code=2).err
+    assert "VEIZIK_KEY_PASSPHRASE" in cli(*init, SERVICE, "--encrypt", code=3).err
+    assert not list(state.rglob("*.pem"))
+    assert len(cli(*init, SERVICE, "--json").json()["root_sha256"]) == 64
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_distributors_default_source_is_used(cli, vendor, tmp_path, monkeypatch, encoding):
+    assert not commands._DEFAULT_SOURCE.exists()
+    vendor.release("1.0.0")
+    baked = {"format": 1, "source": str(vendor.release_folder), "root_sha256": vendor.root}
+    (tmp_path / "default.json").write_text(json.dumps(baked), encoding)
+    monkeypatch.setattr(commands, "_DEFAULT_SOURCE", tmp_path / "default.json")
+    monkeypatch.setenv("VEIZIK_HOME", str(cli.folder))
+    commands.install()
+    assert running_version(Store(cli.home.data)) == "1.0.0"
+
+
+def test_uninstall_keeps_weights_and_activation_unless_asked(world, tmp_path):
+    user = world.new_user(tmp_path / "user", pulled=False)
+    weights = user.home.state / "weights"
+    weights.mkdir()
+    user("uninstall")
+    assert weights.exists()
+    user("install")
+    user("status")
+    user("uninstall", "--weights", "--activation")
+    assert not weights.exists()
+    user("install")
+    user("status", code=70)
