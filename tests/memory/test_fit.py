@@ -4,13 +4,22 @@ import json
 import re
 import shutil
 
+import gguf
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support import synthetic, tiny_qwen
 from veizik.cli import fit as command
+from veizik.cli import fit_report
+from veizik.engine.modes import MODES
+from veizik.memory.devices import card_device
+from veizik.memory.estimate import Estimate, Job
 from veizik.memory.formats import requantise
 from veizik.memory.gpus import CARDS, find_card, label
+from veizik.memory.plan import Demand
 from veizik.memory.shape import Shape
+from veizik.memory.subject import Subject
 from veizik.models import BUNDLED_CATALOGUE, read_catalogue
 from veizik_manifests.errors import InputError, UsageError
 
@@ -270,3 +279,37 @@ def test_folder_must_hold_one_model(fit, tmp_path):
     shutil.copy(tiny_qwen.dense().gguf(), tmp_path / "b.gguf")
     with pytest.raises(InputError, match=r"more than one model: a\.gguf, b\.gguf"):
         fit(tmp_path)
+
+
+def test_split_gguf_is_read_whole(fit, tmp_path):
+    whole = gguf.GGUFReader(tiny_qwen.dense().gguf("f32"))
+    writer = gguf.GGUFWriter(tmp_path / "big.gguf", "qwen35", split_max_tensors=20)
+    for key, field in whole.fields.items():
+        if key.startswith("qwen35."):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    last = max(tmp_path.glob("big-*-of-00003.gguf"))
+    expected = fit(tiny_qwen.dense().gguf("f32"))["required"]
+    assert fit(last)["required"] == fit(tmp_path)["required"] == expected
+
+
+@given(st.data(), st.sampled_from([None, 0, 1, 7, -1, (1 << 31) - 1, 1.5, True, "", [], {}]))
+def test_any_value_in_a_config_gives_a_figure_or_a_reason(data, value):
+    config = synthetic.config_json(tiny_qwen.moe().shape)
+    part = config[data.draw(st.sampled_from(["text_config", "vision_config"]))]
+    part[data.draw(st.sampled_from(sorted(part)))] = value
+    try:
+        shape = Shape(config, "config.json")
+        header = requantise(shape.header(mtp=True), "q4_k_m")
+        subject = Subject("", header, "", shape.vision_parameters)
+    except InputError as error:
+        assert "can't be worked out" in error.message
+    else:
+        job = Job(subject, MODES["fast"], Demand(4096))
+        found = fit_report.to_json(Estimate(job, card_device(CARDS[0], 1)), [])
+        assert found["fits"] == (found["required"] <= found["available"])

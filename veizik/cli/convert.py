@@ -45,7 +45,7 @@ def convert(
     """Convert a Qwen3.5, Qwen3.6 or SmolLM2 checkpoint to a GGUF file.
 
     f32, f16, bf16 and q8_0 need nothing installed. Other types, and GGUF input, need the engine but
-    no licence. To run a checkpoint there is no need to convert it: give its folder to `--weights`.
+    no licence. To run a checkpoint there is no need to convert it: `veizik import` its folder.
 
     Example: `veizik convert ~/Qwen3.5-4B --output qwen35-4b.gguf --type q4_k_m`
     """

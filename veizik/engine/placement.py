@@ -231,6 +231,6 @@ def _smaller_mode(header: Header, model: Anatomy, mode: Mode, demand: Demand, ro
             return f"--mode {other.name}"
         return (
             f"--mode {other.name} on that mode's own {other.types[0]} weights "
-            f"(about {format_size(own.weights)}; see `veizik pull --help`)"
+            f"(about {format_size(own.weights)}, from `veizik pull MODEL --mode {other.name}`)"
         )
     return ""
