@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -45,17 +46,16 @@ def devices(
     this, records = licensee.device(), licensee.records
     try:
         authority = credentials or this.require_key()
+        with licensee.connect() as client:
+            if action and device is not None:
+                fleet = switch_device(client, authority, device, _ACTIONS[action.lower()])
+                if fleet.devices[0].id == records.device_id and this.hear(client):
+                    fleet.devices[0] = _returned(fleet.devices[0])
+            else:
+                fleet = list_devices(client, authority)
     except NotActivatedError as error:
         hint = "Add `--key KEY --password-stdin`, or run `veizik activate`."
         raise NotActivatedError(error.message, hint) from error
-
-    with licensee.connect() as client:
-        if action and device is not None:
-            fleet = switch_device(client, authority, device, _ACTIONS[action.lower()])
-            if fleet.devices[0].id == records.device_id and this.hear(client):
-                fleet.devices[0] = _returned(fleet.devices[0])
-        else:
-            fleet = list_devices(client, authority)
 
     members = sorted(fleet.devices, key=lambda m: (not m.enabled, m.name.casefold(), m.id))
     if as_json:
@@ -70,8 +70,6 @@ def devices(
 
 
 def _returned(member: Member) -> Member:
-    from dataclasses import replace
-
     return member if member.enabled else replace(member, runs_until=None)
 
 

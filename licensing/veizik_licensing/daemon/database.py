@@ -161,6 +161,7 @@ def _postgres(address: str) -> sa.Engine:
             connect_args={} if "connect_timeout" in url.query else {"connect_timeout": 10},
             pool_size=10,
             max_overflow=5,
+            pool_recycle=600,  # Firewalls drop idle connections without a word.
             hide_parameters=True,
         )
     except ImportError as cause:

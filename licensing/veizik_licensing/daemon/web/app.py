@@ -14,6 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from veizik_licensing.daemon import proofs, schema
 from veizik_licensing.daemon.problems import Problem
@@ -85,7 +86,7 @@ def create_app(service: Service, public_url: str | None) -> FastAPI:
     app.state.service, app.state.public_url, app.state.metrics = service, public_url, Metrics()
     for router in (device_api.router, oauth.router, admin_api.router, pages.router, _operations):
         app.include_router(router)
-    for kind in (VeizikError, RequestValidationError, HTTPException):
+    for kind in (VeizikError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _answer_error)
     app.add_middleware(Edge, service=service, metrics=app.state.metrics, public_url=public_url)
     return app
@@ -136,5 +137,7 @@ def _as_problem(error: Exception) -> Problem:
         problem = Problem(error.status_code, code, error.detail)
         problem.headers.update(error.headers or {})
         return problem
+    if isinstance(error, ClientDisconnect):
+        return Problem(400, "invalid_request", "The request was cut short.")
     LOG.error(getattr(error, "message", type(error).__name__))
     return Problem(503, "unavailable", "The licence service has a fault.", "Try again shortly.")
