@@ -23,6 +23,8 @@ from veizik.cli.console import table
 from veizik_manifests.report import format_size
 
 _SLOTS, _CLIENTS, _STAGES = 4, 8, 10
+# The engine's prompt cache grows to a bound in proportion to this, which it must reach early.
+_CONTEXT = 1024
 _MOST_GROWTH = 0.05
 _PATIENCE = 300
 _SCHEMA = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
@@ -99,15 +101,16 @@ async def metric(connect, name):
 
 
 async def live_slots(connect):
-    """How many endless answers generate at the same time."""
+    """How many answers are still running once all have begun: none can have had to wait."""
     connections = [await connect() for _ in range(_SLOTS)]
     for _, writer in connections:
         writer.write(endless(stream=True))
-    firsts = [asyncio.create_task(reader.readuntil(b'"content"')) for reader, _ in connections]
-    begun, _ = await asyncio.wait(firsts, timeout=20)
+    async with asyncio.timeout(_PATIENCE):
+        await asyncio.gather(*(reader.readuntil(b'"content"') for reader, _ in connections))
+    live = await metric(connect, "slots_busy")
     for _, writer in connections:
         writer.close()
-    return sum(task.exception() is None for task in begun)
+    return live
 
 
 async def soak(connect, processes, total):
@@ -140,7 +143,7 @@ def main():
     parser.add_argument("--model", default="smollm2_135m")
     parser.add_argument("--requests", type=int, default=5000)
     options = parser.parse_args()
-    with running(options.model, "--slots", _SLOTS) as (process, connect):
+    with running(options.model, "--slots", _SLOTS, "--context", _CONTEXT) as (process, connect):
         processes = (psutil.Process(process.pid), engine_of(process))
         passed = uvloop.run(soak(connect, processes, options.requests))
     print("Passed." if passed else "FAILED.")

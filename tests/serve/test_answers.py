@@ -282,6 +282,16 @@ def test_the_limit_is_prompt_plus_output(seeing):
         assert word in refusal.value.message
 
 
+def test_the_limit_holds_as_a_conversation_grows(seeing):
+    messages = [{"role": "user", "content": " tool" * 1900}]
+    seeing.chat(messages, max_tokens=1)
+    messages += [{"role": "assistant", "content": "a"}, {"role": "user", "content": "1" * 50}]
+    used = seeing.chat(messages, max_tokens=1).usage.prompt_tokens
+    for more, limit in (([], 2001 - used), (HELLO, 2000 - used)):
+        response = seeing.post(messages=messages + more, max_tokens=limit)
+        error_of(response, 400, "context_length_exceeded")
+
+
 def test_with_no_max_tokens_a_request_gets_what_is_left(seeing):
     chat = seeing.chat("function " * 1900, max_tokens=None)
     text = seeing.complete([40] * 1990, max_tokens=None)

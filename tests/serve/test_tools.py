@@ -167,6 +167,12 @@ def test_a_call_that_is_cut_short_says_so(server, limit, request):
     assert not choice.message.content
 
 
+def test_no_xml_leaks_wherever_a_chosen_call_is_cut(qwen, ids):
+    for limit in range(1, 16):
+        choice, _ = ask(qwen, False, logit_bias={ids["<tool_call>"]: 100}, max_tokens=limit)
+        assert (choice.message.content or "", choice.finish_reason) == ("", "length")
+
+
 @pytest.mark.parametrize("server", ["qwen", "smol"])
 def test_a_result_goes_back_to_the_model(server, request):
     served = request.getfixturevalue(server)

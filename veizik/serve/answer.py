@@ -58,7 +58,7 @@ class Answer:
         self._stops = Stops(plan.stops)
         self._openers = Stops(self._call_openers())
 
-    async def run(self) -> None:
+    async def run(self) -> Usage:
         plan, tools = self._plan, self._tools
         if tools.as_json:
             await self._pass(self._with_schema(tools.call_schema()))
@@ -77,6 +77,7 @@ class Answer:
         self._say(self._stops.flush())
         reason = "tool_calls" if self._called and self._finish == "stop" else self._finish
         self._reply.finish(self._index, reason, self._usage)
+        return self._usage
 
     async def _second_pass(self, body: Json) -> None:
         if self._spent >= self._plan.limit:
@@ -141,7 +142,7 @@ class Answer:
             self._say(text, None if not text and (opener or self._stops.found) else tokens)
             if self._stops.found or (opener and not tools.offered):
                 self._finish = "stop"
-                self._openers.flush()
+                self._openers.flush()  # What it held comes after the stop.
             elif opener:
                 # It began a call without the tag's own token, which the engine took for text.
                 self._say(self._stops.flush())

@@ -52,19 +52,21 @@ async def prepare_chat(request: ChatRequest, engine: Engine, reasoning: Reasonin
     conversation = Conversation.read(
         request.messages, engine, tools.instruction() if tools.as_json else ""
     )
-    body: dict[str, Any] = {"messages": conversation.messages}
+    body: dict[str, Any] = {}
     if engine.thinks is not None:
         body["chat_template_kwargs"] = {"enable_thinking": thinking}
     if tools.offered and not tools.as_json:
         body["tools"] = tools.definitions()
 
-    size = len(encode(body))
-    engine.check_size("messages", size)
+    parts = [encode(part) for part in (body, *conversation.messages)]
+    engine.check_size("messages", sum(map(len, parts)))
+    at_most, key = engine.lengths.at_most(parts)
+    body["messages"] = conversation.messages
     await conversation.load_images(engine)
     # Thinking may not use up the tokens that a call or a schema needs.
     shares = thinking and (tools.forced or schema is not None)
     limit = request.token_limit
-    if conversation.images or (shares and limit is None) or not engine.surely_fits(size, limit):
+    if conversation.images or (shares and limit is None) or not engine.surely_fits(at_most, limit):
         counted = await post(engine.socket, COUNT_CHAT, body | {"tool_choice": "none"})
         limit = engine.room("messages", counted["input_tokens"], limit)
     limit = limit or engine.context
@@ -91,6 +93,10 @@ async def prepare_chat(request: ChatRequest, engine: Engine, reasoning: Reasonin
         stops=request.stop,
     )
     reply = ChatReply(request, engine, request.top_logprobs if request.logprobs else None)
-    return Job(
-        reply, request.n, lambda index: Answer(plan, reply, index, seed(request, index)).run()
-    )
+
+    async def generate(index: int) -> None:
+        usage = await Answer(plan, reply, index, seed(request, index)).run()
+        if not conversation.images:  # The key knows nothing of them.
+            engine.lengths.remember(key, usage.prompt)
+
+    return Job(reply, request.n, generate)

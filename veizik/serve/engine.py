@@ -10,6 +10,7 @@ from typing import Any, Literal
 from veizik.engine.control_tokens import defuser
 from veizik.engine.server import Server
 from veizik.serve.errors import ApiError
+from veizik.serve.lengths import Lengths
 from veizik_manifests.catalogue import Model
 from veizik_manifests.errors import MachineError
 
@@ -26,7 +27,7 @@ class Engine:
     fingerprint: str
     context: int
     stops_at_context: bool  # its own limit is the same; it rounds some up
-    template_tokens: int  # what the chat template adds to the shortest conversation, with a tool
+    lengths: Lengths
     vocabulary: int
     vision: bool
     thinks: bool | None  # by default; None if it can't be switched
@@ -60,7 +61,7 @@ class Engine:
             fingerprint=f"fp_{cleared.engine.sha256[:8]}{cleared.weights.model.sha256[:8]}",
             context=context,
             stops_at_context=own_limit == context,
-            template_tokens=server.call(COUNT_CHAT, shortest)["input_tokens"],
+            lengths=Lengths(server.call(COUNT_CHAT, shortest)["input_tokens"]),
             vocabulary=server.call("/v1/models")["data"][0]["meta"]["n_vocab"],
             vision=cleared.weights.projector is not None,
             thinks=thinks,
@@ -69,14 +70,11 @@ class Engine:
             defuse=defuser(cleared.weights.header),
         )
 
-    def surely_fits(self, size: int, limit: int | None) -> bool:
-        """Whether `size` bytes of prompt need no counting, which takes milliseconds.
-
-        A token is at least one byte. Twice that allows for what a template adds to each message.
-        """
+    def surely_fits(self, at_most: int, limit: int | None) -> bool:
+        """Whether a prompt of `at_most` tokens can go to the engine uncounted."""
         if limit is None and not self.stops_at_context:
             return False
-        return self.template_tokens + 2 * size + (limit or 1) <= self.context
+        return at_most + (limit or 1) <= self.context
 
     def check_size(self, param: str, size: int) -> None:
         if size > max(_ALWAYS_COUNTED, _MOST_BYTES_A_TOKEN * self.context):

@@ -18,7 +18,7 @@ from typing import Literal
 import uvicorn
 
 from veizik.engine.placement import Demand, largest_context
-from veizik.engine.server import longest_context, settle
+from veizik.engine.server import longest_context, require_context, settle
 from veizik.guard import Cleared, guard
 from veizik.home import Home
 from veizik.serve.access import Access
@@ -192,11 +192,7 @@ def _demand(cleared: Cleared, options: Options) -> Demand:
         slots = options.slots or 1
         return replace(base, context=most(slots), slots=slots)
     context = options.context or min(_DEFAULT_CONTEXT, longest)
-    if context > longest:
-        raise UsageError(
-            f"--context {context} is more than this model's {longest:,} tokens.",
-            "Give a smaller one, or --context auto.",
-        )
+    require_context(cleared, context)
     slots = options.slots or next((count for count in _DEFAULT_SLOTS if most(count) >= context), 1)
     return replace(base, context=context, slots=slots)
 

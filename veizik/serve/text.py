@@ -14,6 +14,7 @@ from veizik.serve.stops import Stops
 from veizik.serve.upstream import encode, post
 
 Json = dict[str, Any]
+_ADDED_TOKENS = 4  # such as the one that begins a text
 _FIELDS = ["content", "stop", "stop_type", "timings", "completion_probabilities"]
 
 
@@ -77,7 +78,7 @@ async def _room(prompt: str | list[int], limit: int | None, engine: Engine) -> i
         return engine.room("prompt", len(prompt), limit)
     size = len(encode(prompt))
     engine.check_size("prompt", size)
-    if engine.surely_fits(size, limit):
+    if engine.surely_fits(size + _ADDED_TOKENS, limit):
         return limit or engine.context
     counted = await post(engine.socket, "/tokenize", {"content": prompt, "add_special": True})
     return engine.room("prompt", len(counted["tokens"]), limit)

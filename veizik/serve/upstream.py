@@ -105,6 +105,8 @@ class _Exchange(asyncio.Protocol):
         answer = json.loads(self._received)
         if self._status == 200:
             return answer
+        if answer["error"].get("type") == "exceed_context_size_error":
+            return invalid(None, f"{_reason(answer)} with --context.", "context_length_exceeded")
         # A template or a schema that the engine can't use comes back as a 500.
         return invalid(None, f"The model can't take this request: {_reason(answer)}")
 
