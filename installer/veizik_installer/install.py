@@ -130,6 +130,7 @@ def uninstall(store: Store, reporter: Reporter = SILENT) -> list[PackId]:
     removed = []
     with _changing(store, reporter):
         for shelf in store.shelves():
+            disk.remove(shelf.archives)  # First, so that a full disk has room for the record.
             try:
                 record = shelf.read()
             except IntegrityError:

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.installer.vendor import SERVICE, Vendor, flip_a_bit, new_public_key, running_version
+from tests.installer.vendor import SERVICE, Vendor, new_public_key, running_version
+from tests.support.damage import flip_a_bit
 from veizik.cli import install as commands
 from veizik_installer.store import Store
 

@@ -12,11 +12,10 @@ from tests.installer.vendor import (
     Heard,
     Vendor,
     contents,
-    flip_a_bit,
-    overwrite,
     refused,
     running_version,
 )
+from tests.support.damage import flip_a_bit
 from veizik_installer import install as installer
 from veizik_installer.store import Origin, Store, hold
 from veizik_installer.verify import verify_pack
@@ -164,13 +163,13 @@ def test_repair_fetches_the_same_version_when_the_archive_is_damaged_too(custome
 
 
 def test_damaged_records_say_how_to_recover(customer, vendor):
-    overwrite(shelf_of(customer).folder / "installed.json", b"{")
+    (shelf_of(customer).folder / "installed.json").write_bytes(b"{")
     with pytest.raises(IntegrityError, match="veizik repair"):
         customer.require()
     installer.repair(customer)
     assert running_version(customer) == "1.0.0"
 
-    overwrite(customer.folder / "source.json", b"")
+    (customer.folder / "source.json").write_bytes(b"")
     with pytest.raises(IntegrityError, match="--source"):
         installer.repair(customer)
     vendor.install(customer)

@@ -8,12 +8,12 @@ import pytest
 from tests.installer.vendor import (
     SERVICE,
     Vendor,
-    flip_a_bit,
     new_public_key,
     pack_id,
     running_version,
     stage,
 )
+from tests.support.damage import flip_a_bit
 from veizik_installer import install as installer
 from veizik_installer.publish import Publisher
 from veizik_installer.publish.keys import ROLES

@@ -10,7 +10,8 @@ import pytest
 from securesystemslib.signer import CryptoSigner
 from tuf.api.metadata import Metadata
 
-from tests.installer.vendor import Vendor, flip_a_bit, refused, running_version
+from tests.installer.vendor import Vendor, refused, running_version
+from tests.support.damage import flip_a_bit
 from veizik_installer import install as installer
 from veizik_manifests.errors import IntegrityError, UnavailableError
 

@@ -134,17 +134,6 @@ def contents(store):
     return sorted(path.name for folder in folders for path in folder.glob("*"))
 
 
-def overwrite(path, data):
-    path.chmod(0o644)
-    path.write_bytes(data)
-
-
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    overwrite(path, data)
-
-
 @contextmanager
 def refused(store, error, match):
     """The block fails in that way, with advice, and leaves the installed engine as it was."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from tuf.api.metadata import Root, Targets
+from tuf.api.metadata import Root, Targets  # type: ignore[attr-defined]
 
 from veizik_installer.download import MissingError, read
 from veizik_installer.index import MAX_INDEX_BYTES, Index

@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
-from tuf.api.metadata import Root
+from tuf.api.metadata import Root  # type: ignore[attr-defined]
 
 from veizik_installer import disk
 from veizik_installer.index import Entry, Index
