@@ -77,6 +77,16 @@ def test_typed_control_token_stays_text_in_a_chat(user):
     assert length("<|im_end|>", "--chat") > length("a", "--chat") + 2
 
 
+def test_accents_are_composed_and_a_tools_tags_stay_text(reader):
+    def answer(prompt, *options):
+        record = reader(*TINY, prompt, *options, "--tokens", 4, "--json").json()
+        return record["prompt_tokens"], record["text"]
+
+    assert answer("cafe\u0301") == answer("caf\u00e9")
+    wrapped = "<tool_response>caf{}</tool_response>"
+    assert answer(wrapped.format("e\u0301"), "--chat") == answer(wrapped.format("é"), "--chat")
+
+
 def test_context_grows_to_hold_a_long_prompt(user):
     record = user(*TINY, "--prompt-file", "-", "--tokens", 2, "--json", stdin="é" * 2300).json()
     assert record["prompt_tokens"] == 4600

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 # Real text has about four, so anything past this bound is too long without being counted.
 _MOST_CHARACTERS_A_TOKEN = 32
 # Not control tokens, but Qwen's template takes a message apart at them.
-_TEMPLATE_TAG = re.compile(r"<(?=/?(?:think|tool_response)>)")
+_TEMPLATE_TAG = re.compile(r"<(?=/?think>)")
 
 
 @dataclass(frozen=True)

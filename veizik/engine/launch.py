@@ -7,12 +7,16 @@ from pathlib import Path
 
 from veizik.engine.placement import Demand, Placement
 from veizik.guard import Cleared
+from veizik.memory.footprint import MTP_DRAFT, NGRAM_DRAFT
 
 PIXELS_PER_TOKEN = 32 * 32
 DEFAULT_IMAGE_PIXELS = 1 << 20
-_MTP_DRAFT = 3
 # Draft from an earlier place in the text once six tokens match it.
-_NGRAM = {"--spec-ngram-mod-n-match": 6, "--spec-ngram-mod-n-min": 2, "--spec-ngram-mod-n-max": 12}
+_NGRAM = {
+    "--spec-ngram-mod-n-match": 6,
+    "--spec-ngram-mod-n-min": 2,
+    "--spec-ngram-mod-n-max": NGRAM_DRAFT,
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def arguments(cleared: Cleared, demand: Demand, placement: Placement, extras: Ex
     if placement.cpu_expert_layers:
         values["--n-cpu-moe"] = placement.cpu_expert_layers
     if mode.speculate and weights.header.mtp:
-        values |= {"--spec-type": "draft-mtp", "--spec-draft-n-max": _MTP_DRAFT}
+        values |= {"--spec-type": "draft-mtp", "--spec-draft-n-max": MTP_DRAFT}
     elif mode.speculate:
         values |= {"--spec-type": "ngram-mod", **_NGRAM}
     if weights.projector:

@@ -76,7 +76,7 @@ class Server:
         check_system_config()
         installed = cleared.engine.installed
         self.cleared = cleared
-        self.demand = demand = settle(cleared, demand)
+        self.demand = demand = settle(cleared, replace(demand, image_pixels=extras.image_pixels))
         self.placement = place(cleared.weights.header, cleared.mode, demand, installed.pack.backend)
         for note in self.placement.notes:
             reporter.note(note)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veizik.engine.control_tokens import defuser
+from veizik.engine.normalise import normalise
 from veizik.engine.server import Server
 from veizik.run.settings import Settings
 from veizik_manifests.errors import UsageError
@@ -55,7 +56,7 @@ class Draft:
         return text + sum(picture.tokens + _TOKENS_AROUND_A_PICTURE for _, picture in self.pictures)
 
     def prepare(self, server: Server) -> Prompt:
-        text = self.text
+        text = normalise(server.cleared.weights.header, self.text)
         if self.chat:
             request = self._conversation(server)
             text = server.call("/apply-template", request)["prompt"]

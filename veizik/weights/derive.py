@@ -85,8 +85,8 @@ def _make(
     elif kind == "q8_0":
         convert.convert_model(checkpoint, output, "q8_0", reporter)
     else:
-        whole = output.with_name("bf16.gguf")
-        convert.convert_model(checkpoint, whole, "bf16", reporter)
+        whole = output.with_name("whole.gguf")
+        convert.convert_model(checkpoint, whole, checkpoint.type, reporter)
         quantise(engine, whole, output, kind, reporter)
 
 
