@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from veizik.serve.errors import ApiError, invalid, try_later
 
 # Gets each event, and {} for a mere sign of life. It returns True once it has heard enough.
 Listener = Callable[[dict[str, Any]], bool]
+# Tokens that come within this many seconds are handled together, but the first and last never
+# wait. Each waking of the front takes a core from the engine, whose other threads then stand idle.
+_GATHER = 0.025
 _LONGEST_REASON = 500
 
 
@@ -62,6 +66,8 @@ class _Exchange(asyncio.Protocol):
         self._status = 0
         self._received = bytearray()
         self._complete = False
+        self._due = 0.0
+        self._timer: asyncio.TimerHandle | None = None
 
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()
@@ -73,13 +79,27 @@ class _Exchange(asyncio.Protocol):
         self._complete = True
 
     def data_received(self, data: bytes) -> None:
+        waiting = not self._status
+        self._parser.feed_data(data)
+        if waiting or self._complete or time.monotonic() >= self._due:
+            self._deliver(opening=waiting)
+        elif self._timer is None:  # The next token usually comes first.
+            self._timer = self.outcome.get_loop().call_later(2 * _GATHER, self._deliver)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._deliver()
+        self._end(engine_stopped())
+        self._parser = self._listener = None  # The parser and this object refer to each other.
+
+    def _deliver(self, *, opening: bool = False) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
         if self.outcome.done():
             return
         try:
-            waiting = not self._status
-            self._parser.feed_data(data)
             if self._listener and self._status == 200:
-                if waiting:
+                if opening:
                     self._listener({})
                 self._pass_on(self._listener)
             elif self._complete:
@@ -87,12 +107,10 @@ class _Exchange(asyncio.Protocol):
         except Exception as error:
             self._end(error)
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._end(engine_stopped())
-        self._parser = self._listener = None  # The parser and this object refer to each other.
-
     def _pass_on(self, listener: Listener) -> None:
         *events, self._received = self._received.split(b"\n\n")
+        if events:
+            self._due = time.monotonic() + _GATHER
         for text in events:
             event = json.loads(text[6:].decode()) if text.startswith(b"data: {") else {}
             if "error" in event:
