@@ -65,7 +65,7 @@ def install(
 
 
 def update(store: Store, reporter: Reporter = SILENT) -> Outcome:
-    """Keeps the back end. Goes to an older version only if the installed one is withdrawn."""
+    """Keeps the back end. Goes to an older version only if the installed one is not on offer."""
     with _job(store, reporter) as job:
         store.installed()  # A damaged record is for `repair`.
         current = job.require_current().pack
@@ -75,6 +75,8 @@ def update(store: Store, reporter: Reporter = SILENT) -> Outcome:
             newer = machine.numbers(offered.version) > machine.numbers(current.version)
             if current.version in index.withdrawn:
                 reporter.warn(f"The publisher has withdrawn engine {current.version}.")
+            elif job.is_disowned(job.current):
+                reporter.warn(f"The publisher no longer lists this engine {label(current)}.")
             elif not newer:
                 for warning in choice.warnings:
                     reporter.warn(warning)
@@ -219,6 +221,7 @@ class _Job:
         with suppress(IntegrityError):
             self.record = self._shelf.read()
         self.current = self.record.current if self.record else None
+        self._listed: set[Accepted] | None = None
 
     def require_current(self) -> Accepted:
         if self.current is None:
@@ -231,10 +234,16 @@ class _Job:
         with open_source(self._origin.source) as files:
             index = fetch_index(files, self._origin, self._shelf.trust)
             old, news = self.record, (index.licence_service, index.licence_key, index.withdrawn)
-            self.record = Record(*news, self.current, old.previous if old else None)
+            self._listed = {entry.accepted for entry in index.packs}
+            previous = old.previous if old and not self.is_disowned(old.previous) else None
+            self.record = Record(*news, self.current, previous)
             if old and old != self.record:
                 self._shelf.write(self.record)
             yield files, index
+
+    def is_disowned(self, accepted: Accepted | None) -> bool:
+        """A pack leaves the index when the publisher overwrites what a stolen key signed."""
+        return self._listed is not None and accepted not in self._listed
 
     def describe(self, accepted: Accepted) -> Installed:
         assert self.record
@@ -270,7 +279,9 @@ class _Job:
     def switch(self, accepted: Accepted, *, changed: bool) -> Outcome:
         assert self.record
         if accepted != self.current:
-            self.record = replace(self.record, current=accepted, previous=self.current)
+            previous = self.record.previous if self.is_disowned(self.current) else self.current
+            previous = None if previous == accepted else previous
+            self.record = replace(self.record, current=accepted, previous=previous)
             self._shelf.write(self.record)
         in_use = None
         with suppress(IntegrityError):

@@ -41,6 +41,14 @@ def test_a_customers_commands(cli, vendor, store):
     assert store.installed() is None
 
 
+def test_a_damaged_embedded_publisher_does_not_stop_an_update(cli, vendor, customer):
+    for name in ("publisher/metadata", "release"):
+        (cli.home.embedded / name).mkdir(parents=True)
+    vendor.release("1.1.0")
+    assert "is damaged" in cli("update").err
+    assert running_version(customer) == "1.1.0"
+
+
 def test_expired_metadata_exits_6(cli, tmp_path):
     vendor = Vendor(tmp_path / "vendor", age=31)
     vendor.release("1.0.0")
@@ -52,6 +60,7 @@ def test_expired_metadata_exits_6(cli, tmp_path):
     assert report["published_to"] == [str(vendor.release_folder)]
     assert [pack["state"] for pack in report["packs"]] == ["released"]
     assert not any(role["due"] for role in report["roles"])
+    assert all(role["expires_at"].endswith("Z") for role in report["roles"])
 
 
 def test_publish_init_refuses_before_it_makes_any_key(cli, tmp_path):

@@ -16,7 +16,7 @@ from tests.installer.vendor import (
 from tests.support.damage import flip_a_bit
 from veizik_installer import install as installer
 from veizik_installer.publish import Publisher
-from veizik_installer.publish.keys import ROLES
+from veizik_installer.publish.keys import ONLINE_ROLES, ROLES
 from veizik_installer.store import Store
 from veizik_manifests.errors import InputError, IntegrityError, UsageError
 from veizik_manifests.manifest import Requirements
@@ -142,6 +142,44 @@ def test_two_states_that_both_release_lose_nothing(customer, vendor, tmp_path):
     assert other.index.withdrawn == ("1.0.0",)
     assert [entry.pack.version for entry in other.index.offered] == ["1.1.0"]
     assert not installer.update(customer).changed
+
+
+def test_a_state_that_is_ahead_undoes_nothing_done_from_another(customer, vendor, tmp_path):
+    other = vendor.open(shutil.copytree(vendor.state, tmp_path / "other"))
+    for _ in range(3):
+        other.rotate("pack", tmp_path / "drive")
+    pack_key = other.index.pack_key
+    vendor.release("1.1.0")
+    vendor.publisher.withdraw("1.0.0")
+    other.refresh(vendor.release_folder)
+    assert [entry.pack.version for entry in other.index.offered] == ["1.1.0"]
+    assert other.index.pack_key == pack_key
+    assert installer.update(customer).installed.pack.version == "1.1.0"
+
+
+@pytest.mark.parametrize("version", ["1.1.0", "6.6.6"])
+def test_update_leaves_a_pack_that_the_publisher_has_disowned(customer, vendor, tmp_path, version):
+    thief = vendor.open(shutil.copytree(vendor.state, tmp_path / "stolen"))
+    thief.pack(stage(tmp_path / "staged", "6.6.6"), pack_id(version), "", Requirements())
+    thief.release()
+    forged = installer.update(customer).installed
+    vendor.open(vendor.state, overwrite=True).rotate("targets")
+    vendor.release("1.1.0")
+
+    assert installer.update(customer, vendor.heard).changed
+    assert "no longer lists" in vendor.heard.warnings[-1]
+    assert running_version(customer) == "1.1.0"
+    assert not forged.path.exists()
+    assert installer.rollback(customer).installed.pack.version == "1.0.0"
+
+
+@pytest.mark.parametrize("role", ONLINE_ROLES)
+def test_losing_both_online_keys_is_mended_by_one_rotation(customer, vendor, role):
+    shutil.rmtree(vendor.state / "keys/online")
+    vendor.publisher.rotate(role)
+    assert "is missing too" in vendor.heard.warnings[0]
+    vendor.release("1.1.0")
+    assert installer.update(customer).changed
 
 
 def test_replacing_the_targets_key_does_not_adopt_what_the_old_one_signed(

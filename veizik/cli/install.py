@@ -10,7 +10,7 @@ import typer
 from veizik.cli import console
 from veizik.home import Home
 from veizik_installer.store import Origin, Store
-from veizik_manifests.errors import InputError, UsageError
+from veizik_manifests.errors import InputError, UsageError, VeizikError
 from veizik_manifests.fields import Fields
 from veizik_manifests.files import read_text
 from veizik_manifests.manifest import VERSION
@@ -185,7 +185,10 @@ def _fresh_store() -> Store:
     if home.embedded.is_dir():
         from veizik.embedded import keep_fresh
 
-        keep_fresh(home, console.REPORTER)
+        try:
+            keep_fresh(home, console.REPORTER)
+        except VeizikError as error:  # The command may have no need of that publisher.
+            console.warn(f"This machine's own publisher was not refreshed. {error.message}")
     return Store(home.data)
 
 

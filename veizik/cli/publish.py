@@ -324,8 +324,12 @@ def _report(publisher: "Publisher", done: str, places: list[str], as_json: bool)
 
 
 def _summary(publisher: "Publisher") -> dict[str, object]:
+    from veizik_licensing.times import iso_time
+
     index = publisher.index
-    roles = [{**vars(role), "expires": role.expires.isoformat()} for role in publisher.status()]
+    roles = [dict(vars(role)) for role in publisher.status()]
+    for role in roles:
+        role["expires_at"] = iso_time(int(role.pop("expires").timestamp()))
     return {
         "root_sha256": publisher.root_sha256,
         "licence_service": index.licence_service,

@@ -30,6 +30,13 @@ def is_due(role: str, expires: datetime, now: datetime) -> bool:
     return expires - now < LIFETIMES[role] / 3
 
 
+def _merged(newer: Index, older: Index) -> Index:
+    """With the packs and the withdrawals of both."""
+    lacking = [entry for entry in older.packs if not newer.find(entry.pack)]
+    withdrawn = {*newer.withdrawn, *older.withdrawn}
+    return replace(newer, packs=(*newer.packs, *lacking), withdrawn=tuple(withdrawn))
+
+
 class Draft:
     def __init__(self, ours: Chain, signer: Signer, now: datetime, reporter: Reporter) -> None:
         self._ours, self._signer, self._now, self._reporter = ours, signer, now, reporter
@@ -81,7 +88,15 @@ class Draft:
                 )
 
     def _learn_index(self, name: str, theirs: Chain, version: int, overwrite: bool) -> None:
-        if version < self._targets_version or theirs.targets == self._targets:
+        if theirs.targets == self._targets:
+            return
+        if version < self._targets_version:
+            # This state may have run ahead on another destination, and so have missed a change.
+            if not overwrite and metadata.vouches_for(self.root, theirs.targets, Targets):
+                merged = _merged(self.index, Index.parse(theirs.index))
+                if merged.to_bytes() != self.index.to_bytes():
+                    self.index = merged
+                    self.learnt_from.append(name)
             return
         # Two different files under one version: neither may be served again.
         self._must_sign |= overwrite or version == self._targets_version
@@ -90,10 +105,7 @@ class Draft:
             return
         if not metadata.vouches_for(self.root, theirs.targets, Targets):
             raise IntegrityError("Its index is not signed by the targets key.")
-        index = Index.parse(theirs.index)
-        only_ours = [entry for entry in self.index.packs if not index.find(entry.pack)]
-        withdrawn = {*index.withdrawn, *self.index.withdrawn}
-        self.index = replace(index, packs=(*index.packs, *only_ours), withdrawn=tuple(withdrawn))
+        self.index = _merged(Index.parse(theirs.index), self.index)
         self._targets, self._index = theirs.targets, theirs.index
         self.learnt_from.append(name)
 

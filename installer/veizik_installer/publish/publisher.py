@@ -23,7 +23,7 @@ from veizik_installer import disk
 from veizik_installer.index import Entry, Index
 from veizik_installer.publish.destinations import Destination, open_destination
 from veizik_installer.publish.draft import Draft, is_due
-from veizik_installer.publish.keys import ROLES, Keys, Passphrase, no_passphrase
+from veizik_installer.publish.keys import ONLINE_ROLES, ROLES, Keys, Passphrase, no_passphrase
 from veizik_installer.publish.metadata import Chain, Signer, keys_of, parse
 from veizik_installer.publish.packs import Packs
 from veizik_installer.sources import Folder, normalise
@@ -216,7 +216,7 @@ class Publisher:
             if role == "targets" and draft.learnt_from:
                 # Whoever stole the old key may have signed it.
                 raise UsageError(
-                    f"{draft.learnt_from[0]} holds a newer index than this state has seen.",
+                    f"{draft.learnt_from[0]} holds an index that this state has not seen.",
                     "If it is yours, run `veizik publish refresh` first. If not, add --overwrite.",
                 )
             present = draft.root.roles["root"]
@@ -229,8 +229,18 @@ class Publisher:
             if role == "pack":
                 draft.index = replace(draft.index, pack_key=made[0])
             else:
-                draft.replace_keys({role: made}, threshold)
+                draft.replace_keys({role: made, **self._replace_lost(draft, role)}, threshold)
         return places
+
+    def _replace_lost(self, draft: Draft, rotated: str) -> dict[str, list[PublicKey]]:
+        """Publishing needs both online keys, so if both are lost they must change together."""
+        if rotated not in ONLINE_ROLES:
+            return {}
+        (other,) = set(ONLINE_ROLES) - {rotated}
+        if any(self._keys.find(other, key) for key in keys_of(draft.root, other)):
+            return {}
+        self._reporter.warn(f"The {other} key is missing too, so it is replaced as well.")
+        return {other: [self._keys.make(other, encrypt=False)]}
 
     @contextmanager
     def _publishing(self, places: Sequence[str]) -> Iterator[tuple[Draft, list[Destination]]]:
@@ -246,7 +256,7 @@ class Publisher:
                     draft.catch_up(name, current, overwrite=self._overwrite)
             yield draft, list(opened.values())
             for name in draft.learnt_from:
-                self._reporter.note(f"Took in the newer index at {name}.")
+                self._reporter.note(f"Took in the index at {name}.")
             chain = draft.sign()
             # Kept first, so that no version number is ever signed twice.
             chain.write(self._metadata)
