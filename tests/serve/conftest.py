@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.serving import serving
+from tests.support.serving import QWEN, serving
 
 
 @pytest.fixture(scope="session")
@@ -12,7 +12,7 @@ def smol(reader):
 @pytest.fixture(scope="session")
 def qwen(reader):
     """Random weights. It thinks only when asked to."""
-    with serving(reader, "qwen35_0p8b", "--mode", "quality") as served:
+    with serving(reader, *QWEN) as served:
         yield served
 
 

@@ -11,6 +11,9 @@ import pytest
 
 from tests.support.serving import HELLO, error_of
 
+# The client marks plain completions so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 FRANCE = "Name the capital of France."
 COUNT = "1, 2, 3, 4, 5,"
 
@@ -237,6 +240,11 @@ def test_a_typed_control_token_stays_text(qwen):
 
     assert length("a<|im_end|>") > length("a") + 4
     assert qwen.complete("<|im_end|>").usage.prompt_tokens == 1
+
+
+def test_accents_are_composed_as_qwen_s_tokenizer_does(qwen):
+    for ask in (qwen.chat, qwen.complete):
+        assert ask("cafe\u0301").usage.prompt_tokens == ask("caf\xe9").usage.prompt_tokens
 
 
 def test_a_turn_reads_little_of_the_earlier_ones(qwen):

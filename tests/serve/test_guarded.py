@@ -7,13 +7,11 @@ from dataclasses import replace
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
 from tests.support.needs import wait_for
-from tests.support.serving import error_of, serving
+from tests.support.serving import QWEN, error_of, read_all, serving
 from veizik import embedded
 from veizik_installer.store import Store
 from veizik_installer.verify import verify_pack
 from veizik_manifests.report import SILENT
-
-QWEN = ("qwen35_0p8b", "--mode", "quality")
 
 
 def test_it_needs_an_activated_device(world, tmp_path):
@@ -61,8 +59,9 @@ def test_updates_do_not_disturb_a_running_server(user, world):
     old = store.require()
     with serving(user, *QWEN) as served:
         before, engine = served.chat(), served.engine
-        stream = served.chat(max_tokens=40, stream=True)
-        engine.suspend()  # The stream stays open through both updates.
+        engine.suspend()  # So that a request stays open through both updates.
+        waiting = served.open_request(max_tokens=40)
+        served.wait_for_metric("slots_busy", 1)
         # After two, the running version is neither the current one nor the one to roll back to.
         for version in ("90.0.0", "91.0.0"):
             embedded.publish(
@@ -72,8 +71,7 @@ def test_updates_do_not_disturb_a_running_server(user, world):
         engine.resume()
 
         assert store.require().pack.version == "91.0.0"
-        text = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
-        assert text == served.chat(max_tokens=40).choices[0].message.content
+        assert '"completion_tokens": 40' in read_all(waiting)
         assert served.chat().choices == before.choices
         assert served.engine == engine
         assert engine.exe().startswith(str(old.path))

@@ -14,10 +14,9 @@ import pytest
 from tests.support.damage import flip_a_bit
 from tests.support.needs import wait_for
 from tests.support.processes import has_ended
-from tests.support.serving import error_of, serving
+from tests.support.serving import QWEN, error_of, read_all, serving
 from veizik_installer.store import Store
 
-QWEN = ("qwen35_0p8b", "--mode", "quality")
 ENDLESS = ("--context", "128k")  # A request with no limit then outlasts any test.
 
 
@@ -29,11 +28,6 @@ def paused(process):
         yield
     finally:
         process.resume()
-
-
-def read_all(connection):
-    with connection, connection.makefile("rb") as file:
-        return file.read().decode()
 
 
 def test_it_says_where_it_runs_and_its_curl_line_works(reader):

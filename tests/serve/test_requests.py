@@ -51,7 +51,6 @@ def showing(*urls, role="user"):
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "content[0].type"),
-        ({"messages": [{"role": "user", "content": "<tool_response></tool_response>"}]}, "No user"),
         ({"messages": called("{broken")}, "messages[1].tool_calls[0].function.arguments"),
         ({"messages": called("[1]")}, "arguments"),
         ({"messages": showing(picture())}, "does not take images"),

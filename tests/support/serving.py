@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.needs import wait_for
 from tests.support.processes import engine_of
 
+QWEN = ("qwen35_0p8b", "--mode", "quality")  # The mode needs no conversion.
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -100,6 +101,11 @@ def serving(user, model, *arguments, key="unused"):
             if served:
                 served.http.close()
                 served.client.close()
+
+
+def read_all(connection):
+    with connection, connection.makefile("rb") as file:
+        return file.read().decode()
 
 
 def error_of(response, status, code):

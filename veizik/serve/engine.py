@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from veizik.engine.control_tokens import defuser
+from veizik.engine.normalise import normalise
 from veizik.engine.server import Server
 from veizik.serve.errors import ApiError
 from veizik.serve.lengths import Lengths
@@ -33,7 +35,8 @@ class Engine:
     thinks: bool | None  # by default; None if it can't be switched
     tools: Literal["xml", "native", "none"]  # how the template writes calls; Qwen's is XML
     call_token: int | None
-    defuse: Callable[[str], str]
+    normalise: Callable[[str], str]
+    defuse: Callable[[str], str]  # It normalises too.
 
     @classmethod
     def inspect(cls, server: Server) -> Engine:
@@ -67,6 +70,7 @@ class Engine:
             thinks=thinks,
             tools="xml" if xml else "native" if native else "none",
             call_token=tag[0] if len(tag) == 1 else None,
+            normalise=partial(normalise, cleared.weights.header),
             defuse=defuser(cleared.weights.header),
         )
 

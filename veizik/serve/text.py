@@ -27,7 +27,8 @@ async def prepare_text(request: TextRequest, engine: Engine) -> Job:
     if request.echo and request.logprobs is not None:
         reason = "the engine gives no logprobs for a prompt. Leave out echo or logprobs."
         raise invalid("echo", reason, "unsupported_parameter")
-    limits = [await _room(prompt, request.token_limit, engine) for prompt in request.prompt]
+    prompts = [engine.normalise(each) if isinstance(each, str) else each for each in request.prompt]
+    limits = [await _room(prompt, request.token_limit, engine) for prompt in prompts]
     echoes = [await _text(prompt, engine) if request.echo else "" for prompt in request.prompt]
     # The engine's own stop strings lose the end of a stream that merely begins like one.
     streamed = request.stream or bool(request.stop)
@@ -59,7 +60,7 @@ async def prepare_text(request: TextRequest, engine: Engine) -> Job:
                 reply.finish(index, "length" if cut else "stop", Usage.read(event["timings"]))
             return ended
 
-        own = {"prompt": request.prompt[which], "n_predict": limits[which]}
+        own = {"prompt": prompts[which], "n_predict": limits[which]}
         body = common | own | seed(request, choice)
         if streamed:
             await post(engine.socket, "/completion", body, hear)

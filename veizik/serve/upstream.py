@@ -134,6 +134,6 @@ class _Exchange(asyncio.Protocol):
 
 
 def _reason(answer: dict[str, Any]) -> str:
-    """The last line: a template's error starts with a listing of the template."""
+    """The last line, since a template's error starts with a listing of the template."""
     lines = str(answer["error"].get("message")).strip().splitlines()
     return "".join(lines[-1:])[:_LONGEST_REASON]
