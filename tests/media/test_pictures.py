@@ -7,7 +7,7 @@ import zlib
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.support.needs import unavailable
 from veizik.media.images import fitted, load_picture
@@ -58,6 +58,32 @@ def test_photo_is_turned_upright_by_its_exif(tmp_path):
     upright = pixels(load_picture(tmp_path / "photo.jpg", 1 << 20))
     assert upright.size == (64, 128)
     assert near(upright.getpixel((32, 16)), RED)
+
+
+def test_photo_with_a_tag_of_the_wrong_type_is_still_turned(tmp_path):
+    turned, resolution_as_text = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (turned, resolution_as_text))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    Image.new("RGB", (128, 64)).save(tmp_path / "photo.jpg", exif=exif)
+    assert pixels(load_picture(tmp_path / "photo.jpg", 1 << 20)).size == (64, 128)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, suffix, orientation):
+    photo, exif, path = Image.new("RGB", (64, 32), BLUE), Image.Exif(), tmp_path / f"a{suffix}"
+    photo.paste(RED, (0, 0, 8, 8))
+    exif[0x0112] = orientation
+    photo.save(path, exif=exif)
+    wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes())))
+    assert pixels(load_picture(path, 1 << 20)).tobytes() == wanted.tobytes()
+
+
+def test_damaged_avif_is_named_as_such(tmp_path):
+    data = flat(tmp_path / "a.avif", RED).read_bytes()
+    start = data.index(b"mdat") + 4
+    with pytest.raises(InputError, match="damaged"):
+        load_picture(data[:start] + bytes(len(data) - start), 1 << 20)
 
 
 @pytest.mark.parametrize(

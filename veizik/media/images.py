@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from veizik_manifests.errors import InputError
 
@@ -20,6 +20,15 @@ MAX_SOURCE_PIXELS = 150_000_000
 _SIDE = 32  # One token covers a square of this side.
 # Naming them keeps out the formats that Pillow opens by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _SAVE_AGAIN = "Save it as JPEG, PNG or WebP and try again."
 
 
@@ -54,7 +63,14 @@ def load_picture(source: Path | bytes, max_pixels: int, what: str = "image") -> 
     with open_image(source, what) as image:
         # A JPEG can be decoded at a fraction of its size, for a fraction of the work.
         image.draft(None, fitted(*image.size, max_pixels))
-        return to_picture(ImageOps.exif_transpose(image), max_pixels)
+        return to_picture(_upright(image), max_pixels)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's own `exif_transpose` writes the EXIF again, and fails on a camera's odd tags."""
+    image.load()  # This turns a TIFF, and drops its tag.
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 @contextmanager
@@ -78,7 +94,7 @@ def open_image(source: Path | bytes, what: str) -> Iterator[Image.Image]:
         raise too_large from cause
     except Image.UnidentifiedImageError as cause:
         raise InputError(f"{name} is not in a known picture format.", _SAVE_AGAIN) from cause
-    except (OSError, ValueError, SyntaxError, EOFError) as cause:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as cause:
         raise InputError(f"{name} is damaged: {cause}.", _SAVE_AGAIN) from cause
 
 
