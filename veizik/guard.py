@@ -11,6 +11,7 @@ from veizik.engine.checked import CheckedEngine, check_engine
 from veizik.engine.modes import DEFAULT_MODE, Mode, find_mode
 from veizik.home import Home, path_from_environment
 from veizik.licence import require_lease
+from veizik.paths import user_path
 from veizik.stopwatch import Stopwatch
 from veizik.weights.library import find_entry
 from veizik.weights.resolve import Resolver, Vision, Weights
@@ -68,7 +69,7 @@ def guard(
     resolver = Resolver(engine, store, entry, reporter, quick=config.weights_check == "quick")
     checked = resolver.resolve(
         chosen_mode,
-        weights.expanduser().absolute() if weights else path_from_environment("VZ_WEIGHTS"),
+        user_path(weights) if weights else path_from_environment("VZ_WEIGHTS"),
         mode_named=mode is not None,
         vision=vision if "--image" in entry.model.options else "no",
     )

@@ -8,6 +8,9 @@ import pytest
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
 from tests.support.needs import wait_for
+from veizik.run.checkpoint import Checkpoint
+from veizik.run.folders import Folders
+from veizik_manifests.errors import InputError
 
 SHORT = ("run", "qwen35_0p8b", "Hello", "--tokens", 400, "--checkpoint-every", 5)
 
@@ -110,3 +113,18 @@ def test_damaged_checkpoint_is_refused(reader, story, pattern):
         if path.stat().st_size:
             flip_a_bit(path)
     assert "damaged" in reader(*SHORT, "--resume", "--out", story, code=3).err
+
+
+def test_resume_from_finds_a_name_under_a_new_out_and_takes_a_dot_for_here(tmp_path, monkeypatch):
+    report, new = tmp_path / "runs" / "report", tmp_path / "new"
+    report.mkdir(parents=True)
+    monkeypatch.setenv("VEIZIK_OUT", str(report.parent))
+    monkeypatch.chdir(report)
+    assert Folders.choose(new, None, False, "report") == Folders(new, report, True)
+    assert Folders.choose(None, None, False, ".") == Folders(report, report, True)
+
+
+def test_unreadable_checkpoint_is_an_input_error(tmp_path):
+    (tmp_path / "checkpoint" / "checkpoint.json").mkdir(parents=True)
+    with pytest.raises(InputError, match="Could not read"):
+        Checkpoint.load(tmp_path)

@@ -110,6 +110,7 @@ def test_context_grows_to_hold_a_long_prompt(user):
         (("é" * 40, "--tokens", 8, "--context", 64), 2, "80 tokens of prompt"),
         (("--prompt-file", "absent.txt"), 3, "absent.txt"),
         (("Hi", "--weights", "absent.gguf"), 3, "absent.gguf"),
+        (("Hi", "--weights", "w" * 300), 3, "Could not read the weights"),
     ],
 )
 def test_refused_run_says_why_and_leaves_earlier_output(reader, tmp_path, arguments, code, words):
@@ -148,3 +149,26 @@ def test_engine_that_dies_is_an_error_not_a_short_answer(reader, tmp_path):
     assert process.returncode == 1
     assert b"The engine was killed" in errors
     assert not (tmp_path / "run.json").exists()
+
+
+def test_odd_names_and_an_ascii_locale_work(reader, tmp_path):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    options = ("--tokens", 1, "--out", "~draft", "--name", "été", "--json")
+    record = reader(*TINY, "café", *options, env=ascii_only, cwd=tmp_path).json()
+    assert record["settings"]["prompt"] == "café"
+    assert (tmp_path / "~draft" / "été" / "gen.txt").is_file()
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "checkpoint/state-dict.bin"])
+def test_users_own_checkpoint_in_the_folder_is_left_alone(reader, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    reader(*TINY, "Hi", "--tokens", 1, "--out", tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_output_that_cannot_be_written_is_found_before_anything_is_cleared(reader, tmp_path):
+    (tmp_path / "gen.txt").mkdir()
+    (tmp_path / "run.json").write_text("{}")
+    assert "gen.txt is a folder" in reader(*TINY, "Hi", "--out", tmp_path, code=1).err
+    assert (tmp_path / "run.json").read_text() == "{}"

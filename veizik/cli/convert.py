@@ -10,6 +10,7 @@ import typer
 
 from veizik.cli import console
 from veizik.home import Home
+from veizik.paths import user_path
 from veizik_manifests.report import format_size
 
 
@@ -51,7 +52,7 @@ def convert(
     """
     from veizik.convert.export import export
 
-    source, output = source.expanduser().absolute(), output.expanduser().absolute()
+    source, output = user_path(source), user_path(output)
     wanted = None if type is None else type.strip().lower()
     made = export(Home.locate(), source, output, wanted, console.REPORTER, projector=projector)
     size = output.stat().st_size

@@ -1,6 +1,7 @@
 """`veizik run`."""
 
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from veizik.cli import console
 from veizik.cli.options import GpuOption, ModelName, ModeOption, ThreadsOption, WeightsOption
 from veizik.engine.modes import find_mode
 from veizik.home import Home
+from veizik.paths import user_path
 from veizik.run import job
 from veizik.run.folders import Folders
 from veizik.run.settings import MAX_SEED, Settings, does_not_apply
@@ -121,13 +123,13 @@ def run(
         temperature=temperature,
         top_p=top_p,
         top_k=top_k,
-        weights=_absolute(weights) if weights else None,
+        weights=str(user_path(weights)) if weights else None,
         context=context,
         threads=threads,
         gpu=gpu,
         checkpoint_every=checkpoint_every,
-        image=[_absolute(path) for path in image] if image else None,
-        video=_absolute(video) if video else None,
+        image=[str(user_path(path)) for path in image] if image else None,
+        video=str(user_path(video)) if video else None,
         image_max_pixels=image_max_pixels,
         video_max_pixels=video_max_pixels,
         video_fps=video_fps,
@@ -180,13 +182,14 @@ def _prompt(text: str | None, file: str | None) -> str | None:
         data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
         text = decode_text(data, "prompt on stdin", _MAX_PROMPT_BYTES)
     elif file is not None:
-        text = read_text(Path(file).expanduser(), "prompt file", _MAX_PROMPT_BYTES)
+        text = read_text(user_path(file), "prompt file", _MAX_PROMPT_BYTES)
     elif text is not None and text.encode(errors="replace").decode() != text:
-        raise UsageError("The prompt is not valid UTF-8.", "Check your terminal's encoding.")
+        try:  # An ASCII locale hands sound UTF-8 over undecoded.
+            text = os.fsencode(text).decode()
+        except UnicodeError as cause:
+            raise UsageError(
+                "The prompt is not valid UTF-8.", "Check your terminal's encoding."
+            ) from cause
     if text == "":
         raise UsageError("The prompt is empty.", "Give some text to continue.")
     return text
-
-
-def _absolute(path: Path) -> str:
-    return str(path.expanduser().absolute())

@@ -7,18 +7,21 @@ and only the atomic write of checkpoint.json, which holds that file's digest, ma
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from veizik.run.settings import Settings
 from veizik_manifests.digests import blake3_file
-from veizik_manifests.errors import InputError
+from veizik_manifests.errors import InputError, MachineError
 from veizik_manifests.fields import canonical_json
 from veizik_manifests.files import read_record, sync, write_record
 
 FOLDER = "checkpoint"
 _NAME = "checkpoint.json"
 _FORMAT = 1
+# The folder may be the user's own, so only these are ever cleared from it.
+_LEFTOVER = re.compile(rf"state-[0-9]+\.bin|\.{re.escape(_NAME)}\.\w+\.partial")
 _START_AGAIN = "Leave out --resume or --resume-from to start again."
 
 
@@ -41,7 +44,10 @@ class Checkpoint:
 
     @classmethod
     def load(cls, run: Path) -> Checkpoint | None:
-        record = read_record(run / FOLDER / _NAME, _FORMAT, InputError, _START_AGAIN)
+        try:
+            record = read_record(run / FOLDER / _NAME, _FORMAT, InputError, _START_AGAIN)
+        except MachineError as cause:  # Here it is the user's input that can't be read.
+            raise InputError(cause.message, cause.hint) from cause
         if record is None:
             return None
         values = record.child("run")
@@ -80,16 +86,27 @@ class Checkpoint:
         _clear_states(run, keep=self.state_name if self.state_blake3 else "")
 
 
+def make_folder(run: Path) -> Path:
+    try:
+        (run / FOLDER).mkdir(exist_ok=True)
+    except OSError as cause:
+        raise MachineError(
+            f"Could not make the folder {run / FOLDER}: {cause.strerror}.",
+            "Choose another folder with --out.",
+        ) from cause
+    return run / FOLDER
+
+
 def discard(run: Path) -> None:
-    (run / FOLDER / _NAME).unlink(missing_ok=True)
-    _clear_states(run, keep="")
+    if (run / FOLDER).is_dir():
+        (run / FOLDER / _NAME).unlink(missing_ok=True)
+        _clear_states(run, keep="")
 
 
 def _clear_states(run: Path, keep: str) -> None:
-    for pattern in ("state-*.bin", f".{_NAME}.*.partial"):
-        for file in (run / FOLDER).glob(pattern):
-            if file.name != keep:
-                file.unlink()
+    for file in (run / FOLDER).iterdir():
+        if file.name != keep and _LEFTOVER.fullmatch(file.name):
+            file.unlink()
 
 
 def _digest(values: object) -> str:

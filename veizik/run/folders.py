@@ -11,7 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veizik.home import path_from_environment
+from veizik.paths import user_path
 from veizik_manifests.errors import MachineError, UsageError
+
+TEXT_NAME, RECORD_NAME = "gen.txt", "run.json"
+_CHOOSE_ANOTHER = "Choose another folder with --out."
 
 
 @dataclass(frozen=True)
@@ -24,24 +28,29 @@ class Folders:
     def choose(
         cls, out: Path | None, name: str | None, resume: bool, resume_from: str | None
     ) -> Folders:
-        if name is not None and (
-            name in ("", ".", "..") or "/" in name or len(name.encode()) > 200
-        ):
+        if name is not None and not _is_name(name):
             raise UsageError(
                 f"--name {name!r} is not a plain folder name.", "Put the path in --out."
             )
         if resume and resume_from is not None:
             raise UsageError("--resume and --resume-from can't be combined.", "Give one of them.")
-        base = out.expanduser().absolute() if out else default_base()
+        base = user_path(out) if out else default_base()
         output = base / name if name else base if out else None
         if resume and output is None:
             raise UsageError("--resume needs --out or --name.", "Give the ones that the run had.")
         if resume_from is None:
             return cls(output, output if resume else None)
-        if "/" not in resume_from and (base / resume_from).is_dir():
-            return cls(output if name else base / resume_from, base / resume_from, True)
-        earlier = Path(resume_from).expanduser().absolute()
+        earlier = user_path(resume_from)
+        if _is_name(resume_from):
+            if (base / resume_from).is_dir():
+                return cls(output if name else base / resume_from, base / resume_from, True)
+            if (default_base() / resume_from).is_dir():
+                earlier = default_base() / resume_from
         return cls(output or earlier, earlier, True)
+
+
+def _is_name(word: str) -> bool:
+    return word not in ("", ".", "..") and "/" not in word and len(os.fsencode(word)) <= 200
 
 
 def default_base() -> Path:
@@ -54,13 +63,13 @@ def claim(output: Path | None, model: str) -> Iterator[Path]:
     folder = (
         output or default_base() / f"{time.strftime('%Y%m%d-%H%M%S')}-{model}-{os.urandom(2).hex()}"
     )
-    existed = folder.is_dir()
     try:
+        existed = folder.is_dir()
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as cause:
         raise MachineError(
-            f"Could not make the folder {folder}: {cause.strerror}.", "Choose another with --out."
+            f"Could not make the folder {folder}: {cause.strerror}.", _CHOOSE_ANOTHER
         ) from cause
     try:
         try:
@@ -71,8 +80,19 @@ def claim(output: Path | None, model: str) -> Iterator[Path]:
             ) from cause
         except OSError:
             pass  # A network disk may have no locks.
+        _require_writable(folder)
         yield folder
     finally:
         os.close(descriptor)
         if not existed and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def _require_writable(folder: Path) -> None:
+    """Found out before the model is loaded, and before any earlier output is cleared."""
+    for path in (folder, folder / TEXT_NAME):
+        if path.exists() and not os.access(path, os.W_OK):
+            raise MachineError(f"{path} is read-only.", _CHOOSE_ANOTHER)
+    for path in (folder / TEXT_NAME, folder / RECORD_NAME):
+        if path.is_dir():
+            raise MachineError(f"{path} is a folder, not a file.", _CHOOSE_ANOTHER)

@@ -17,7 +17,7 @@ from veizik.guard import Cleared, guard
 from veizik.home import Home
 from veizik.run import checkpoint as checkpoints
 from veizik.run.checkpoint import Checkpoint
-from veizik.run.folders import Folders, claim
+from veizik.run.folders import RECORD_NAME, TEXT_NAME, Folders, claim
 from veizik.run.generate import Tally, segmented, streamed
 from veizik.run.prompt import Draft, Prompt
 from veizik.run.settings import Settings
@@ -73,7 +73,7 @@ def run(
         server, prompt = _start(stack, cleared, settings, draft, folder, earlier, reporter)
         checkpoint = _begin(server, settings, folder, earlier, folders.resume)
         first_token: list[float] = []
-        with (folder / "gen.txt").open("wb", buffering=0) as output:
+        with (folder / TEXT_NAME).open("wb", buffering=0) as output:
 
             def write(text: str) -> None:
                 if not first_token:
@@ -89,7 +89,7 @@ def run(
         cleared.stopwatch.lap("generate")
         record = _record(server, settings, prompt, tally, first_token[0], folder)
         record["resumed_tokens"] = len(earlier.tokens) if earlier else 0
-        write_record(folder / "run.json", _RECORD_FORMAT, record)
+        write_record(folder / RECORD_NAME, _RECORD_FORMAT, record)
     return {"format": _RECORD_FORMAT, **record}
 
 
@@ -151,9 +151,7 @@ def _start(
         micro_batch=earlier.micro_batch if earlier else None,
         gpu=settings.gpu,
     )
-    slot_folder = folder / checkpoints.FOLDER if settings.checkpoint_every else None
-    if slot_folder:
-        slot_folder.mkdir(exist_ok=True)
+    slot_folder = checkpoints.make_folder(folder) if settings.checkpoint_every else None
     largest = max((p.width * p.height for _, p in draft.pictures), default=DEFAULT_IMAGE_PIXELS)
     extras = Extras(slot_folder, largest)
     server = stack.enter_context(Server(cleared, demand, extras, reporter))
@@ -192,7 +190,7 @@ def _begin(
     origin: Path | None,
 ) -> Checkpoint | None:
     """Clear the folder's last run, and record this one so that it can be resumed from now on."""
-    (folder / "run.json").unlink(missing_ok=True)
+    (folder / RECORD_NAME).unlink(missing_ok=True)
     if not (earlier and origin and origin.samefile(folder)):
         checkpoints.discard(folder)
         if earlier and origin and earlier.state_blake3:

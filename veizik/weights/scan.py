@@ -14,7 +14,7 @@ WHAT_TO_NAME = "Name a GGUF file, a Hugging Face checkpoint folder, or a folder 
 
 def scan(path: Path) -> tuple[list[Path], list[Path]]:
     """Return the GGUF files and the checkpoint folders at or under `path`; never none of both."""
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113 (never raises, so the listing says what is wrong)
         if path.suffix == ".safetensors" or path.name == "config.json":
             return [], [path.parent]
         return [path], []
@@ -39,15 +39,17 @@ def scan(path: Path) -> tuple[list[Path], list[Path]]:
             if any(".safetensors" in n for n in names) or ("config.json" in names and not here):
                 checkpoints.append(folder)
             files += here
-            level += [Path(e.path) for e in listing if e.is_dir() and not e.name.startswith(".")]
+            level += [Path(e.path) for e in listing if e.is_dir()]
     if not files and not checkpoints:
         raise InputError(f"{path} holds no GGUF file and no checkpoint.", WHAT_TO_NAME)
     return files, checkpoints
 
 
 def _listing(folder: Path, *, must: bool) -> list[os.DirEntry[str]]:
+    """Without hidden names, such as the `._model.gguf` that macOS leaves beside a file."""
     try:
-        return sorted(os.scandir(folder), key=lambda entry: entry.name)
+        visible = (entry for entry in os.scandir(folder) if not entry.name.startswith("."))
+        return sorted(visible, key=lambda entry: entry.name)
     except OSError as cause:
         if must:
             raise InputError(

@@ -1,0 +1,16 @@
+"""Paths as people type them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def user_path(typed: str | Path) -> Path:
+    """Absolute and free of `..`, so that it can be stored. `~draft` may be a plain name."""
+    parts = Path(os.path.expanduser(typed)).absolute().parts  # noqa: PTH111 (takes any ~name)
+    if ".." not in parts:
+        return Path(*parts)
+    # Only the disk knows where `..` leads. Links after it stay, as in the Hugging Face cache.
+    rest = len(parts) - parts[::-1].index("..")
+    return Path(os.path.realpath(Path(*parts[:rest])), *parts[rest:])
