@@ -108,3 +108,25 @@ def test_publisher_can_turn_importing_off(user, own):
     with pytest.raises(NotAllowedError, match="catalogue's weights only"):
         import_weights(closed, store, "mine", own, None, SILENT)
     assert [entry.model for entry in entries(closed, store)] == list(closed.models)
+
+
+def test_import_outlives_the_folder_it_was_made_from_and_ignores_hidden_files(user, own):
+    own.with_name(f"._{own.name}").write_text("left by macOS")
+    here = own.parent / "here"
+    here.mkdir()
+    user("import", "mine", "..", cwd=here)
+    here.rmdir()
+    assert row(user, "mine")["weights"] == [str(own)]
+
+
+def test_command_that_trusts_a_changed_projector_keeps_its_model(user, tmp_path):
+    Image.new("RGB", (64, 64)).save(tmp_path / "a.png")
+    for path in row(user, "qwen36_35b_a3b")["weights"][1:]:
+        shutil.copy(path, tmp_path)
+    user("import", "qwen36_35b_a3b", tmp_path)
+    with next(tmp_path.glob("mmproj*")).open("ab") as projector:
+        projector.write(bytes(32))
+    look = ("run", "qwen36_35b_a3b", *HELLO, "--image", tmp_path / "a.png")
+    refusal = user(*look, code=4).err
+    user(*shlex.split(refusal[refusal.index("veizik import") :])[1:])
+    assert user(*look).json()["weights"]["projector_sha256"]

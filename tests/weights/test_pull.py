@@ -7,6 +7,7 @@ from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
 from tests.support.hub import FakeHub
+from veizik.weights.store import remove_all
 
 MODEL = "qwen35_0p8b"
 RUN = ("run", MODEL, "Hello", "--tokens", 2)
@@ -136,6 +137,26 @@ def test_remove_frees_downloads_and_conversions(user, tmp_path):
     assert weights(user) == []
     assert list(tmp_path.rglob("*.gguf")) == []
     assert "no weights" in user("remove", MODEL).out
+
+
+def test_removing_spares_a_download_or_a_conversion_that_was_imported(user):
+    user("pull", MODEL)
+    paths = weights(user)
+    for name, path in zip(("a-conversion", "a-download"), paths, strict=True):
+        user("import", name, path)
+    assert remove_all(user.home) == 0
+    assert [Path(path).is_file() for path in paths] == [True, True]
+
+
+def test_damaged_record_does_not_hide_other_problems_from_verify(user, tmp_path):
+    own = Path(shutil.copy(tiny_qwen.moe().gguf(), tmp_path))
+    for name in ("first", "second"):
+        user("import", name, own)
+    (user.home.state / "weights" / "models" / "first" / "import.json").write_text("{")
+    flip_a_bit(own)
+    result = user("verify", "--json", code=4)
+    assert [each["model"] for each in result.json()["weights"]] == ["first", "second"]
+    assert "veizik remove first" in result.err
 
 
 def test_verify_lists_every_problem_at_once(user, tmp_path):

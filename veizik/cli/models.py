@@ -11,6 +11,7 @@ from veizik.engine.checked import check_engine, current_catalogue
 from veizik.engine.modes import DEFAULT_MODE, find_mode
 from veizik.home import Home
 from veizik.models import find_model
+from veizik.paths import user_path
 from veizik.weights.library import Entry, cached_originals, entries, find_entry, held
 from veizik.weights.store import WeightsStore
 from veizik_manifests.catalogue import Model
@@ -108,8 +109,8 @@ def import_(
         check_engine(home).catalogue,
         store,
         name,
-        path.expanduser().absolute(),
-        projector.expanduser().absolute() if projector else None,
+        user_path(path),
+        user_path(projector) if projector else None,
         console.REPORTER,
     )
     key = entry.model.key

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from veizik.weights.library import cached_originals
-from veizik.weights.originals import Original
+from veizik.weights.originals import Original, import_command
 from veizik.weights.store import WeightsStore
+from veizik_installer.weights import Ledger, Pin
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import InputError
+from veizik_manifests.errors import InputError, IntegrityError
 from veizik_manifests.report import Reporter
+
+_State = Literal["ok", "changed", "unreadable"]
 
 
 @dataclass(frozen=True)
 class Finding:
     model: str
     path: Path
-    state: Literal["ok", "changed", "unreadable"]
+    state: _State
     remedy: str = ""
 
 
@@ -28,30 +30,39 @@ def audit(models: Iterable[Model], store: WeightsStore, reporter: Reporter) -> l
     """`models` adds what other programs put in the Hugging Face cache to this user's records."""
     ledger = store.ledger(reporter)
     findings: dict[tuple[Path, str], Finding] = {}
-    for key, original, remedy in _everything(models, store):
-        for path, pin in original.files:
-            if (path, pin.sha256) in findings:
-                continue
-            try:
-                same = ledger.pin(path).sha256 == pin.sha256
-                found = Finding(key, path, "ok") if same else Finding(key, path, "changed", remedy)
-            except InputError:
-                found = Finding(key, path, "unreadable", remedy)
-            findings[path, pin.sha256] = found
+    cached = {model.key: cached_originals(model) for model in models}
+    for key in sorted({*cached, *store.models()}):
+        try:
+            everything = list(_everything(key, cached.get(key, ()), store))
+        except IntegrityError as error:
+            records = store.records_folder(key)
+            findings[records, ""] = Finding(key, records, "changed", str(error))
+            continue
+        for original, remedy in everything:
+            for path, pin in original.files:
+                if (path, pin.sha256) not in findings:
+                    state = _state(ledger, path, pin)
+                    found = Finding(key, path, state, "" if state == "ok" else remedy)
+                    findings[path, pin.sha256] = found
     return list(findings.values())
 
 
+def _state(ledger: Ledger, path: Path, pin: Pin) -> _State:
+    try:
+        return "ok" if ledger.pin(path).sha256 == pin.sha256 else "changed"
+    except InputError:
+        return "unreadable"
+
+
 def _everything(
-    models: Iterable[Model], store: WeightsStore
-) -> Iterator[tuple[str, Original, str]]:
-    cached = {model.key: cached_originals(model) for model in models}
-    for key in sorted({*cached, *store.models()}):
-        for original in (*store.pulled(key), *cached.get(key, ())):
-            if original.present:  # Clearing a cache is no fault.
-                yield key, original, f"Run `veizik pull {key}` in the mode that uses it."
-        for made in store.derived(key):
-            yield key, made.file, "Delete that file. The next start makes it again."
-        imported = store.imported(key)
-        for original in imported.originals if imported else ():
-            again = f"veizik import {key} {shlex.quote(str(original.path))}"
-            yield key, original, f"Restore it, or if you trust it as it is: {again}"
+    key: str, cached: Iterable[Original], store: WeightsStore
+) -> Iterator[tuple[Original, str]]:
+    for original in (*store.pulled(key), *cached):
+        if original.present:  # Clearing a cache is no fault.
+            yield original, f"Run `veizik pull {key}` in the mode that uses it."
+    for made in store.derived(key):
+        yield made.file, "Delete that file. The next start makes it again."
+    if imported := store.imported(key):
+        again = import_command(key, imported.originals)
+        for original in imported.originals:
+            yield original, f"Restore it, or if you trust it as it is: {again}"

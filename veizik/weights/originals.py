@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import os
+import shlex
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -64,6 +67,14 @@ class Original:
         if not pins:
             fields.fail("it pins no file")
         return cls(pins, fields.text("type"), fields.text("role"), fields.flag("mtp"), path=path)
+
+
+def import_command(key: str, originals: Sequence[Original]) -> str:
+    """What imports all of these again, since an import replaces the one before."""
+    models = [str(each.path) for each in originals if each.role == "model"]
+    projectors = [str(each.path) for each in originals if each.role == "projector"]
+    option = ["--projector", projectors[0]] if projectors else []
+    return shlex.join(["veizik", "import", key, os.path.commonpath(models), *option])
 
 
 def catalogue_originals(model: Model) -> list[Original]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Sequence
 
 from veizik.engine.checked import CheckedEngine
 from veizik.engine.modes import Mode
 from veizik.weights.choice import choose, choose_download, choose_projector
 from veizik.weights.library import Entry, downloads
-from veizik.weights.originals import CHECKPOINT, Original
+from veizik.weights.originals import CHECKPOINT, Original, import_command
 from veizik.weights.resolve import Resolver, Vision, Weights
 from veizik.weights.store import WeightsStore
 from veizik_installer import weights_hub
@@ -37,10 +36,9 @@ def pull(
     weights = resolver.resolve(mode, None, mode_named=True, vision=_vision(model))
     if imported := store.imported(model.key):
         store.forget_import(model.key)
-        place = shlex.quote(str(imported.originals[0].path))
         reporter.note(
             f"{model.key} now means the catalogue's weights. "
-            f"To go back to yours: veizik import {model.key} {place}"
+            f"To go back to yours: {import_command(model.key, imported.originals)}"
         )
     return weights
 

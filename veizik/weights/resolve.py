@@ -12,7 +12,7 @@ from veizik.engine.modes import Mode
 from veizik.gguf_header import Header, read_header
 from veizik.weights.choice import Choice, choose, choose_projector
 from veizik.weights.library import Entry, downloads
-from veizik.weights.originals import CHECKPOINT, Original
+from veizik.weights.originals import CHECKPOINT, Original, import_command
 from veizik.weights.scan import scan
 from veizik.weights.store import WeightsStore
 from veizik_installer.weights import Pin
@@ -154,6 +154,8 @@ class Resolver:
         assert original.path is not None
         trust = self._how_to_trust(original.path)
         if not original.hub:
+            if not named:
+                trust = f"If you trust these: {import_command(self._key, self._entry.imported)}"
             raise IntegrityError(f"{path} does not match what was imported as {self._key}.", trust)
         repair = f"`veizik pull {self._key}` fetches the catalogue's weights."
         raise IntegrityError(

@@ -60,7 +60,10 @@ class WeightsStore:
         return header
 
     def models(self) -> list[str]:
-        return sorted(folder.name for folder in (self._folder / "models").glob("*"))
+        return sorted(each.name for each in (self._folder / "models").glob("*") if each.is_dir())
+
+    def records_folder(self, key: str) -> Path:
+        return self._folder / "models" / key
 
     def imported(self, key: str) -> Import | None:
         for record in self._records(key, "import"):
@@ -77,7 +80,7 @@ class WeightsStore:
         self._save(entry.name, "import", values)
 
     def forget_import(self, key: str) -> None:
-        (self._folder / "models" / key / "import.json").unlink(missing_ok=True)
+        (self.records_folder(key) / "import.json").unlink(missing_ok=True)
 
     def pulled(self, key: str) -> list[Original]:
         return [Original.read(r, Path(r.text("path"))) for r in self._records(key, "pulled-*")]
@@ -107,21 +110,31 @@ class WeightsStore:
 
     def remove(self, key: str, cached: Sequence[Original] = ()) -> int:
         """Delete downloads and derived files, and return the bytes freed. Imported files stay."""
+        return self._remove(key, cached, self._imported_files())
+
+    def remove_every_model(self) -> int:
+        own = self._imported_files()  # Read first, since each removal forgets an import.
+        return sum(self._remove(key, (), own) for key in self.models())
+
+    def _remove(self, key: str, cached: Sequence[Original], own: set[Path]) -> int:
         freed, fetched = 0, list(cached)
         with suppress(IntegrityError):  # Removing is the cure for a damaged record.
             for derived in self.derived(key):
-                freed += derived.file.size
-                derived.file.files[0][0].unlink()
+                path, pin = derived.file.files[0]
+                if path.resolve() not in own:
+                    freed += pin.size
+                    path.unlink()
+        with suppress(IntegrityError):
             fetched += self.pulled(key)
-        own = self._imported_files()
         for original in fetched:
             paths = (path for path, _ in original.files if path.resolve() not in own)
             freed += sum(map(delete_from_cache, paths))
-        shutil.rmtree(self._folder / "models" / key, ignore_errors=True)
+        if self.records_folder(key).is_dir():
+            shutil.rmtree(self.records_folder(key))
         return freed
 
     def _imported_files(self) -> set[Path]:
-        """An import may point into the Hugging Face cache."""
+        """An import may point into the Hugging Face cache, or at a derived file."""
         paths: set[Path] = set()
         for key in self.models():
             with suppress(IntegrityError):
@@ -133,16 +146,15 @@ class WeightsStore:
 
     def _records(self, key: str, pattern: str) -> Iterator[Fields]:
         hint = f"Run `veizik remove {key}`, then pull or import the model again."
-        for path in sorted((self._folder / "models" / key).glob(f"{pattern}.json")):
+        for path in sorted(self.records_folder(key).glob(f"{pattern}.json")):
             if record := read_record(path, _FORMAT, IntegrityError, hint):
                 yield record
 
     def _save(self, key: str, name: str, values: dict[str, Any]) -> None:
-        write_record(self._folder / "models" / key / f"{name}.json", _FORMAT, values)
+        write_record(self.records_folder(key) / f"{name}.json", _FORMAT, values)
 
 
 def remove_all(home: Home) -> int:
-    store = WeightsStore(home)
-    freed = sum(store.remove(key) for key in store.models())
+    freed = WeightsStore(home).remove_every_model()
     shutil.rmtree(home.state / "weights", ignore_errors=True)
     return freed
