@@ -50,7 +50,7 @@ def examine(home: Home) -> Iterator[Check]:
     yield _own_files()
     if installed:
         yield from licence.checks(home, installed)
-    yield _disk(home)
+    yield _trying("disk", lambda: _disk(home))
     yield _cpu(requires)
     yield _gpu(installed, requires)
 
@@ -60,6 +60,9 @@ def _trying(name: str, check: Callable[[], Check]) -> Check:
         return check()
     except VeizikError as error:
         return Check(name, "failure", error.message, error.hint)
+    except OSError as error:
+        detail = f"{error.strerror}: {error.filename}"
+        return Check(name, "failure", detail, "Check its owner and permissions.")
 
 
 def _install_root(folder: Path) -> Check:
@@ -127,6 +130,8 @@ def _disk(home: Home) -> Check:
     from veizik_installer.weights_cache import hub_cache
 
     folders = (home.data, home.cache, hub_cache())
+    if blocked := next((each for each in map(_nearest, folders) if not each.is_dir()), None):
+        return Check("disk", "failure", f"{blocked} is not a folder", "Move that file away.")
     free, folder = min((shutil.disk_usage(_nearest(each)).free, each) for each in folders)
     detail = f"{format_size(free)} free for {folder}"
     if free < _LOW_DISK:

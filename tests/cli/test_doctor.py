@@ -31,3 +31,10 @@ def test_each_fault_is_a_failure_with_its_remedy(user):
 def test_new_machine_is_told_how_to_install_and_nothing_is_made(cli):
     assert "veizik quickstart" in cli("doctor", code=1).out
     assert not cli.folder.exists()
+
+
+def test_folders_that_cannot_be_used_are_failures_not_the_end(cli, tmp_path):
+    (tmp_path / "file").touch()
+    cli.extra_env |= {"VEIZIK_HOME": tmp_path / ("h" * 300), "VEIZIK_CACHE": tmp_path / "file"}
+    found = checks(cli, 1)
+    assert (found["settings"]["verdict"], found["disk"]["verdict"]) == ("failure", "failure")
