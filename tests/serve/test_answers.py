@@ -61,32 +61,30 @@ def test_completion_continues_the_text(smol):
 @pytest.mark.parametrize("server", ["qwen", "seeing"])
 def test_prompts_come_as_lists_and_as_token_ids(server, request):
     served = request.getfixturevalue(server)
-    alone = [served.complete(prompt).choices[0].text for prompt in ("!", "#")]
+    alone = [served.complete(prompt, max_tokens=2).choices[0].text for prompt in ("!", "#")]
     assert alone[0] != alone[1]
-    both = served.complete(["!", "#"], n=2)
+    both = served.complete(["!", "#"], n=2, max_tokens=2)
     assert [choice.text for choice in both.choices] == [alone[0]] * 2 + [alone[1]] * 2
-    assert (both.usage.prompt_tokens, both.usage.completion_tokens) == (2, 32)
-    assert served.complete([0], echo=True).choices[0].text == f"!{alone[0]}"
+    assert (both.usage.prompt_tokens, both.usage.completion_tokens) == (2, 8)
+    assert served.complete([0], echo=True, max_tokens=2).choices[0].text == f"!{alone[0]}"
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_stop_strings_end_a_chat_answer(qwen, stream):
-    text = text_of(qwen.chat(max_tokens=30))
-    stop = text[20:28]
-    reply = qwen.chat(max_tokens=30, stop=["never said", stop], stream=stream)
+    fixed = {"type": "json_schema", "json_schema": {"schema": {"const": "1 2 3 4 5 6"}}}
+    reply = qwen.chat(max_tokens=60, response_format=fixed, stop=["2 4", " 3 4"], stream=stream)
     choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
     said = "".join((choice.delta if stream else choice.message).content or "" for choice in choices)
-    assert (said, choices[-1].finish_reason) == (text[: text.index(stop)], "stop")
-    assert stream or 0 < reply.usage.completion_tokens < 30
+    assert (said.lstrip(), choices[-1].finish_reason) == ('"1 2', "stop")
+    assert stream or 0 < reply.usage.completion_tokens < 60
 
 
 def test_the_start_of_a_stop_string_is_not_lost_at_the_end(qwen):
-    text = text_of(qwen.chat())
-    assert text_of(qwen.chat(stop=f"{text[-3:]}§")) == text
-    text = qwen.complete("Hello").choices[0].text
+    fields = {"logit_bias": {"32": 100}, "stop": "AAAB"}  # Token 32 is "A".
+    assert text_of(qwen.chat(**fields)) == "A" * 8
     for stream in (False, True):
-        reply = qwen.complete("Hello", stop=f"{text[-3:]}§", stream=stream)
-        assert "".join(part.choices[0].text for part in (reply if stream else [reply])) == text
+        reply = qwen.complete("Hello", stream=stream, **fields)
+        assert "".join(part.choices[0].text for part in (reply if stream else [reply])) == "A" * 8
 
 
 def test_stop_strings_end_a_completion(smol):
@@ -264,7 +262,11 @@ def test_stray_bytes_from_the_model_are_no_error(qwen):
 
 
 def test_one_request_s_settings_never_reach_another(qwen):
-    alone = text_of(qwen.chat())
+    # Few tokens, since batching changes rounding and a random model soon meets a near tie.
+    def ask(fields):
+        return text_of(qwen.chat(**{"max_tokens": 4, **fields}))
+
+    alone = ask({})
     others = [
         {"logit_bias": {"32": 100}},
         {"stop": alone[:2]},
@@ -274,7 +276,7 @@ def test_one_request_s_settings_never_reach_another(qwen):
     ]
     with ThreadPoolExecutor(4) as pool:
         mixed = [fields for other in others for fields in (other, {})]
-        texts = [text_of(reply) for reply in pool.map(lambda fields: qwen.chat(**fields), mixed)]
+        texts = list(pool.map(ask, mixed))
     assert texts[1::2] == [alone] * len(others)
     assert alone not in texts[::2]
 
