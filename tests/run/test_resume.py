@@ -128,3 +128,9 @@ def test_unreadable_checkpoint_is_an_input_error(tmp_path):
     (tmp_path / "checkpoint" / "checkpoint.json").mkdir(parents=True)
     with pytest.raises(InputError, match="Could not read"):
         Checkpoint.load(tmp_path)
+
+
+def test_speed_is_measured_with_a_checkpoint_after_every_token(reader):
+    command = ("run", "qwen35_0p8b", "Hello", "--tokens", 3, "--checkpoint-every", 1)
+    assert reader(*command, "--json").json()["tokens_per_second"] > 0
+    assert "a second" not in reader("run", "qwen35_0p8b", "Hello", "--tokens", 1).err

@@ -158,10 +158,10 @@ def generate(home: Home, model: str, settings: Settings, folders: Folders) -> No
         if last != "\n":
             console.note()  # On stderr, so that stdout stays the same as gen.txt.
     cut = ", stopped by --tokens" if record["finish_reason"] == "length" else ""
+    rate = record["tokens_per_second"]  # 0 where nothing was timed.
+    speed = f" at {rate:.{0 if rate >= 10 else 1}f} a second" if rate else ""
     console.note(
-        f"{record['generated_tokens']} tokens at {record['tokens_per_second']:.0f} a second{cut}. "
-        f"Saved in {record['folder']}",
-        "dim",
+        f"{record['generated_tokens']} tokens{speed}{cut}. Saved in {record['folder']}", "dim"
     )
 
 

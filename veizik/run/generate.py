@@ -27,13 +27,16 @@ class Tally:
     decoded_tokens: int = 0
     decode_seconds: float = 0
 
-    def add(self, answer: dict[str, Any]) -> None:
+    def add(self, answer: dict[str, Any], *, continued: bool = False) -> None:
         timings = answer["timings"]
         self.read_tokens += timings["prompt_n"]
         self.read_seconds += timings["prompt_ms"] / 1000
         # A request's first token falls out of reading its prompt.
         self.decoded_tokens += timings["predicted_n"] - 1
         self.decode_seconds += timings["predicted_ms"] / 1000
+        if continued and timings["prompt_n"] == 1:  # Reading one token is a step of decoding.
+            self.decoded_tokens += 1
+            self.decode_seconds += timings["prompt_ms"] / 1000
 
 
 def streamed(
@@ -67,7 +70,7 @@ def segmented(
         count = min(settings.checkpoint_every, settings.tokens - done)
         request = _request(settings, [*prompt.value, *checkpoint.tokens], count, position=done)
         answer = server.call("/completion", request | {"return_tokens": True})
-        tally.add(answer)
+        tally.add(answer, continued=done > 0)
         ended = answer["stop_type"] == "eos"
         new = answer["tokens"][: -1 if ended else None]
         finish = "stop" if ended else "length" if done + len(new) >= settings.tokens else ""
