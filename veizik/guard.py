@@ -67,9 +67,12 @@ def guard(
     stopwatch.lap("check_lease")
 
     resolver = Resolver(engine, store, entry, reporter, quick=config.weights_check == "quick")
+    given = user_path(weights) if weights else path_from_environment("VZ_WEIGHTS")
+    if given and not weights:
+        reporter.note(f"Taking the weights from VZ_WEIGHTS: {given}")
     checked = resolver.resolve(
         chosen_mode,
-        user_path(weights) if weights else path_from_environment("VZ_WEIGHTS"),
+        given,
         mode_named=mode is not None,
         vision=vision if "--image" in entry.model.options else "no",
     )

@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from veizik.paths import user_path
+
 # In an index, this address stands for the embedded publisher's daemon, which takes a free port.
 EMBEDDED_SERVICE = "http://127.0.0.1:0"
 
@@ -40,4 +42,4 @@ class Home:
 
 def path_from_environment(name: str) -> Path | None:
     value = os.environ.get(name)
-    return Path(value).expanduser().absolute() if value else None
+    return user_path(value) if value else None

@@ -18,7 +18,7 @@ def hub_cache() -> Path:
         ("XDG_CACHE_HOME", "huggingface/hub"),
     ):
         if value := os.environ.get(name):
-            return Path(os.path.expandvars(value), below).expanduser().absolute()
+            return Path(os.path.expanduser(os.path.expandvars(value)), below).absolute()  # noqa: PTH111
     return Path.home() / ".cache" / "huggingface" / "hub"
 
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 import typer
 
+from tests.support.cli import EXECUTABLE
 from veizik import __version__
 from veizik.cli.main import COMMANDS, build_app
 from veizik.config import Config
@@ -39,6 +40,18 @@ def test_unknown_command_gets_a_suggestion(cli):
 def test_shell_completion_offers_commands_and_models(cli, line, offered):
     words = {"COMP_WORDS": line, "COMP_CWORD": line.count(" "), "_VEIZIK_COMPLETE": "complete_bash"}
     assert cli(env=words).out.split() == [offered]
+
+
+def test_prompt_that_starts_with_a_dash_is_no_call_for_help(cli):
+    assert "No engine" in cli("run", "qwen35_9b", "- the list", code=6).err
+    assert "--max-tokens" in cli("run", "-h").out
+
+
+def test_closed_streams_are_no_fault(cli):
+    assert (
+        subprocess.run(["sh", "-c", '"$0" version <&- >&-', EXECUTABLE], env=cli.env).returncode
+        == 0
+    )
 
 
 def test_version_with_no_engine(cli):

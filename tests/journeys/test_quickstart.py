@@ -35,7 +35,7 @@ def test_quickstart_falls_back_answers_and_then_skips_what_is_done(world, tmp_pa
 
 
 def test_quickstart_takes_qwen_where_it_can_be_had(user):
-    result = user("quickstart")
+    result = user("quickstart", env={"VZ_WEIGHTS": "for-another-model.gguf"})
     assert "Weights for Qwen3.5-0.8B" in result.err
     assert "veizik chat qwen35_0p8b" in result.err
     assert result.out

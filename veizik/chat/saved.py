@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from veizik.chat.conversation import Conversation, Turn
 from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
 from veizik.home import Home
+from veizik.paths import user_path
 from veizik_manifests.errors import InputError, UsageError, VeizikError
 from veizik_manifests.fields import Fields
 from veizik_manifests.files import read_record, read_text, write_record
@@ -44,7 +45,7 @@ def typed_path(text: str) -> Path:
     if "\0" in text:
         raise UsageError("A file's name can't hold a NUL character.", "Type it again.")
     with suppress(RuntimeError):  # ~name, where there is no such user
-        return Path(text).expanduser().absolute()
+        return user_path(text)
     return Path(text).absolute()
 
 

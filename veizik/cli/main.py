@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -69,8 +69,15 @@ COMMANDS = {
     for section, commands in _SECTIONS.items()
     for name, target in commands.items()
 }
-# `run` answers unknown options itself, in the words that its contract fixes.
-_CONTEXT = {"run": {"ignore_unknown_options": True, "allow_extra_args": True}}
+# `run` answers unknown options itself, in the words that its contract fixes. It has no short
+# option, or a prompt such as "- the list" would be read as a bundle of them.
+_CONTEXT: dict[str, dict[str, Any]] = {
+    "run": {
+        "ignore_unknown_options": True,
+        "allow_extra_args": True,
+        "help_option_names": ["--help"],
+    }
+}
 
 
 def _show_version(wanted: bool) -> None:
@@ -115,10 +122,14 @@ def main() -> NoReturn:
     # Collecting the young objects that imports make only slows a start.
     gc.set_threshold(50_000)
     signal.signal(signal.SIGTERM, _terminate)
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # Closed by whatever started us.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115, PTH123
     arguments = sys.argv[1:]
     end = arguments.index("--") if "--" in arguments else len(arguments)
     debug = "--debug" in arguments[:end]
-    arguments = [word for word in arguments[:end] if word != "--debug"] + arguments[end:]
+    options = ["--help" if word == "-h" else word for word in arguments[:end] if word != "--debug"]
+    arguments = options + arguments[end:]
     try:
         code = _dispatch(arguments or ["--help"])
         sys.stdout.flush()

@@ -64,13 +64,16 @@ def quickstart(
     console.note("This device is activated.")
 
     _step(3, f"Weights for {entry.model.name}")
+    weights = None
     if not entry.imported:
-        weights = pull.pull(engine, store, entry.model, MODES[DEFAULT_MODE], REPORTER)
-        console.note(f"They match the signed catalogue: {weights.model.path}")
+        pulled = pull.pull(engine, store, entry.model, MODES[DEFAULT_MODE], REPORTER)
+        weights = str(pulled.model.path)  # Named, in case VZ_WEIGHTS is set for another model.
+        console.note(f"They match the signed catalogue: {weights}")
 
     _step(4, _QUESTION)
     # A model that thinks first needs room for that too.
-    settings = Settings(_QUESTION, tokens=2048 if entry.model.thinking else 128, chat=True)
+    tokens = 2048 if entry.model.thinking else 128
+    settings = Settings(_QUESTION, tokens=tokens, chat=True, weights=weights)
     generate(home, key, settings, Folders(default_base() / "quickstart"))
     _what_next(key, credentials)
 

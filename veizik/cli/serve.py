@@ -12,6 +12,7 @@ import typer
 from veizik.cli import console
 from veizik.cli.options import GpuOption, ModelName, ModeOption, ThreadsOption, WeightsOption
 from veizik.home import Home
+from veizik.paths import user_path
 from veizik_manifests.errors import UsageError
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def serve(
     if require_auth and keyfile is None:
         raise UsageError("--require-auth needs --keyfile.", "Name a file with one key a line.")
     # A key file alone turns the check on too: nobody names one and wants an open server.
-    access = Access(allow_host or (), read_keys(keyfile.expanduser()) if keyfile else ())
+    access = Access(allow_host or (), read_keys(user_path(keyfile)) if keyfile else ())
 
     from veizik.serve import service
     from veizik.serve.chat import Reasoning

@@ -99,8 +99,8 @@ def _checkpoint(folder: Path) -> _Found:
 
 
 def _projector(path: Path) -> _Found:
-    found = _gguf(path)
-    if found.original.role != "projector":
+    found = _gguf(path) if path.is_file() else None
+    if found is None or found.original.role != "projector":
         raise InputError(f"{path} is not a vision projector.", "Name the model's mmproj file.")
     return found
 
