@@ -5,7 +5,8 @@
 The targets are at least a quarter of the bare rate, and under 20% slower at 100,000 devices than at
 10,000. A renewal is all that a device sends: a new connection, the request that fetches a DPoP
 nonce, and the one that gets the lease. The bare route gets a new connection and one request. Both
-wait for the disk. The load comes from this machine, with its proofs signed beforehand.
+wait for the disk, though on SQLite renewals that arrive together share a flush. The load is eight
+clients on this machine, with their proofs signed beforehand.
 """
 
 import argparse

@@ -64,7 +64,7 @@ def test_a_vendor_and_a_user_from_init_to_revoke(cli, tmp_path):
         assert user("status", "--json", code=74).json()["state"] == "refused"
         vendor("resume", key)
         vendor("reset-password", key, "--password-stdin", stdin=PASSWORD)
-        headless(user, key, f"{PASSWORD}\r\n".encode("utf-16"))
+        headless(user, key, f"{PASSWORD}\r\n\r\n".encode("utf-16"))
         Owner(process.url).sign_in(key).get("/activate", user_code="BCDF-GHJK")
         vendor("backup", "--output", tmp_path / "saved")
         vendor("revoke", key)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from tests.support.daemon import Daemon, daemon_process
 from tests.support.needs import wait_for
 from veizik_licensing.daemon import vendor
-from veizik_licensing.device.client import UnreachableError
+from veizik_licensing.device.client import UnknownDeviceError, UnreachableError
 from veizik_manifests.errors import NotAllowedError
 
 
@@ -42,6 +42,19 @@ def test_parallel_renewals_reclaim_no_more_seats_than_there_are(daemon):
     with ThreadPoolExecutor(20) as pool:
         states = [standing.state for standing in pool.map(lambda one: one.renew(), machines)]
     assert states.count("active") == daemon.summary(key)["seats_used"] == 3
+
+
+def test_renewals_that_arrive_together_each_get_their_own_answer(daemon):
+    key = daemon.issue(seats=8)
+    machines = [daemon.machine().activate(key) for _ in range(8)]
+    daemon.switch(key, machines[2].id, False)
+    machines[5].device.keys.delete()
+    machines[5].device.keys.obtain("file")
+    with ThreadPoolExecutor(8) as pool:
+        renewals = [pool.submit(machine.renew) for machine in machines]
+    assert isinstance(renewals.pop(5).exception(), UnknownDeviceError)
+    assert renewals.pop(2).result().reason == "device_off"
+    assert {renewal.result().state for renewal in renewals} == {"active"}
 
 
 def test_after_kill_9_under_load_every_acknowledged_activation_is_there(tmp_path, database):

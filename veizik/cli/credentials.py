@@ -29,20 +29,20 @@ def read_credentials(key: str | None, from_stdin: bool) -> tuple[str, str] | Non
 
 
 def read_password(from_stdin: bool, *, new: bool = False) -> str:
-    """One line ending is removed, and spaces are kept. At a terminal, ask without echo."""
+    """Take the one line as it is, spaces included. At a terminal, ask without echo."""
     if sys.stdin and sys.stdin.isatty():
         password = _ask("New password: " if new else "Password: ")
         if new and _ask("The same again: ") != password:
             raise UsageError("The two passwords differ.", "Try again.")
     elif from_stdin and sys.stdin:
         text = decode_text(sys.stdin.buffer.read(_MAX_BYTES + 1), "password", _MAX_BYTES)
-        password = text.removesuffix("\n")
+        password, _, rest = text.partition("\n")
+        if rest.strip():
+            raise UsageError("The password has more than one line.", "Remove the other lines.")
     else:
         raise UsageError("A password is needed, and there is no terminal to ask at.", _EXAMPLE)
     if not password:
         raise UsageError("The password is empty.", _EXAMPLE)
-    if "\n" in password:
-        raise UsageError("The password has more than one line.", "Remove the other lines.")
     return password
 
 

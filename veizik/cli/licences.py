@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -360,4 +361,5 @@ def _ends(summary: dict[str, Any]) -> str:
 
 
 def _detail(entry: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in entry["detail"].items())
+    detail = entry["detail"].items()
+    return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in detail)

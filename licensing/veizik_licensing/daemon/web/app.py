@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 
 from veizik_licensing.daemon import proofs, schema
 from veizik_licensing.daemon.problems import Problem
+from veizik_licensing.daemon.renewals import Renewals
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.web import admin_api, context, device_api, oauth, pages, visit
 from veizik_licensing.daemon.web.edge import LOG, Edge, Metrics
@@ -84,6 +85,7 @@ def create_app(service: Service, public_url: str | None) -> FastAPI:
         lifespan=_lifespan,
     )
     app.state.service, app.state.public_url, app.state.metrics = service, public_url, Metrics()
+    app.state.renewals = Renewals(service)
     for router in (device_api.router, oauth.router, admin_api.router, pages.router, _operations):
         app.include_router(router)
     for kind in (VeizikError, RequestValidationError, HTTPException, ClientDisconnect):

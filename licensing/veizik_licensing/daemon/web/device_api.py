@@ -16,8 +16,6 @@ from veizik_licensing.daemon import leases, owners, seats
 from veizik_licensing.daemon.database import Work
 from veizik_licensing.daemon.licences import Licence
 from veizik_licensing.daemon.problems import wrong_credentials
-from veizik_licensing.daemon.proofs import Proof
-from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.web import context
 from veizik_licensing.lease import Lease, Refusal
 from veizik_licensing.times import LAST_TIME
@@ -55,19 +53,9 @@ class SwitchRequest(BaseModel):
 @router.post("/lease", openapi_extra=_BY_KEY)
 async def renew(request: Request, body: LeaseRequest) -> JSONResponse:
     """Answers `{"lease": …}`, or 403 with `{"refusal": …}`. Both are signed envelopes."""
-    service, proof = context.service_of(request), context.proof_of(request)
+    proof = context.proof_of(request)
     ask = leases.Ask(proof.thumbprint, body.nonce, body.clock)
-    return _signed(request, await to_thread.run_sync(_renew, service, proof, ask))
-
-
-def _renew(service: Service, proof: Proof, ask: leases.Ask) -> Lease | Refusal:
-    with service.writing("device") as work:
-        holder = leases.require_holder(work, proof.thumbprint)
-        proof.spend(work)
-        if lease := leases.renew_in_place(work, holder, ask):
-            return lease
-    with service.writing("device") as work:
-        return leases.renew(work, ask)
+    return _signed(request, await request.app.state.renewals.renew(proof, ask))
 
 
 @router.post("/activate", openapi_extra=_BY_KEY)
