@@ -111,7 +111,7 @@ def test_a_whole_toolkit_supplies_the_libraries_and_pools_memory(toolkit, tmp_pa
     found = cuda.require_toolkit()
     runtime = cuda.libraries(found, tmp_path, heard)
     assert {path.parent for path in runtime.values()} == {root / "lib64"} and not heard.tasks
-    stage = cuda.stage(found, cuda.ARCHITECTURES, runtime)
+    stage = cuda.stage(found, cuda.ARCHITECTURES, runtime, tmp_path)
     targets = "80-real;86-real;89-real;90a-real;100a-real;120a-real"
     assert {f"CMAKE_CUDA_ARCHITECTURES={targets}", "GGML_CUDA_NO_VMM=OFF"} < set(stage.options)
-    assert stage.key() != cuda.stage(found, ("86",), runtime).key()
+    assert stage.key() != cuda.stage(found, ("86",), runtime, tmp_path).key()

@@ -118,6 +118,10 @@ def libraries(toolkit: Toolkit, cache: Path, reporter: Reporter) -> dict[str, Pa
     return found
 
 
+def nvml_headers(cache: Path, reporter: Reporter) -> Path:
+    return fetch.unpacked(fetch.NVML, cache, reporter) / "nvidia/cu13/include"
+
+
 def licence_texts(toolkit: Toolkit, runtime: dict[str, Path]) -> list[Path]:
     """Where NVIDIA's installer, its wheels and conda each leave the terms."""
     patterns = ("EULA.txt", "LICENSE", "dist-info/nvidia_cuda_runtime-*/licenses/License.txt")
@@ -128,7 +132,7 @@ def licence_texts(toolkit: Toolkit, runtime: dict[str, Path]) -> list[Path]:
 
 
 def stage(
-    toolkit: Toolkit, architectures: tuple[str, ...], runtime: dict[str, Path]
+    toolkit: Toolkit, architectures: tuple[str, ...], runtime: dict[str, Path], nvml: Path
 ) -> stages.Stage:
     # Pooling GPU memory calls the driver directly, and linking that takes the driver or its stub.
     driver = toolkit.library("stubs/libcuda.so") or toolkit.library("libcuda.so")
@@ -139,6 +143,7 @@ def stage(
         f"CMAKE_CUDA_ARCHITECTURES={';'.join(f'{name}-real' for name in architectures)}",
     )
     locations = [f"CMAKE_CUDA_COMPILER={toolkit.nvcc}", f"CUDAToolkit_ROOT={toolkit.root}"]
+    locations.append(f"NVML_HEADERS={nvml}")
     if not toolkit.has_cublas:
         headers = runtime["cublas"].parents[1] / "include"
         locations += [f"CUDA_{name}_LIBRARY={runtime[name]}" for name in ("cublas", "cublasLt")]

@@ -74,6 +74,15 @@ CUBLAS = Pin(
         "b7a210458267ac818974c53038fbec2e969d5c99f305ab15c72522fa9f001dd5",
     ),
 )
+# One header, which such a toolkit lacks too. The library itself comes with the driver.
+NVML = Pin(
+    "nvidia-nvml-dev",
+    "13.0.87",
+    (
+        "082871368275cf6620fc900f55d8eaf2563b263a38a00a5168e9650bce963ba1",
+        "f7aaa33d888da151c5902b39efdca16bc8a5535652075c2a02cd948a7a7100be",
+    ),
+)
 
 # Even to download a source distribution, pip asks its build back end for its name. This answers
 # in the real one's place, which pip would otherwise fetch, unpinned, and run.

@@ -66,7 +66,8 @@ def stage_pack(
     if architectures:
         toolkit = cuda.require_toolkit(architectures)
         runtime = cuda.libraries(toolkit, cache, reporter)
-        built.append(stages.built(cuda.stage(toolkit, architectures, runtime), cache, reporter))
+        module = cuda.stage(toolkit, architectures, runtime, cuda.nvml_headers(cache, reporter))
+        built.append(stages.built(module, cache, reporter))
         parts.append(components.nvidia(toolkit.version, cuda.licence_texts(toolkit, runtime)))
         # Any driver of the same major version will do, as the pack holds no code left to compile.
         driver = f"{toolkit.major}.0"
