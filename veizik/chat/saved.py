@@ -44,9 +44,7 @@ def locate(home: Home, name: str) -> Path:
 def typed_path(text: str) -> Path:
     if "\0" in text:
         raise UsageError("A file's name can't hold a NUL character.", "Type it again.")
-    with suppress(RuntimeError):  # ~name, where there is no such user
-        return user_path(text)
-    return Path(text).absolute()
+    return user_path(text)
 
 
 def save(path: Path, conversation: Conversation, model: str) -> None:
