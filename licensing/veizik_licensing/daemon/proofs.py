@@ -122,7 +122,7 @@ def _public_key(members: dict[str, Any]) -> jwk.OKPKey | jwk.ECKey:
     if "d" in members:
         raise invalid_proof("it holds a private key")
     # The rest are left out, since `alg` may be the family's name here too.
-    bare = {name: members[name] for name in ("kty", "crv", "x", "y") if name in members}
+    bare = {name: value for name, value in members.items() if name in ("kty", "crv", "x", "y")}
     return (jwk.OKPKey if bare["kty"] == "OKP" else jwk.ECKey).import_key(bare)
 
 
