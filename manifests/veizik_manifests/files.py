@@ -25,7 +25,7 @@ _MARKS = (
 def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
     """Yield an empty file beside `path`, which becomes `path` once the block has filled it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name[:200]}.{os.urandom(4).hex()}.partial")
+    partial = path.parent / f".{path.name[:50]}.{os.urandom(4).hex()}.partial"
     os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
     try:
         yield partial
