@@ -19,7 +19,7 @@ from veizik_manifests.report import SILENT, Reporter
 
 if TYPE_CHECKING:
     from veizik.checkup import Check
-    from veizik_installer.store import Installed
+    from veizik_installer.store import Installed, Licensor
     from veizik_licensing.device.activation import Device
     from veizik_licensing.device.client import Client
 
@@ -35,11 +35,11 @@ class Licensee:
     embedded_state: Path
 
     @classmethod
-    def of(cls, home: Home, installed: Installed) -> Licensee:
+    def of(cls, home: Home, publisher: Licensor) -> Licensee:
         identity = Identity.locate(home.state)
-        folder = identity.folder / installed.root_sha256
-        records = Records(folder, identity.id, installed.licence_key)
-        return cls(records, installed.licence_service, embedded_state(home))
+        folder = identity.folder / publisher.root_sha256
+        records = Records(folder, identity.id, publisher.licence_key)
+        return cls(records, publisher.licence_service, embedded_state(home))
 
     @property
     def self_signed(self) -> bool:
@@ -125,14 +125,15 @@ def renew_if_due(home: Home, installed: Installed, reporter: Reporter = SILENT) 
         _warn(*licensee.try_renewal(standing, 30), reporter)
 
 
-def forget(home: Home, installed: Installed, reporter: Reporter = SILENT) -> None:
+def forget(home: Home, publisher: Licensor, reporter: Reporter = SILENT) -> None:
     """Give the seat back if the service can be reached, and drop the key and lease either way."""
-    licensee = Licensee.of(home, installed)
+    licensee = Licensee.of(home, publisher)
     device = licensee.device()
     if not licensee.records.folder.exists():
         return
     try:
-        if licensee.records.lease_file.exists():
+        # A key that came with another device's lease would switch that device off.
+        if licensee.records.standing().reason not in ("not_activated", "other_device"):
             with licensee.connect() as client:
                 device.deactivate(client)
     except VeizikError as error:

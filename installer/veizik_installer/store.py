@@ -79,13 +79,19 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Installed:
-    path: Path
-    pack: PackId
+class Licensor:
+    """What licensing needs to know of a publisher."""
+
     root_sha256: str
-    source: str
     licence_service: str
     licence_key: PublicKey
+
+
+@dataclass(frozen=True)
+class Installed(Licensor):
+    path: Path
+    pack: PackId
+    source: str
     withdrawn: bool
     manifest_sha256: str
     signer: PublicKey
@@ -174,14 +180,22 @@ class Store:
             return None
         return self.describe(origin, record, record.current)
 
+    def licensor(self) -> Licensor:
+        """It outlasts an uninstall, so that a seat can still be given back."""
+        origin = self.origin()
+        record = origin and self.shelf(origin.root_sha256).read()
+        if not (origin and record):
+            raise self.nothing_installed()
+        return Licensor(origin.root_sha256, record.licence_service, record.licence_key)
+
     def describe(self, origin: Origin, record: Record, accepted: Accepted) -> Installed:
         return Installed(
-            self.shelf(origin.root_sha256).pack_folder(accepted),
-            accepted.pack,
             origin.root_sha256,
-            origin.source,
             record.licence_service,
             record.licence_key,
+            self.shelf(origin.root_sha256).pack_folder(accepted),
+            accepted.pack,
+            origin.source,
             accepted.pack.version in record.withdrawn,
             accepted.manifest_sha256,
             accepted.signer,

@@ -27,7 +27,7 @@ def test_a_vendor_and_a_user_from_init_to_revoke(cli, tmp_path):
     def vendor(command, *arguments, **options):
         return cli("licensing", command, "--state", state, *arguments, **options)
 
-    assert "licensing init" in vendor("list", code=2).err
+    assert "licensing init" in vendor("list", code=3).err
     fingerprint = vendor("init", "--json").json()["fingerprint"]
     terms = ("--plan", "team", "--seats", 2, "--expires", "10d", "--models", "Qwen3.5-9B")
     secret = "  two spaces é "

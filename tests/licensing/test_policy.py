@@ -20,9 +20,11 @@ from tests.support.daemon import PASSWORD, Daemon
 from tests.support.needs import wait_for
 from veizik import licence
 from veizik.home import EMBEDDED_SERVICE
+from veizik_installer.install import uninstall
 from veizik_installer.store import Store
 from veizik_licensing.daemon import vendor
-from veizik_licensing.device.client import UnreachableError
+from veizik_licensing.device.client import Client, UnreachableError
+from veizik_licensing.device.identity import regenerate_id
 from veizik_licensing.device.keystore import KeyringSilentError, KeyStore
 from veizik_licensing.protocol import OfflineRequest
 from veizik_licensing.times import DAY
@@ -31,6 +33,7 @@ from veizik_manifests.errors import (
     MachineError,
     NotActivatedError,
     NotAllowedError,
+    UnavailableError,
 )
 from veizik_manifests.keys import PublicKey
 from veizik_manifests.report import Reporter
@@ -180,6 +183,22 @@ def test_forgetting_returns_the_seat_or_says_that_it_could_not(simple, reachable
     assert starter.records.standing().state == "inactive"
     assert not (starter.records.folder / "key.pem").exists()
     assert simple.summary(starter.key)["seats_used"] == len(starter.warnings) == (not reachable)
+
+
+def test_forgetting_another_devices_lease_leaves_that_device_on(simple):
+    starter = Starter(simple)
+    regenerate_id(starter.home.state)
+    licence.forget(starter.home, starter.installed, starter)
+    assert not starter.records.lease_file.exists()
+    assert simple.devices(starter.key)[starter.records.device_id].enabled
+
+
+@pytest.mark.parametrize("command", [("deactivate",), ("uninstall", "--activation")])
+def test_a_seat_can_be_given_back_after_an_uninstall(simple, command):
+    starter = Starter(simple)
+    uninstall(Store(starter.home.data))
+    starter.cli(*command)
+    assert simple.summary(starter.key)["seats_used"] == 0
 
 
 def test_a_clock_set_back_is_noticed_and_a_fresh_lease_mends_an_honest_mistake(simple):
@@ -337,6 +356,21 @@ def test_a_locked_keyring_is_not_a_missing_key(tmp_path, hangs):
     unlocked.set()
     ring.fault, keys.patience = lambda: None, 60
     assert PublicKey.of(keys.load()) == public
+
+
+def test_a_failed_activation_does_not_lose_the_key_in_a_locked_keyring(simple):
+    def locked():
+        raise KeyringLocked
+
+    ring, machine, key = Ring(), simple.machine(), simple.issue()
+    machine.device.keys.patience = 60
+    with Client(simple.url) as client:
+        machine.device.activate(client, key, PASSWORD, "keyring")
+    ring.fault = locked
+    with pytest.raises(UnavailableError, match="password is wrong"):
+        machine.activate(key, "a slip of the hand")
+    ring.fault = lambda: None
+    assert machine.renew().state == "active"
 
 
 def test_a_self_signed_home_can_be_copied_and_never_decays(tmp_path):

@@ -109,7 +109,8 @@ def deactivate(
 
     Example: `veizik deactivate`
     """
-    licensee = current_licensee()
+    home = Home.locate()
+    licensee = Licensee.of(home, Store(home.data).licensor())
     held = give_up_seat(licensee, local=local)
     if as_json:
         console.say_json(

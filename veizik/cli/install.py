@@ -148,13 +148,9 @@ def uninstall(
     home, freed = Home.locate(), 0
     store = Store(home.data)
     if activation:
-        # First, because the install is what names the licence service.
-        installed = store.installed()
-        if installed is None:
-            raise store.nothing_installed()
         from veizik.licence import forget
 
-        forget(home, installed, console.REPORTER)
+        forget(home, store.licensor(), console.REPORTER)
     removed = installer.uninstall(store, console.REPORTER)
     if weights:
         from veizik.weights.store import remove_all
@@ -168,6 +164,8 @@ def uninstall(
     console.say(f"Removed engine {names}." if removed else "No engine is installed.")
     if weights:
         console.say(f"Removed the weights, which freed {format_size(freed)}.")
+    if activation:
+        console.say("This device is no longer activated.")
     kept = [name for name, gone in (("weights", weights), ("activation", activation)) if not gone]
     if removed and kept:
         console.note(f"Kept: {' and '.join(kept)}. `veizik install` brings the engine back.", "dim")

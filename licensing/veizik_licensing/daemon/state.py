@@ -33,7 +33,7 @@ class State:
     def load(cls, folder: Path) -> State:
         record = read_record(folder / SETTINGS, _FORMAT, InputError, _RESTORE)
         if record is None:
-            raise UsageError(
+            raise InputError(
                 f"{folder} holds no licence service.",
                 "Check --state, or make one with `veizik licensing init --state DIR`.",
             )

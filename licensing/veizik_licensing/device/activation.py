@@ -46,7 +46,7 @@ class Device:
         self, client: Client, licence_key: str, password: str, place: Place | None = None
     ) -> Standing:
         body = {"key": parse_key(licence_key), "password": password}
-        with locked(self.records.folder):
+        with locked(self.records.folder), self.keys.undoing_replacement():
             key = self.keys.obtain(place)
             return self._ask(client, "/v1/activate", key, {**body, "device": vars(self.describe())})
 
@@ -58,13 +58,14 @@ class Device:
         sleep: Callable[[float], None] = time.sleep,
     ) -> Standing:
         """The device flow (RFC 8628). `show` gets the address to open, and the code."""
-        with locked(self.records.folder):
-            key, device = self.keys.obtain(place), self.describe()
-        form = {f"device_{name}": value for name, value in vars(device).items()}
-        form["client_id"] = protocol.CLIENT_ID
-        offer = client.call("POST", "/oauth/device_authorization", key, data=form)
-        show(offer.text("verification_uri_complete"), offer.text("user_code"))
-        _await_approval(client, key, offer, sleep)
+        with self.keys.undoing_replacement():
+            with locked(self.records.folder):
+                key, device = self.keys.obtain(place), self.describe()
+            form = {f"device_{name}": value for name, value in vars(device).items()}
+            form["client_id"] = protocol.CLIENT_ID
+            offer = client.call("POST", "/oauth/device_authorization", key, data=form)
+            show(offer.text("verification_uri_complete"), offer.text("user_code"))
+            _await_approval(client, key, offer, sleep)
         with locked(self.records.folder):
             return self._ask(client, "/v1/lease", key, {})
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
@@ -66,6 +66,19 @@ class KeyStore:
             self._erase("keyring" if wanted == "file" else "file", PublicKey.of(key))
         return key
 
+    @contextmanager
+    def undoing_replacement(self) -> Iterator[None]:
+        """If the block fails, go back to a key in the keyring that it replaced unread."""
+        before = self._entry()
+        try:
+            yield
+        except BaseException:
+            after = self._entry()
+            if before and after and before[1] != after[1] and before[0] == "keyring" != after[0]:
+                self._write_entry(*before)
+                self._erase(*after)
+            raise
+
     def delete(self) -> None:
         if entry := self._entry():
             self._erase(*entry)
@@ -104,6 +117,9 @@ class KeyStore:
                 place = "file"
         if place == "file":
             save_private_key(self._pem, key)
+        self._write_entry(place, public)
+
+    def _write_entry(self, place: Place, public: PublicKey) -> None:
         write_record(self._record, _FORMAT, {"store": place, "public_key": public.hex})
 
     def _erase(self, place: Place, public: PublicKey) -> None:
