@@ -72,7 +72,11 @@ def arguments(cleared: Cleared, demand: Demand, placement: Placement, extras: Ex
 
 
 def environment(demand: Demand, placement: Placement) -> dict[str, str]:
-    settings = {"CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else ""}
+    settings = {
+        "CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else "",
+        # Much of a start goes on page faults, for the vocabulary and the repacked weights.
+        "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={16 << 20}",
+    }
     if demand.unified_memory:
         settings["GGML_CUDA_ENABLE_UNIFIED_MEMORY"] = "1"
     return settings

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from veizik_licensing import protocol
 from veizik_licensing.lease import Signer
-from veizik_manifests.errors import InputError, UsageError
+from veizik_manifests.errors import InputError
 from veizik_manifests.files import read_record, write_record
 from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key, save_private_key
 
