@@ -8,15 +8,13 @@ file under a name of its own for as long as it runs. The 35B needs 18 GB of memo
 """
 
 import argparse
-import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import harness
 from random_weights import write_model
 
-from tests.support.cli import EXECUTABLE
 from veizik.cli.console import table
 from veizik.engine.modes import DEFAULT_MODE, find_mode
 from veizik.models import BUNDLED_CATALOGUE, find_model, read_catalogue
@@ -28,13 +26,6 @@ _CONTEXT, _TOKENS = 4096, 32
 _TOLERANCE = 0.1
 
 
-def veizik(*arguments):
-    done = subprocess.run([EXECUTABLE, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr.strip())
-    return done.stdout
-
-
 def run(model, mode):
     """The file's size, and the run's record."""
     name = f"random-{model.key}"
@@ -43,15 +34,9 @@ def run(model, mode):
     with tempfile.TemporaryDirectory() as scratch:
         weights = Path(scratch, f"{name}.gguf")
         write_model(model, weights, mode.types[0], mtp=mode.speculate)
-        veizik("import", name, weights)
-        try:
-            options = ("--mode", mode.name, "--context", _CONTEXT, "--tokens", _TOKENS)
-            output = ("--ignore-eos", "--out", Path(scratch, "out"), "--json")
-            return weights.stat().st_size, json.loads(
-                veizik("run", name, prompt, *options, *output)
-            )
-        finally:
-            veizik("remove", name)
+        options = ("--mode", mode.name, "--context", _CONTEXT, "--tokens", _TOKENS, "--ignore-eos")
+        with harness.imported(name, weights):
+            return weights.stat().st_size, harness.run(Path(scratch), name, prompt, *options)
 
 
 def main():
