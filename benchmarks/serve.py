@@ -1,6 +1,6 @@
 """Compares `veizik serve` with a bare llama-server, at 1 and 8 clients.
 
-    python benchmarks/serve.py [--model MODEL] [--seconds 30]
+    python benchmarks/serve.py [--model MODEL] [--seconds 25]
 
 The targets are 97% of the bare engine's tokens a second, and at most 5 ms or 2% more to the first
 token. The bare engine is the server's own, asked directly on its socket, so its settings and its
@@ -82,7 +82,8 @@ async def turn(connect, clients, stream):
 
 async def compare(front, bare, clients, stream, seconds):
     await turn(front, clients, stream)
-    results, end = {front: [], bare: []}, time.monotonic() + seconds
+    # A crowd's turns are longer, and its first tokens vary more.
+    results, end = {front: [], bare: []}, time.monotonic() + seconds * min(clients, 3)
     while time.monotonic() < end:
         for connect in (front, bare, bare, front):
             results[connect].append(await turn(connect, clients, stream))
@@ -108,7 +109,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default="smollm2_135m")
-    parser.add_argument("--seconds", type=float, default=30, help="for each row")
+    parser.add_argument("--seconds", type=float, default=25, help="for one client's rows")
     options = parser.parse_args()
     with running(options.model, "--slots", 8) as (process, front):
         command = engine_of(process).cmdline()
