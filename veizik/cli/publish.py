@@ -11,6 +11,7 @@ import typer
 from veizik.cli import console
 from veizik.cli.install import PRODUCT, Backend, read_version
 from veizik.home import Home
+from veizik.paths import user_path
 from veizik_manifests.errors import UsageError
 from veizik_manifests.keys import PublicKey
 from veizik_manifests.manifest import PackId
@@ -126,7 +127,7 @@ def pack(
         name,
         portable=portable,
         cuda_architectures=" ".join(cuda_arch or ()).replace(",", " ").replace(";", " ").split(),
-        catalogue=catalogue.expanduser() if catalogue else None,
+        catalogue=user_path(catalogue) if catalogue else None,
         reporter=console.REPORTER,
     ) as staged:
         entry = publisher.pack(staged.folder, name, staged.engine, staged.requires)
@@ -274,8 +275,8 @@ def _open(state: Path, offline_keys: list[Path] | None, overwrite: bool = False)
     from veizik_installer.publish import Publisher
 
     return Publisher(
-        state.expanduser(),
-        offline_keys=[folder.expanduser().absolute() for folder in offline_keys or ()],
+        user_path(state),
+        offline_keys=[user_path(folder) for folder in offline_keys or ()],
         passphrase=_passphrase,
         overwrite=overwrite,
         reporter=console.REPORTER,
@@ -305,7 +306,7 @@ def _authority(service: str, file: Path | None) -> tuple[str, PublicKey]:
     from veizik_licensing.protocol import checked_service_url
 
     url = checked_service_url(service)
-    key = read_authority_key(file.expanduser()) if file else fetch_authority_key(url)
+    key = read_authority_key(user_path(file)) if file else fetch_authority_key(url)
     check = "" if file else " Compare it with the one that `veizik licensing init` showed."
     console.note(f"The licence service's authority key has fingerprint {key.fingerprint}.{check}")
     return url, key

@@ -18,7 +18,7 @@ from typing import Literal
 import uvicorn
 
 from veizik.engine.placement import Demand, largest_context
-from veizik.engine.server import longest_context, require_context, settle
+from veizik.engine.server import configured, longest_context, require_context
 from veizik.guard import Cleared, guard
 from veizik.home import Home
 from veizik.serve.access import Access
@@ -184,7 +184,7 @@ def _demand(cleared: Cleared, options: Options) -> Demand:
     base = Demand(1, threads=options.threads, gpu=options.gpu, conversation=True)
 
     def most(slots: int) -> int:
-        demand = settle(cleared, replace(base, slots=slots))
+        demand = configured(cleared, replace(base, slots=slots))
         backend = cleared.engine.installed.pack.backend
         return min(longest, largest_context(cleared.weights.header, cleared.mode, demand, backend))
 
