@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from veizik_manifests.errors import InputError
 
@@ -92,7 +92,7 @@ def open_image(source: Path | bytes, what: str) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError as cause:
         raise too_large from cause
-    except Image.UnidentifiedImageError as cause:
+    except UnidentifiedImageError as cause:
         raise InputError(f"{name} is not in a known picture format.", _SAVE_AGAIN) from cause
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as cause:
         raise InputError(f"{name} is damaged: {cause}.", _SAVE_AGAIN) from cause

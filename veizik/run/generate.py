@@ -98,7 +98,7 @@ class _Decoder:
 
     def add(self, tokens: Sequence[int]) -> str:
         self._pending += [token for token in tokens if token not in self._control]
-        self._text = self._server.call("/detokenize", {"tokens": self._pending})["content"]
+        self._text = str(self._server.call("/detokenize", {"tokens": self._pending})["content"])
         whole = self._text.rstrip(_REPLACEMENT)
         new, self._given = whole[self._given :], len(whole)
         if whole == self._text:
