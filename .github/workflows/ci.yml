@@ -19,6 +19,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       # Each stage in it is named by its recipe, compiler and CPU, so a stale one is never used.
       - uses: actions/cache@v4
         with:

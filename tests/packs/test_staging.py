@@ -147,9 +147,15 @@ def test_mistakes_are_reported_before_anything_is_fetched(tmp_path, no_compiler)
     assert not (tmp_path / "new").exists()
 
 
-def test_a_portable_pack_asks_for_no_cpu_feature():
-    if not stages.cached(stages.cpu(True), SHARED_CACHE):
-        pytest.skip("too slow to build here; `veizik publish pack --portable` puts it in the cache")
+def test_a_portable_pack_asks_for_every_variant_and_no_cpu_feature(monkeypatch):
+    """The variants take longer to compile than all the rest, so this CPU's code stands in."""
+    asked, built = [], stages.built
+
+    def stand_in(stage, *rest):
+        asked.extend(stage.options)
+        return built(stages.cpu(False) if stage.name == "portable" else stage, *rest)
+
+    monkeypatch.setattr(stages, "built", stand_in)
     with build.stage_pack(SHARED_CACHE, PACK, portable=True) as staged:
-        assert len(list(staged.folder.glob("bin/libggml-cpu-*.so"))) > 3
+        assert {"GGML_NATIVE=OFF", "GGML_CPU_ALL_VARIANTS=ON"} <= set(asked)
         assert staged.requires.cpu_features == ()
