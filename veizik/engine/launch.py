@@ -11,6 +11,9 @@ from veizik.memory.footprint import MTP_DRAFT, NGRAM_DRAFT
 
 PIXELS_PER_TOKEN = 32 * 32
 DEFAULT_IMAGE_PIXELS = 1 << 20
+# Much of a start goes on page faults, for the vocabulary and the repacked weights. Huge pages spare
+# most of them, for some 20 MB that a small model would notice.
+_WORTH_HUGE_PAGES = 512 << 20
 # Draft from an earlier place in the text once six tokens match it.
 _NGRAM = {
     "--spec-ngram-mod-n-match": 6,
@@ -72,11 +75,9 @@ def arguments(cleared: Cleared, demand: Demand, placement: Placement, extras: Ex
 
 
 def environment(demand: Demand, placement: Placement) -> dict[str, str]:
-    settings = {
-        "CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else "",
-        # Much of a start goes on page faults, for the vocabulary and the repacked weights.
-        "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={16 << 20}",
-    }
+    settings = {"CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else ""}
+    if placement.host_bytes >= _WORTH_HUGE_PAGES:
+        settings["GLIBC_TUNABLES"] = f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={16 << 20}"
     if demand.unified_memory:
         settings["GGML_CUDA_ENABLE_UNIFIED_MEMORY"] = "1"
     return settings
