@@ -14,23 +14,22 @@ import peers
 from harness import (
     COPY_AND_EDIT,
     PROSE,
+    generate,
     imported,
     in_turns,
     qwen_shape,
     ratio,
-    run,
     smollm2,
     spread,
 )
 
 from veizik.cli.console import table
 
-_ROUNDS = 7
+_ROUNDS = 5
 
 
 def rate(scratch, model, prompt, tokens, *options):
-    record = run(scratch, model, prompt, "--tokens", tokens, "--ignore-eos", *options)
-    return record["tokens_per_second"]
+    return generate(scratch, model, prompt, tokens, *options)["tokens_per_second"]
 
 
 def report(title, measures):
@@ -49,19 +48,19 @@ def main():
         with imported("bench-decode", weights) as name, peers.ollama(scratch, weights) as ollama:
             for work, prompt in (("PROSE", PROSE), ("COPY AND EDIT", COPY_AND_EDIT)):
                 measures = {
-                    "veizik balanced": partial(rate, scratch, name, prompt, 128),
+                    "veizik balanced": partial(rate, scratch, name, prompt, 96),
                     "veizik ultrafast": partial(
-                        rate, scratch, "smollm2_135m", prompt, 128, "--mode", "ultrafast"
+                        rate, scratch, "smollm2_135m", prompt, 96, "--mode", "ultrafast"
                     ),
-                    "llama-server": partial(peers.bare_rate, weights, prompt, 128),
-                    **({"ollama": partial(ollama.rate, prompt, 128)} if ollama else {}),
+                    "llama-server": partial(peers.bare_rate, weights, prompt, 96),
+                    **({"ollama": partial(ollama.rate, prompt, 96)} if ollama else {}),
                 }
                 report(f"SMOLLM2 Q8_0, {work}", measures)
         weights = qwen_shape(scratch, "q4_k_m")
         with imported("bench-decode", weights) as name:
             measures = {
-                "veizik balanced": partial(rate, scratch, name, PROSE, 48),
-                "llama-server": partial(peers.bare_rate, weights, PROSE, 48),
+                "veizik balanced": partial(rate, scratch, name, PROSE, 32),
+                "llama-server": partial(peers.bare_rate, weights, PROSE, 32),
             }
             report("0.8B SHAPE Q4_K_M (RANDOM)", measures)
 

@@ -11,16 +11,19 @@ from tests.support.cli import EXECUTABLE
 from veizik.models import BUNDLED_CATALOGUE, find_model, read_catalogue
 
 PROSE = "The old lighthouse keeper had not seen a ship for three winters. One morning,"
-_CODE = '''def summarise(orders, currency="EUR"):
-    """Return the total, the mean and the largest of a list of orders."""
-    if not orders:
-        return {"total": 0, "mean": 0, "largest": None, "currency": currency}
-    total = sum(order.price * order.quantity for order in orders)
-    largest = max(orders, key=lambda order: order.price * order.quantity)
-    mean = round(total / len(orders), 2)
-    return {"total": total, "mean": mean, "largest": largest.id, "currency": currency}
-'''
-COPY_AND_EDIT = f"# Before\n{_CODE}\n# After renaming the function to report\ndef report("
+_NOTICE = (
+    "The harbour office opens at seven on weekdays and at nine on Saturdays. Visiting boats must "
+    "report there within two hours of arrival, and pay for each night in advance. Fuel is sold at "
+    "the north quay until dusk, when the tide allows. Fresh water is free, but hoses are not "
+    "supplied. Dogs must be kept on a lead near the fish market, and swimming is forbidden inside "
+    "the breakwater. In a gale the outer pontoons are closed, and crews may shelter in the old "
+    "lifeboat shed, where there is a stove and a telephone. Lost property is kept for one month, "
+    "and then sold in aid of the sailing school. Complaints go to the harbour master in writing.\n"
+)
+_EDITED = _NOTICE.replace("at seven", "at eight")
+COPY_AND_EDIT = f"First version:\n{_NOTICE}Second version:\n{_EDITED}Third version:\nThe harbour"
+# Prose is sampled, because a small model's greedy text loops, which would flatter speculation.
+TEMPERATURES = {PROSE: 0.8, COPY_AND_EDIT: 0}
 
 
 def veizik(*arguments):
@@ -33,6 +36,17 @@ def veizik(*arguments):
 def run(scratch, model, prompt, *options):
     """The record of one `veizik run`."""
     return json.loads(veizik("run", model, prompt, *options, "--out", scratch / "out", "--json"))
+
+
+def sampling(prompt):
+    """As the peers' requests spell it."""
+    return {"temperature": TEMPERATURES[prompt], "top_k": 40, "top_p": 0.95, "seed": 1}
+
+
+def generate(scratch, model, prompt, tokens, *options):
+    """The record of a run of exactly that many tokens."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in sampling(prompt).items()]
+    return run(scratch, model, prompt, "--tokens", tokens, "--ignore-eos", *flags, *options)
 
 
 @contextmanager

@@ -3,22 +3,24 @@
     python benchmarks/modes.py
 
 Divergence is the mean Kullback-Leibler divergence of the next token's distribution, with each
-mode's weights and cache, over text that the 32-bit model wrote itself.
+mode's weights and cache, over text that the 32-bit model wrote itself. SmolLM2's width rules out
+most k-quants, so Qwen3.5-0.8B's shape, with random weights, shows their speed and size.
 """
 
 import tempfile
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from harness import COPY_AND_EDIT, PROSE, imported, in_turns, run, smollm2, spread
+from harness import COPY_AND_EDIT, PROSE, generate, imported, in_turns, qwen_shape, smollm2, spread
 
 import veizik
 from veizik.cli.console import table
 from veizik.engine.modes import MODES
 
-_ROUNDS = 5
+_ROUNDS = 3
 _MODEL = "smollm2_135m"
 _OPENINGS = (PROSE, "Photosynthesis is", "def parse_date(text):", "To bake bread at home, first")
 
@@ -52,26 +54,39 @@ def divergences(scratch):
     return found
 
 
+def speeds(scratch):
+    with ExitStack() as stack:
+        types = dict.fromkeys(mode.types[0] for mode in MODES.values())
+        for type in types:
+            stack.enter_context(imported(f"bench-{type}", qwen_shape(scratch, type)))
+        measures = {}
+        for name, mode in MODES.items():
+            for work, model, prompt, tokens in (
+                ("prose", _MODEL, PROSE, 96),
+                ("copying", _MODEL, COPY_AND_EDIT, 96),
+                ("shape", f"bench-{mode.types[0]}", PROSE, 24),
+            ):
+                options = ("--mode", name, "--context", 4096)
+                measures[name, work] = partial(generate, scratch, model, prompt, tokens, *options)
+        return in_turns(measures, _ROUNDS)
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        quality = divergences(scratch)
-        options = ("--tokens", 128, "--ignore-eos", "--context", 4096)
-        measures = {
-            (mode, prompt): partial(run, scratch, _MODEL, prompt, "--mode", mode, *options)
-            for prompt in (PROSE, COPY_AND_EDIT)
-            for mode in MODES
-        }
-        records = in_turns(measures, _ROUNDS)
-    rows = []
-    for mode in MODES:
-        prose, copying = records[mode, PROSE], records[mode, COPY_AND_EDIT]
-        rates = [spread([r["tokens_per_second"] for r in each], 0) for each in (prose, copying)]
-        peak = median(record["memory"]["peak_bytes"] for record in copying)
-        rows.append(
-            (mode, prose[0]["weights"]["type"], *rates, f"{peak / 1e6:.0f}", *quality[mode])
-        )
-    table(rows, ("MODE", "WEIGHTS", "PROSE /S", "COPYING /S", "PEAK MB", "DIVERGENCE", "SAME TOP"))
+        quality, records = divergences(Path(folder)), speeds(Path(folder))
+
+    def rate(*case):
+        return spread([record["tokens_per_second"] for record in records[case]], 0)
+
+    def peak(*case):
+        return round(median(record["memory"]["peak_bytes"] for record in records[case]) / 1e6)
+
+    real = [
+        (m, rate(m, "prose"), rate(m, "copying"), peak(m, "copying"), *quality[m]) for m in MODES
+    ]
+    table(real, ("SMOLLM2", "PROSE /S", "COPYING /S", "PEAK MB", "DIVERGENCE", "SAME TOP"))
+    shape = [(mode, rate(mode, "shape"), peak(mode, "shape")) for mode in MODES]
+    table(shape, ("0.8B SHAPE (RANDOM)", "TOKENS /S", "PEAK MB"))
 
 
 if __name__ == "__main__":

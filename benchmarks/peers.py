@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 
 import default_build
+from harness import sampling
 
 from veizik.build import source_folder
 
@@ -61,10 +62,13 @@ def _free_port():
 
 
 def bare_server(weights):
-    """llama-server with its default build and flags, ready on the port that this yields."""
+    """llama-server with its default build and flags, ready on the port that this yields.
+
+    The context alone is set, or it would spend seconds clearing a cache for Qwen's 262,144 tokens.
+    """
     port = _free_port()
     command = [default_build.build() / "llama-server", "--model", weights, "--port", str(port)]
-    return _serving(command, port, "/health")
+    return _serving([*command, "--ctx-size", "4096"], port, "/health")
 
 
 def bare_first_token(weights, prompt):
@@ -77,7 +81,7 @@ def bare_first_token(weights, prompt):
 
 def bare_rate(weights, prompt, tokens):
     with bare_server(weights) as port:
-        body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "ignore_eos": True}
+        body = {"prompt": prompt, "n_predict": tokens, "ignore_eos": True, **sampling(prompt)}
         return json.load(ask(port, "/completion", body))["timings"]["predicted_per_second"]
 
 
@@ -103,7 +107,7 @@ class Ollama:
         return seconds
 
     def rate(self, prompt, tokens):
-        options = {"num_predict": tokens, "temperature": 0, "repeat_penalty": 1}
+        options = {"num_predict": tokens, "repeat_penalty": 1, **sampling(prompt)}
         body = {"model": "peer", "prompt": prompt, "raw": True, "stream": False, "options": options}
         answer = json.load(ask(self._port, "/api/generate", body))
         self._unload()

@@ -16,7 +16,7 @@ from harness import PROSE, imported, in_turns, qwen_shape, ratio, run, smollm2, 
 from tests.support.cli import EXECUTABLE
 from veizik.cli.console import table
 
-_ROUNDS = 9
+_ROUNDS = 7
 
 
 def compare(title, scratch, weights, more):
