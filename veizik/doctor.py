@@ -19,9 +19,10 @@ from veizik.config import Config
 from veizik.engine import host
 from veizik.engine.server import check_system_config
 from veizik.home import Home
-from veizik_installer import machine
+from veizik_installer import disk, machine
 from veizik_installer.store import HOW_TO_INSTALL, Installed, Store
 from veizik_installer.verify import verify_pack
+from veizik_installer.weights_cache import hub_cache
 from veizik_manifests.errors import VeizikError
 from veizik_manifests.manifest import Requirements
 from veizik_manifests.report import format_size
@@ -70,7 +71,7 @@ def _install_root(folder: Path) -> Check:
     move = "Set VEIZIK_HOME to a folder on another disk, and install again."
     if not existing.is_dir():
         return Check(name, "failure", f"{existing} is not a folder", "Move that file away.")
-    if os.statvfs(existing).f_flag & os.ST_NOEXEC:
+    if disk.forbids_programs(existing):
         return Check(name, "failure", f"{folder} is on a disk that is mounted noexec", move)
     if existing == folder and folder.stat().st_mode & 0o002:
         return Check(name, "warning", f"every user can write to {folder}", f"chmod o-w {folder}")
@@ -127,8 +128,6 @@ def _fault(path: Path, recorded: str) -> str:
 
 
 def _disk(home: Home) -> Check:
-    from veizik_installer.weights_cache import hub_cache
-
     folders = (home.data, home.cache, hub_cache())
     if blocked := next((each for each in map(_nearest, folders) if not each.is_dir()), None):
         return Check("disk", "failure", f"{blocked} is not a folder", "Move that file away.")

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from veizik_installer import disk
 from veizik_manifests.errors import MachineError
 
 _PREFIX = "veizik-engine-"
@@ -172,7 +173,7 @@ def _sweep(base: Path) -> None:
 
 
 def _start_failure(program: str, cause: OSError) -> MachineError:
-    if isinstance(cause, PermissionError) and os.statvfs(program).f_flag & os.ST_NOEXEC:
+    if isinstance(cause, PermissionError) and disk.forbids_programs(Path(program)):
         return MachineError(
             f"{program} is on a disk that is mounted noexec.",
             "Set VEIZIK_HOME to a folder on another disk, and install again.",
