@@ -23,13 +23,13 @@ from peers import QUIET
 
 from tests.support.cli import EXECUTABLE
 from veizik.cli.console import table
+from veizik_base.report import SILENT
 from veizik_installer.weights.digest_cache import DigestCache
-from veizik_manifests.report import SILENT
 
 _ROUNDS = 15
 _CHECK_ENGINE = """
-from veizik.pack.checked import check_engine
-from veizik.host.home import Home
+from veizik.guard.engine import check_engine
+from veizik.site.home import Home
 check_engine(Home.locate())
 """
 

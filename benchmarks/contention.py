@@ -22,7 +22,7 @@ from harness import PROSE, argument_parser, imported, in_turns, qwen_shape, rati
 from tests.support.cli import EXECUTABLE
 from tests.support.processes import busy_processes
 from veizik.cli.console import table
-from veizik.host.hardware import default_threads
+from veizik_base.platform.hardware import default_threads
 
 
 def fixed(server, busy, tokens):

@@ -17,12 +17,12 @@ from harness import argument_parser, time_and_memory
 
 from tests.support.cli import EXECUTABLE, SHARED_CACHE
 from veizik.cli.console import table
-from veizik.convert.conversion import TYPES
-from veizik.packer import source_folder
-from veizik_manifests.report import SILENT, format_size
+from veizik.library.convert.conversion import TYPES
+from veizik.vendor.packs import source_folder
+from veizik_base.report import SILENT, format_size
 
 _HERE = Path(__file__).parent
-_ORACLES = _HERE.parent / "tests/convert/oracles.py"
+_ORACLES = _HERE.parent / "tests/library/convert/oracles.py"
 
 
 def main():

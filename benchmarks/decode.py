@@ -29,7 +29,7 @@ from harness import (
 )
 
 from veizik.cli.console import table
-from veizik.host.hardware import default_threads
+from veizik_base.platform.hardware import default_threads
 
 _ROUNDS = 5
 

@@ -7,9 +7,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from veizik.host.home import Home
-from veizik.packer import fetch
-from veizik_manifests.report import SILENT
+from veizik.site.home import Home
+from veizik.vendor.packs import fetch
+from veizik_base.report import SILENT
 
 CACHE = Home.locate().cache
 BINARIES = CACHE / "benchmarks" / "default-build" / "bin"

@@ -22,7 +22,7 @@ from harness import argument_parser, in_turns, ratio, spread, time_and_memory
 
 from tests.support.cli import EXECUTABLE
 from veizik.cli.console import table
-from veizik_manifests.report import format_size
+from veizik_base.report import format_size
 
 _SHARES = (0.5, 0.25, 0.15, *[0.002] * 50)
 _TOOLS = """

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import default_build
 from harness import sampling, veizik
 
-from veizik.packer import source_folder
+from veizik.vendor.packs import source_folder
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "stdin": subprocess.DEVNULL}
 _LLAMA = """

@@ -25,7 +25,7 @@ from pathlib import Path
 from harness import argument_parser, in_turns, ratio, spread
 
 from veizik.cli.console import table
-from veizik_manifests.report import format_size
+from veizik_base.report import format_size
 
 KEY, VERSION = "acme", "1.0.0"
 _TOOLS = 'curl --silent --fail --config "$1" --output "$2" && openssl sha256 "$2"'
@@ -108,7 +108,7 @@ def peak_memory(process):
 
 
 def measure(scratch, options, s3):
-    from veizik.licence.licensee import Licensee
+    from veizik.device.licensee import Licensee
 
     with shop(scratch, options.shape, s3) as (service, customer, digest):
         licensee, config = Licensee.current(customer.home), scratch / "curl.config"

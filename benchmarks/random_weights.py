@@ -17,16 +17,16 @@ from gguf import GGMLQuantizationType as Type
 from harness import argument_parser
 
 from tests.support import synthetic
-from veizik.convert import formats, layout, metadata, vocabulary, writer
-from veizik.convert.config import Config
-from veizik.memory.formats import requantise
+from veizik.engine.memory.formats import requantise
+from veizik.library.convert import formats, layout, metadata, vocabulary, writer
+from veizik.library.convert.config import Config
 from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model, read_catalogue
 from veizik.model.gguf_header import Header, Tensor
-from veizik_manifests.disk import require_space
-from veizik_manifests.errors import UsageError, VeizikError
-from veizik_manifests.fields import Fields
-from veizik_manifests.files import replacing
-from veizik_manifests.report import format_size
+from veizik_base.disk import require_space
+from veizik_base.errors import UsageError, VeizikError
+from veizik_base.fields import Fields
+from veizik_base.files import replacing
+from veizik_base.report import format_size
 
 TYPES = ("q8_0", "q4_k_m", "q4_0", "q3_k_m")
 # Where a block keeps its 16-bit scale, and its scale for offsets if it has one.

@@ -2,8 +2,8 @@
 
     python benchmarks/repacking.py [--build FOLDER]
 
-The weights are the 0.8B shape's, and random. `veizik/memory/sizes.py` holds the choice that follows
-from this. Ratios are to the engine's own default, which maps the file and repacks it too.
+The weights are the 0.8B shape's, and random. `veizik/engine/memory/sizes.py` holds the choice that
+follows from this. Ratios are to the engine's own default, which maps the file and repacks it too.
 """
 
 import tempfile
@@ -16,7 +16,7 @@ from harness import PROSE, argument_parser, in_turns, qwen_shape, ratio, spread,
 
 from veizik.cli.console import table
 from veizik.engine.launch import HUGE_PAGES
-from veizik.host.hardware import default_threads
+from veizik_base.platform.hardware import default_threads
 
 _WAYS = {
     "mapped and repacked": (),

@@ -28,9 +28,9 @@ from serve import request, running
 from tests.support import tiny_qwen
 from tests.support.processes import has_ended
 from veizik.cli.console import table
-from veizik.host import control
-from veizik.host.home import Home
-from veizik_manifests.report import format_size
+from veizik.engine import control
+from veizik.site.home import Home
+from veizik_base.report import format_size
 
 _CLIENTS, _STAGES = 8, 10
 # About how many times in a run the models in demand change, and an engine is killed.

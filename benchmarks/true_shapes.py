@@ -16,14 +16,14 @@ import harness
 from random_weights import write_model
 
 from veizik.cli.console import table
-from veizik.memory.footprint import predict_footprint
-from veizik.memory.plan import LoadOptions, ideal_settings
-from veizik.memory.sizes import read_sizes
+from veizik.engine.memory.footprint import predict_footprint
+from veizik.engine.memory.plan import LoadOptions, ideal_settings
+from veizik.engine.memory.sizes import read_sizes
 from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model, read_catalogue
 from veizik.model.gguf_header import read_header
 from veizik.model.modes import DEFAULT_MODE, MODES, find_mode
-from veizik_manifests.errors import VeizikError
-from veizik_manifests.report import format_size
+from veizik_base.errors import VeizikError
+from veizik_base.report import format_size
 
 _CASES = (
     *(f"{key}:{mode}" for key in ("qwen35_0p8b", "qwen35_4b") for mode in MODES),

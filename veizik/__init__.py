@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from veizik_manifests.errors import (
+from veizik_base.errors import (
     InputError,
     IntegrityError,
     MachineError,

@@ -14,18 +14,18 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from veizik.engine import devices
+from veizik.engine.memory.placement import LoadOptions, Machine, Placement, place
 from veizik.engine.server import apply_settings, longest_context
-from veizik.guard import VerifiedModel, guard
-from veizik.host.config import MAX_THREADS
-from veizik.host.home import Home
-from veizik.memory.placement import LoadOptions, Machine, Placement, place
+from veizik.guard.bindings import device_list, import_from
+from veizik.guard.verify import VerifiedModel, guard
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import CHAT, EMBEDDING, POOLING_TYPES, pooling_of, require_kind
-from veizik.pack.bindings import device_list, import_from
+from veizik.site.config import MAX_THREADS
+from veizik.site.home import Home
+from veizik_base.errors import MachineError, UsageError
+from veizik_base.report import Reporter
 from veizik_installer.store import hold
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import MachineError, UsageError
-from veizik_manifests.report import Reporter
 
 if TYPE_CHECKING:
     from llama_cpp import Llama

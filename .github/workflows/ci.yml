@@ -25,7 +25,7 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/veizik/build-1
-          key: engine-${{ hashFiles('veizik/packer/**/*.py', 'veizik/packer/recipes/*') }}
+          key: engine-${{ hashFiles('veizik/vendor/packs/**/*.py', 'veizik/vendor/packs/recipes/*') }}
       - run: .ci/run
 
   # The tests seal our own build. This job runs llama.cpp's real archives, as a newcomer would.
@@ -64,10 +64,10 @@ jobs:
         shell: python
         run: |
           import os
-          from veizik.host.home import Home
-          from veizik.packer import upstream
+          from veizik.site.home import Home
+          from veizik.vendor.packs import upstream
           from veizik_installer import machine
-          from veizik_manifests.report import SILENT
+          from veizik_base.report import SILENT
 
           for asset in upstream.require_build(machine.platform(), os.environ["BACKEND"]).assets:
               print(upstream.fetch(asset, Home.locate().cache, SILENT))

@@ -18,12 +18,12 @@ from typing import BinaryIO
 import zstandard
 from blake3 import blake3
 
+from veizik_base import disk
+from veizik_base.errors import InputError, IntegrityError
+from veizik_base.files import sync
+from veizik_base.report import SILENT, Reporter
 from veizik_installer.store import AcceptedPack
-from veizik_manifests import disk
-from veizik_manifests.errors import InputError, IntegrityError
-from veizik_manifests.files import sync
 from veizik_manifests.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest
-from veizik_manifests.report import SILENT, Reporter
 from veizik_manifests.tree import TreeFile, folders_of
 
 _BLOCK = tarfile.BLOCKSIZE

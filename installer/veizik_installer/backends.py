@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from veizik_base.errors import UsageError
 from veizik_installer import machine
-from veizik_manifests.errors import UsageError
 from veizik_manifests.manifest import Requirements
 
 # Vulkan loads every driver that it finds, even if no device is visible, and one may be at fault.

@@ -5,6 +5,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from veizik_base import disk
+from veizik_base.errors import IntegrityError
+from veizik_base.files import write_atomically
+from veizik_base.report import Reporter
 from veizik_installer.download import TELL_PUBLISHER, MissingError, read
 from veizik_installer.index import Index
 from veizik_installer.machine import version_key
@@ -12,10 +16,6 @@ from veizik_installer.model_records import AcceptedModel, ModelRecords
 from veizik_installer.sources import Source
 from veizik_installer.store import PublisherFolder
 from veizik_installer.verify import verify_model
-from veizik_manifests import disk
-from veizik_manifests.errors import IntegrityError
-from veizik_manifests.files import write_atomically
-from veizik_manifests.report import Reporter
 
 
 def with_withdrawals(records: ModelRecords, index: Index) -> ModelRecords:

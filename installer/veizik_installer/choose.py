@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from veizik_base.errors import MachineError, UnavailableError, UsageError
 from veizik_installer import libraries, machine
 from veizik_installer.backends import BACKENDS
 from veizik_installer.index import Index, IndexEntry
 from veizik_installer.store import Installed
-from veizik_manifests.errors import MachineError, UnavailableError, UsageError
 from veizik_manifests.manifest import PackId
 
 _LOG = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ from typing import BinaryIO, Protocol
 
 import requests
 
+from veizik_base import disk, https, pace
+from veizik_base.errors import IntegrityError, UnavailableError, explaining
+from veizik_base.report import SILENT, Reporter
 from veizik_installer import web
 from veizik_installer.web import Client, TransientError
-from veizik_manifests import disk, https, pace
 from veizik_manifests.digests import Digester, Digests
-from veizik_manifests.errors import IntegrityError, UnavailableError, explaining
-from veizik_manifests.report import SILENT, Reporter
 
 _LOG = logging.getLogger(__name__)
 TELL_PUBLISHER = (

@@ -12,11 +12,11 @@ from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from veizik_base import https
+from veizik_base.errors import UnavailableError, UsageError
+from veizik_base.fields import Fields
 from veizik_installer import web
 from veizik_installer.download import MissingError, WebFile
-from veizik_manifests import https
-from veizik_manifests.errors import UnavailableError, UsageError
-from veizik_manifests.fields import Fields
 
 PREFIX = "github:"
 _REPOSITORY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,38}/(?!\.\.?$)[A-Za-z0-9._-]{1,100}")

@@ -10,14 +10,14 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.structs import replace
 
+from veizik_base.fields import Fields
+from veizik_base.schema import Natural, Schema, matching
 from veizik_installer.machine import version_key
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.store import CHANNEL, STABLE, AcceptedPack
-from veizik_manifests.fields import Fields
 from veizik_manifests.keys import PublicKey
 from veizik_manifests.manifest import FIRST_INTERFACE, PackId, Requirements
 from veizik_manifests.product import Product
-from veizik_manifests.schema import Natural, Schema, matching
 
 INDEX_NAME = "index.json"
 SUMS_NAME = "SHA256SUMS"

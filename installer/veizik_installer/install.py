@@ -10,6 +10,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from veizik_base import disk
+from veizik_base.errors import (
+    IntegrityError,
+    UnavailableError,
+)
+from veizik_base.report import SILENT, Reporter
 from veizik_installer.choose import choose, label, replaces
 from veizik_installer.installer import LET_GO, Installer, InstallResult, changing, open_installer
 from veizik_installer.origins import choose_origin, read_digest
@@ -20,13 +26,7 @@ from veizik_installer.store import (
     Store,
 )
 from veizik_installer.verify import verify_pack
-from veizik_manifests import disk
-from veizik_manifests.errors import (
-    IntegrityError,
-    UnavailableError,
-)
 from veizik_manifests.manifest import PackId
-from veizik_manifests.report import SILENT, Reporter
 
 
 def install(

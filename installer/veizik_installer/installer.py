@@ -10,6 +10,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from veizik_base import disk
+from veizik_base.errors import (
+    InputError,
+    IntegrityError,
+    MachineError,
+    UnavailableError,
+    UsageError,
+)
+from veizik_base.files import decode_text, sync
+from veizik_base.report import Reporter
 from veizik_installer import catalogues
 from veizik_installer.archive import unpack
 from veizik_installer.choose import Choice, label
@@ -28,18 +38,8 @@ from veizik_installer.store import (
 from veizik_installer.tidy import tidy
 from veizik_installer.trust import fetch_index
 from veizik_installer.verify import verify_pack
-from veizik_manifests import disk
-from veizik_manifests.errors import (
-    InputError,
-    IntegrityError,
-    MachineError,
-    UnavailableError,
-    UsageError,
-)
-from veizik_manifests.files import decode_text, sync
 from veizik_manifests.manifest import PackId
 from veizik_manifests.product import Product
-from veizik_manifests.report import Reporter
 
 _LOG = logging.getLogger(__name__)
 LET_GO = "`veizik install --no-hold` lets it go."

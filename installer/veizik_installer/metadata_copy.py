@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tuf.api.metadata import Metadata
 
+from veizik_base.files import write_atomically
 from veizik_installer.download import Body, Remote
 from veizik_installer.index import Index
 from veizik_installer.sources import Folder, Source
 from veizik_installer.store import Origin
 from veizik_installer.trust import fetch_index
-from veizik_manifests.files import write_atomically
 
 _TIMESTAMP = "timestamp.json"
 

@@ -7,9 +7,9 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
+from veizik_base.schema import Digest, Schema
 from veizik_manifests.keys import PublicKey
 from veizik_manifests.model_package import MAX_PACKAGE_BYTES, ModelKey, Version
-from veizik_manifests.schema import Digest, Schema
 
 
 class Part(Schema, frozen=True):

@@ -3,8 +3,8 @@
 import logging
 import re
 
+from veizik_base.errors import IntegrityError, UnavailableError, UsageError
 from veizik_installer.store import HOW_TO_INSTALL, Origin, Store
-from veizik_manifests.errors import IntegrityError, UnavailableError, UsageError
 
 _LOG = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Protocol
 from urllib.parse import quote, unquote, urlsplit
 
+from veizik_base.errors import UnavailableError, UsageError
 from veizik_installer import github, web
 from veizik_installer.download import LocalFile, MissingError, Remote, WebFile
-from veizik_manifests.errors import UnavailableError, UsageError
 
 _LOG = logging.getLogger(__name__)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")

@@ -18,14 +18,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from veizik_base.errors import IntegrityError, UnavailableError, VeizikError, explaining
+from veizik_base.files import read_record, write_record
+from veizik_base.locks import mark_in_use
+from veizik_base.schema import Digest, Schema
 from veizik_installer.model_records import AcceptedModel, ModelRecords
-from veizik_manifests.errors import IntegrityError, UnavailableError, VeizikError, explaining
-from veizik_manifests.files import read_record, write_record
 from veizik_manifests.keys import PublicKey
-from veizik_manifests.locks import mark_in_use
 from veizik_manifests.manifest import PackId
 from veizik_manifests.product import Product
-from veizik_manifests.schema import Digest, Schema
 
 REPAIR = "Run `veizik repair` to restore it."
 HOW_TO_INSTALL = (

@@ -3,9 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
+from veizik_base import disk
+from veizik_base.errors import VeizikError
 from veizik_installer.store import PublisherFolder, Store
-from veizik_manifests import disk
-from veizik_manifests.errors import VeizikError
 
 
 def tidy(store: Store, *, keep_downloads: bool) -> None:

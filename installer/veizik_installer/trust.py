@@ -14,13 +14,13 @@ from tuf.api import exceptions as tuf_errors
 from tuf.api.metadata import Metadata
 from tuf.ngclient import FetcherInterface, Updater, UpdaterConfig  # type: ignore[attr-defined]
 
+from veizik_base.errors import IntegrityError, UnavailableError, VeizikError
+from veizik_base.times import show_time
 from veizik_installer import web
 from veizik_installer.download import TELL_PUBLISHER, MissingError, StatusError, read
 from veizik_installer.index import INDEX_NAME, MAX_INDEX_BYTES, Index, index_file
 from veizik_installer.sources import Source
 from veizik_installer.store import Origin
-from veizik_manifests.errors import IntegrityError, UnavailableError, VeizikError
-from veizik_manifests.times import show_time
 
 _LOG = logging.getLogger(__name__)
 FIRST_ROOT = "1.root.json"

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from veizik_base.errors import MachineError, UnavailableError
+from veizik_base.report import SILENT, Reporter
 from veizik_installer.choose import choose, replaces
 from veizik_installer.installer import open_installer
 from veizik_installer.model_records import AcceptedModel, ModelRecords, ModelSlot
 from veizik_installer.store import Store
-from veizik_manifests.errors import MachineError, UnavailableError
 from veizik_manifests.manifest import PackId
-from veizik_manifests.report import SILENT, Reporter
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ import hashlib
 import stat
 from pathlib import Path
 
+from veizik_base.errors import IntegrityError
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.store import REPAIR, Installed, Store
-from veizik_manifests.errors import IntegrityError
 from veizik_manifests.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest
 from veizik_manifests.model_package import MAX_PACKAGE_BYTES, ModelPackage
 from veizik_manifests.tree import Difference, compare_tree

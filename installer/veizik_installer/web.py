@@ -13,10 +13,10 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 
-from veizik_manifests import https
-from veizik_manifests.addresses import is_loopback
-from veizik_manifests.errors import UnavailableError, UsageError
-from veizik_manifests.report import Reporter
+from veizik_base import https
+from veizik_base.addresses import is_loopback
+from veizik_base.errors import UnavailableError, UsageError
+from veizik_base.report import Reporter
 
 _LOG = logging.getLogger(__name__)
 _T = TypeVar("_T")

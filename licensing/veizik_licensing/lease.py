@@ -12,29 +12,18 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from veizik_manifests.envelope import EnvelopeType
-from veizik_manifests.errors import NotActivatedError
-from veizik_manifests.fields import Fields, canonical_json
+from veizik_base.errors import NotActivatedError
+from veizik_base.schema import JsonReader, Natural, Schema, canonical_json
+from veizik_base.times import LAST_TIME
+from veizik_manifests.envelope import Envelope, EnvelopeType
 from veizik_manifests.index_hint import IndexHint
 from veizik_manifests.keys import PrivateKey, PublicKey
-from veizik_manifests.schema import Natural, Schema
-from veizik_manifests.times import LAST_TIME
 
 ACTIVATE = "Run `veizik activate`."
 _RENEW = (
     "Run `veizik activate --refresh`, or without a network, "
     "`veizik activate --offline-request FILE`."
 )
-
-
-def _envelope_type(name: str, what: str) -> EnvelopeType:
-    payload_type = f"application/vnd.veizik.{name}+json"
-    return EnvelopeType(payload_type, what, error=NotActivatedError, hint=ACTIVATE)
-
-
-_CERTIFICATE = _envelope_type("signing-key", "The lease's signing key")
-_LEASE = _envelope_type("lease", "The lease")
-_REFUSAL = _envelope_type("refusal", "The lease")
 
 
 class RevokedKeyError(NotActivatedError):
@@ -94,6 +83,26 @@ class Refusal(Schema, frozen=True):
     hint: str
 
 
+class _Certificate(Schema, frozen=True):
+    key: PublicKey
+
+
+class _Certified(Envelope, frozen=True, kw_only=True):
+    certificate: Envelope
+
+
+class _Origin(Schema, frozen=True):
+    publisher: str  # the authority key's fingerprint
+
+
+_READER = JsonReader("The lease", NotActivatedError, ACTIVATE)
+_CERTIFICATE = EnvelopeType(
+    "signing-key", _Certificate, JsonReader("The lease's signing key", NotActivatedError, ACTIVATE)
+)
+_LEASE = EnvelopeType("lease", Lease, _READER)
+_REFUSAL = EnvelopeType("refusal", Refusal, _READER)
+
+
 class Signer(Struct, frozen=True):
     """The daemon's signing key, with the certificate that the authority key gave it."""
 
@@ -128,25 +137,23 @@ def open_statement(
     Raises NotActivatedError unless it is signed by a key that `authority` certified, and
     RevokedKeyError if that key's fingerprint is in `revoked`.
     """
-    envelope = Fields.parse(data, _LEASE.what, NotActivatedError, ACTIVATE)
-    certified = _open_certificate(envelope.child("certificate"), authority)
-    refusal = envelope.text("payloadType") == _REFUSAL.payload_type
-    key = PublicKey.read(certified, "key")
+    envelope = _READER.parse(data, _Certified)
+    key = _certified_key(envelope.certificate, authority)
     if key.fingerprint in revoked:
         raise RevokedKeyError("The publisher has revoked the key that signed the lease.", _RENEW)
-    fields, _ = (_REFUSAL if refusal else _LEASE).open(data, [key])
-    if fields.text("publisher") != authority.fingerprint:
-        fields.fail("it names another publisher")
-    return Refusal.read(fields) if refusal else Lease.read(fields)
+    kind = _REFUSAL if envelope.payload_type == _REFUSAL.payload_type else _LEASE
+    origin, _ = EnvelopeType(kind.name, _Origin, _READER).open(data, [key])
+    if origin.publisher != authority.fingerprint:
+        _READER.fail("it names another publisher")
+    return kind.open(data, [key])[0]
 
 
-def _open_certificate(certificate: Fields, authority: PublicKey) -> Fields:
+def _certified_key(certificate: Envelope, authority: PublicKey) -> PublicKey:
     try:
-        return _CERTIFICATE.open(canonical_json(certificate.raw), [authority])[0]
+        return _CERTIFICATE.open(canonical_json(certificate.to_json()), [authority])[0].key
     except NotActivatedError as cause:
         # A key id is not signed, so it only chooses the error.
-        named = [entry.text("keyid", "") for entry in certificate.children("signatures")]
-        if authority.fingerprint in named:
+        if any(each.keyid == authority.fingerprint for each in certificate.signatures):
             raise
         message = "The lease is signed by a key that the publisher has replaced, or never had."
         raise OtherAuthorityError(message, _RENEW) from cause

@@ -4,7 +4,7 @@ import binascii
 import secrets
 import unicodedata
 
-from veizik_manifests.errors import UsageError
+from veizik_base.errors import UsageError
 
 _ALPHABET = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
 _LOOKALIKES = str.maketrans("OIL", "011")

@@ -6,13 +6,15 @@ import re
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import urlsplit
 
-from veizik_manifests.addresses import is_loopback
+from veizik_base.addresses import is_loopback
+from veizik_base.errors import InputError, UsageError
+from veizik_base.fields import Fields
+from veizik_base.files import read_text
+from veizik_base.schema import Digest, JsonReader, Schema, matching
 from veizik_manifests.envelope import EnvelopeType
-from veizik_manifests.errors import InputError, UsageError
-from veizik_manifests.fields import Fields
-from veizik_manifests.files import read_text
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.product import UNPRINTABLE
 
@@ -39,12 +41,6 @@ TOKEN_LIFETIME = "90d"  # of an enrolment token, unless its maker chooses anothe
 _ORDINARY, _EPHEMERAL = "vze_", "vzx_"
 _TOKEN = re.compile(f"({_ORDINARY}|{_EPHEMERAL})[0-9a-f]{{32}}")
 
-_REQUEST = EnvelopeType(
-    "application/vnd.veizik.lease-request+json",
-    "The request file",
-    hint="Make another with `veizik activate --offline-request FILE`.",
-)
-
 
 @dataclass(frozen=True)
 class Description:
@@ -61,17 +57,16 @@ class Description:
         checked_name(self.system, "A device's system")
 
 
-@dataclass(frozen=True)
-class OfflineRequest:
+class OfflineRequest(Schema, frozen=True):
     """An air-gapped device's request for a lease, signed by the device key that it names."""
 
-    publisher: str
+    publisher: Digest
     device: Description
-    nonce: str
+    nonce: Annotated[str, matching(NONCE, "a valid nonce")]
     key: PublicKey
 
     def sign(self, key: PrivateKey) -> bytes:
-        return _REQUEST.sign({**vars(self), "device": vars(self.device), "key": self.key.hex}, key)
+        return _REQUEST.sign(self.to_json(), key)
 
     @classmethod
     def load(cls, path: Path) -> OfflineRequest:
@@ -79,12 +74,13 @@ class OfflineRequest:
 
     @classmethod
     def parse(cls, data: bytes) -> OfflineRequest:
-        fields, key = _REQUEST.open_self_signed(data, "key")
-        device = fields.child("device")
-        if not re.fullmatch(NONCE, fields.text("nonce")):
-            fields.fail("its nonce is not valid")
-        described = Description(device.text("id"), device.text("name"), device.text("system"))
-        return cls(fields.digest("publisher"), described, fields.text("nonce"), key)
+        return _REQUEST.open_self_signed(data)
+
+
+_ANOTHER_REQUEST = "Make another with `veizik activate --offline-request FILE`."
+_REQUEST = EnvelopeType(
+    "lease-request", OfflineRequest, JsonReader("The request file", hint=_ANOTHER_REQUEST)
+)
 
 
 def read_authority_key(path: Path) -> PublicKey:

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from veizik_base.errors import NotActivatedError, NotAllowedError
+from veizik_base.times import DAY, MINUTE, show_relative, show_span, show_time
 from veizik_licensing.lease import ACTIVATE, Lease, Refusal
-from veizik_manifests.errors import NotActivatedError, NotAllowedError
-from veizik_manifests.times import DAY, MINUTE, show_relative, show_span, show_time
 
 State = Literal["active", "grace", "expired", "refused", "inactive"]
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from veizik_manifests.schema import Schema, matching
+from veizik_base.schema import Schema, matching
 
 MAX_MODELS = 50
 

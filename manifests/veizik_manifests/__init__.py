@@ -1,1 +1,1 @@
-"""Signed formats, digests and the helpers that every other package shares. It has no policy."""
+"""The signed formats and their checks. Nothing here uses the network."""

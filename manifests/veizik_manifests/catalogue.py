@@ -5,21 +5,19 @@ The JSON is laid out differently from these classes, so they read it by hand and
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from veizik_manifests.fields import Fields
-from veizik_manifests.schema import Digest, Natural, Schema, matching
+from veizik_base.fields import Fields
+from veizik_base.schema import MODEL_KEY, Digest, Natural, Schema, matching
 from veizik_manifests.tree import is_plain_path
 
 CATALOGUE_NAME = "catalogue.json"
 CATALOGUE_FORMAT = 1
 # Release 0.1.0 offers every entry of "models" for chat, so other kinds have a list of their own.
 MODEL_LISTS = ("models", "retrieval_models")
-MODEL_KEY = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 
 
 class HubFile(Struct, frozen=True):

@@ -3,79 +3,82 @@
 import base64
 import json
 from collections.abc import Iterable, Mapping
+from typing import Annotated, Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from veizik_manifests.errors import IntegrityError, VeizikError
-from veizik_manifests.fields import Fields, canonical_json
+from veizik_base.schema import JsonReader, Schema, canonical_json
 from veizik_manifests.keys import PrivateKey, PublicKey
 
-_MAX_SIGNATURES = 16
+_Payload = TypeVar("_Payload", bound=Schema)
 
 
-class EnvelopeType(Struct, frozen=True):
+class Signature(Schema, frozen=True):
+    sig: str
+    keyid: str = ""  # It is not signed, so nothing may be trusted for it.
+
+
+class Envelope(Schema, frozen=True, rename="camel"):
+    payload_type: str
+    payload: str
+    signatures: Annotated[tuple[Signature, ...], Meta(max_length=16)] = ()
+
+
+class _SelfSigned(Schema, frozen=True):
+    key: PublicKey
+
+
+class EnvelopeType(Struct, Generic[_Payload], frozen=True):
     """One type of signed statement. The type is signed too, so one can't pass for another.
 
-    A damaged or untrusted envelope raises `error`, naming `what`, with `hint`.
+    A damaged or untrusted envelope raises the error of `reader`.
     """
 
-    payload_type: str
-    what: str
+    name: str
+    kind: type[_Payload]
+    reader: JsonReader
     format: int = 1
-    error: type[VeizikError] = IntegrityError
-    hint: str = ""
+
+    @property
+    def payload_type(self) -> str:
+        return f"application/vnd.veizik.{self.name}+json"
 
     def sign(self, values: Mapping[str, object], key: PrivateKey) -> bytes:
         payload = canonical_json({"format": self.format, **values})
-        signature = key.sign(self._signed_bytes(payload))
-        envelope = {
-            "payloadType": self.payload_type,
-            "payload": base64.b64encode(payload).decode(),
-            "signatures": [
-                {
-                    "keyid": PublicKey.of(key).fingerprint,
-                    "sig": base64.b64encode(signature).decode(),
-                }
-            ],
-        }
-        return json.dumps(envelope, indent=1).encode() + b"\n"
+        signature = base64.b64encode(key.sign(self._signed_bytes(payload))).decode()
+        signatures = (Signature(signature, PublicKey.of(key).fingerprint),)
+        envelope = Envelope(self.payload_type, base64.b64encode(payload).decode(), signatures)
+        return json.dumps(envelope.to_json(), indent=1).encode() + b"\n"
 
-    def open(self, data: bytes, keys: Iterable[PublicKey]) -> tuple[Fields, PublicKey]:
+    def open(self, data: bytes, keys: Iterable[PublicKey]) -> tuple[_Payload, PublicKey]:
         """Return the payload, and which of `keys` signed it."""
         payload, signatures = self._unwrap(data)
         message = self._signed_bytes(payload)
         for key in keys:
             if any(key.verifies(signature, message) for signature in signatures):
-                fields = self._parse(payload)
-                fields.expect_format(self.format)
-                return fields, key
-        raise self.error(f"{self.what} is not signed by a trusted key.", self.hint)
+                return self.reader.parse(payload, self.kind, newest=self.format), key
+        reader = self.reader
+        raise reader.error(f"{reader.what} is not signed by a trusted key.", reader.hint)
 
-    def open_self_signed(self, data: bytes, key_field: str) -> tuple[Fields, PublicKey]:
-        """Open a statement signed by the key in it. That proves only who holds the key."""
+    def open_self_signed(self, data: bytes) -> _Payload:
+        """Open a statement signed by the `key` in it. That proves only who holds the key."""
         payload, _ = self._unwrap(data)
-        return self.open(data, [PublicKey.read(self._parse(payload), key_field)])
+        return self.open(data, [self.reader.parse(payload, _SelfSigned).key])[0]
 
     def _unwrap(self, data: bytes) -> tuple[bytes, list[bytes]]:
-        envelope = self._parse(data)
-        if envelope.text("payloadType") != self.payload_type:
-            envelope.fail(f"its type is not {self.payload_type}")
-        signatures = envelope.children("signatures")
-        if len(signatures) > _MAX_SIGNATURES:
-            envelope.fail(f"it has more than {_MAX_SIGNATURES} signatures")
-        return _base64(envelope, "payload"), [_base64(entry, "sig") for entry in signatures]
+        envelope = self.reader.parse(data, Envelope)
+        if envelope.payload_type != self.payload_type:
+            self.reader.fail(f"its type is not {self.payload_type}")
+        signatures = [self._decode(each.sig, "sig") for each in envelope.signatures]
+        return self._decode(envelope.payload, "payload"), signatures
 
-    def _parse(self, data: bytes) -> Fields:
-        return Fields.parse(data, self.what, self.error, self.hint)
+    def _decode(self, text: str, key: str) -> bytes:
+        try:
+            # DSSE allows both base64 alphabets.
+            return base64.b64decode(text, altchars=b"-_", validate=True)
+        except ValueError:
+            self.reader.fail(f"'{key}' is not base64")
 
     def _signed_bytes(self, payload: bytes) -> bytes:
         kind = self.payload_type.encode()
         return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)
-
-
-def _base64(fields: Fields, key: str) -> bytes:
-    try:
-        # DSSE allows both base64 alphabets.
-        return base64.b64decode(fields.text(key), altchars=b"-_", validate=True)
-    except ValueError:
-        fields.fail(f"'{key}' is not base64")

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from veizik_manifests.fields import Fields, canonical_json
-from veizik_manifests.schema import Digest, Natural, Schema
+from veizik_base.fields import Fields
+from veizik_base.schema import Digest, Natural, Schema, canonical_json
 
 if TYPE_CHECKING:
-    from veizik_manifests.blobs import BlobStore
+    from veizik_base.blobs import BlobStore
 
 _NAME, _FORMAT = "index.json", 1
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from veizik_manifests.errors import InputError
-from veizik_manifests.fields import Fields
-from veizik_manifests.files import write_atomically
+from veizik_base.errors import InputError
+from veizik_base.fields import Fields
+from veizik_base.files import write_atomically
 
 PrivateKey = Ed25519PrivateKey
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from typing import Annotated
 
+from veizik_base.schema import JsonReader, Schema, matching
 from veizik_manifests.envelope import EnvelopeType
 from veizik_manifests.keys import PrivateKey, PublicKey
-from veizik_manifests.schema import Schema, matching
 from veizik_manifests.tree import TreeFile, folders_of
 
 # An engine pack's product is the first of these, or a vendor's own name followed by the second.
@@ -23,7 +23,6 @@ FIRST_INTERFACE, NEWEST_INTERFACE = 1, 2
 LIBRARY_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+-]{0,99}")
 
 _Word = Annotated[str, matching(r"[a-z0-9][a-z0-9_-]{0,39}", "a plain lower-case word")]
-_ENVELOPE = EnvelopeType("application/vnd.veizik.manifest+json", "The pack's manifest")
 
 
 class Requirements(Schema, frozen=True):
@@ -75,11 +74,13 @@ class Manifest(Schema, frozen=True):
     @classmethod
     def open(cls, data: bytes, keys: Iterable[PublicKey]) -> tuple[Manifest, PublicKey]:
         """Return the manifest, and which of `keys` signed it."""
-        fields, signer = _ENVELOPE.open(data, keys)
-        manifest = cls.read(fields)
+        manifest, signer = _ENVELOPE.open(data, keys)
         taken = folders_of(manifest.files)
         for path in (MANIFEST_NAME, *(file.path for file in manifest.files)):
             if path in taken:
-                fields.fail(f"it lists {path} twice")
+                _ENVELOPE.reader.fail(f"it lists {path} twice")
             taken.add(path)
         return manifest, signer
+
+
+_ENVELOPE = EnvelopeType("manifest", Manifest, JsonReader("The pack's manifest"))

@@ -5,9 +5,9 @@ The publisher leaves this note in the weights store.
 
 from __future__ import annotations
 
-from veizik_manifests.blobs import BlobStore
-from veizik_manifests.fields import Fields, canonical_json
-from veizik_manifests.schema import Schema
+from veizik_base.blobs import BlobStore
+from veizik_base.fields import Fields
+from veizik_base.schema import Schema, canonical_json
 
 _NAME, _FORMAT = "models.json", 1
 

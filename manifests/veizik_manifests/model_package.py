@@ -9,20 +9,17 @@ from typing import Annotated, Any
 
 from msgspec import Meta, field
 
-from veizik_manifests.catalogue import MODEL_KEY, Model, PackagedWeights
+from veizik_base.hints import ask_vendor
+from veizik_base.schema import MODEL_KEY, JsonReader, Schema, matching
+from veizik_manifests.catalogue import Model, PackagedWeights
 from veizik_manifests.envelope import EnvelopeType
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.manifest import VERSION
-from veizik_manifests.schema import Schema, matching
 
 MAX_PACKAGE_BYTES = 16 << 20
 
 ModelKey = Annotated[str, matching(MODEL_KEY.pattern, "a model's key")]
 Version = Annotated[str, matching(VERSION.pattern, "X.Y.Z")]
-
-_ENVELOPE = EnvelopeType(
-    "application/vnd.veizik.model+json", "The model's catalogue", hint="Tell the publisher."
-)
 
 
 class ModelPackage(Schema, frozen=True, kw_only=True):
@@ -43,7 +40,7 @@ class ModelPackage(Schema, frozen=True, kw_only=True):
 
     @classmethod
     def open(cls, data: bytes, signer: PublicKey) -> ModelPackage:
-        return cls.read(_ENVELOPE.open(data, [signer])[0])
+        return _ENVELOPE.open(data, [signer])[0]
 
     @property
     def model(self) -> Model:
@@ -60,3 +57,7 @@ class ModelPackage(Schema, frozen=True, kw_only=True):
             packaged=self.weights,
             min_engine=self.min_engine,
         )
+
+
+_READER = JsonReader("The model's catalogue", hint=ask_vendor("Tell the publisher."))
+_ENVELOPE = EnvelopeType("model", ModelPackage, _READER)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from veizik_manifests.errors import UsageError, VeizikError
+from veizik_base.errors import UsageError, VeizikError
+from veizik_base.schema import Schema
 from veizik_manifests.manifest import ENGINE_PRODUCT, ENGINE_SUFFIX
-from veizik_manifests.schema import Schema
 
 MAX_NAME, MAX_SUPPORT = 60, 200
 # Matches control characters, lone surrogates and the marks that reorder the text around them.

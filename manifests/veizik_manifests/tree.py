@@ -9,9 +9,9 @@ from typing import Annotated
 
 from msgspec import Struct
 
+from veizik_base.errors import InputError
+from veizik_base.schema import Digest, Natural, Schema, matching
 from veizik_manifests.digests import blake3_file, digest_file
-from veizik_manifests.errors import InputError
-from veizik_manifests.schema import Digest, Natural, Schema, matching
 
 _SEGMENT = r"[A-Za-z0-9_+][A-Za-z0-9._+-]*"
 _MAX_PATH = 200

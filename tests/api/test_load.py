@@ -8,9 +8,9 @@ import pytest
 
 import veizik
 from tests.support.damage import flip_a_bit
-from veizik.pack.checked import check_engine
+from veizik.guard.engine import check_engine
 from veizik.run.saved_run import SavedRun
-from veizik_manifests import errors
+from veizik_base import errors
 
 PARIS = "The capital of France is"
 
@@ -159,4 +159,4 @@ def test_the_public_names_are_load_the_errors_and_the_version():
 
 def test_importing_the_package_imports_only_the_errors(cli):
     ours = python(cli, "result = sorted(m for m in sys.modules if m.startswith('veizik'))")
-    assert ours == ["veizik", "veizik_manifests", "veizik_manifests.errors"]
+    assert ours == ["veizik", "veizik_base", "veizik_base.errors"]

@@ -4,7 +4,7 @@ import pytest
 
 from veizik.chat.conversation import Turn, messages, turns_to_keep
 from veizik.cli.chat.slash_commands import parse
-from veizik_manifests.errors import UsageError
+from veizik_base.errors import UsageError
 
 
 @pytest.mark.parametrize(

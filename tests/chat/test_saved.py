@@ -7,8 +7,8 @@ from PIL import Image
 
 from veizik.chat import saved
 from veizik.chat.conversation import Conversation, Turn
-from veizik.media.images import load_picture
-from veizik_manifests.errors import InputError, UnavailableError
+from veizik.prompt.images import load_picture
+from veizik_base.errors import InputError, UnavailableError
 
 FORMAT_1 = """{
   "format": 1,

@@ -13,8 +13,8 @@ from tests.support.needs import wait_for
 from veizik.chat.conversation import Conversation, Turn
 from veizik.chat.engine import ChatOptions
 from veizik.chat.session import Chat
-from veizik_manifests.errors import MachineError, UsageError
-from veizik_manifests.report import Reporter
+from veizik_base.errors import MachineError, UsageError
+from veizik_base.report import Reporter
 
 DENSE, MOE = "qwen35_0p8b", "qwen36_35b_a3b"
 QUESTION = "You may answer the question with your current knowledge. " * 10
@@ -212,8 +212,8 @@ def test_a_chat_outlives_the_folder_that_a_logout_deletes(reader):
 
 
 def test_a_frozen_engine_is_replaced_but_an_idle_or_busy_one_is_not(reader, monkeypatch):
-    monkeypatch.setattr("veizik.host.child._CHECK_SECONDS", 0.25)
-    monkeypatch.setattr("veizik.host.child.STALL_SECONDS", 2)
+    monkeypatch.setattr("veizik_base.platform.child._CHECK_SECONDS", 0.25)
+    monkeypatch.setattr("veizik_base.platform.child.STALL_SECONDS", 2)
     monkeypatch.setattr("veizik.engine.server._SECONDS_BETWEEN_PINGS", 0.1)
     with start(reader, DENSE, context=1 << 17) as chat:
         child = chat.server.child

@@ -72,7 +72,7 @@ def test_verified_devices_match_the_records_and_label_software():
 def test_troubleshooting_quotes_messages_that_the_code_has():
     strings = "\n".join(
         node.value
-        for package in ("veizik", "manifests", "installer", "licensing")
+        for package in ("veizik", "base", "manifests", "installer", "licensing")
         for path in (ROOT / package).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from tests.support.minilm import EMBEDDER, RERANKER
+from veizik.device.licensee import Licensee
+from veizik.device.news import Due, Latest, Withdrawals
 from veizik.embed.embedder import Embedder, TooLongError, run
 from veizik.embed.lines import MAX_LINE, read_lines
 from veizik.embed.session import load_options
 from veizik.engine.server import Server
-from veizik.guard import guard
-from veizik.licence.licensee import Licensee
-from veizik.licence.news import Due, Latest, Withdrawals
+from veizik.guard.verify import guard
+from veizik_base.errors import InputError
 from veizik_installer.store import Store
-from veizik_manifests.errors import InputError
 
 
 def vectors(result):

@@ -13,11 +13,11 @@ from tests.support.gguf_files import rewrite
 from tests.support.minilm import EMBEDDER, RERANKER, checkpoint
 from tests.support.serving import error_of, serving
 from tests.support.synthetic import llama_cpp_source
-from veizik.convert.checkpoint import open_checkpoint
-from veizik.guard import guard
+from veizik.guard.verify import guard
+from veizik.library.convert.checkpoint import open_checkpoint
 from veizik.model.catalogue import BUNDLED_CATALOGUE
 from veizik.model.kinds import DOCUMENT_OFFSET
-from veizik_manifests.errors import InputError
+from veizik_base.errors import InputError
 
 TEXTS = ["A naïve cat sleeps.", "한국어 문장"]
 

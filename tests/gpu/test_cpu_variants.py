@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tests.support import gpu_packs
+from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server
-from veizik.guard import guard
-from veizik.memory.placement import LoadOptions
+from veizik.guard.verify import guard
 from veizik_installer import machine
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import gpu_packs
-from veizik.pack.checked import check_engine
+from veizik.guard.engine import check_engine
 from veizik_manifests.manifest import MANIFEST_NAME, Requirements
 
 MODEL, GIB = "qwen35_0p8b", 1 << 30

@@ -12,10 +12,10 @@ import pytest
 
 from tests.support import gpu_packs
 from veizik.engine.launch import LaunchOptions
+from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server
-from veizik.guard import guard
-from veizik.memory.placement import LoadOptions
-from veizik.packer import vulkan
+from veizik.guard.verify import guard
+from veizik.vendor.packs import vulkan
 
 DENSE, MOE = "qwen35_0p8b", "qwen36_35b_a3b"
 INTEGRATED, DISCRETE = 1, 2

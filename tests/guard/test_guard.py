@@ -10,10 +10,10 @@ from msgspec import structs
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit, unlocked
 from veizik.engine import server
-from veizik.guard import guard
-from veizik.memory.placement import LoadOptions
-from veizik.pack.checked import check_engine
-from veizik_manifests.errors import MachineError
+from veizik.engine.memory.placement import LoadOptions
+from veizik.guard.engine import check_engine
+from veizik.guard.verify import guard
+from veizik_base.errors import MachineError
 from veizik_manifests.keys import PrivateKey
 from veizik_manifests.manifest import MANIFEST_NAME
 from veizik_manifests.tree import describe_tree

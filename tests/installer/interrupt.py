@@ -13,9 +13,9 @@ import signal
 import sys
 from pathlib import Path
 
+from veizik_base.errors import MachineError
 from veizik_installer import install as installer
 from veizik_installer.store import Store
-from veizik_manifests.errors import MachineError
 
 TAKES_SPACE = {"BufferedWriter.write", "BufferedRandom.write", "fsync", "mkdir", "symlink"}
 # The functions of `os` have no class in their names, so "replace" is not a string's.

@@ -18,11 +18,11 @@ from msgspec.structs import replace
 
 from tests.installer.vendor import pack_id, refused, running_version, stage
 from tests.support.cli import EXECUTABLE
+from veizik_base.errors import InputError, IntegrityError, UnavailableError
 from veizik_installer import archive
 from veizik_installer import install as installer
 from veizik_installer.index import Index
 from veizik_installer.store import AcceptedPack
-from veizik_manifests.errors import InputError, IntegrityError, UnavailableError
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.manifest import MANIFEST_NAME, Manifest, Requirements
 from veizik_manifests.tree import TreeFile, compare_tree, describe_tree

@@ -11,16 +11,16 @@ from tests.installer.vendor import Mirror, RecordingReporter, Vendor, pack_id, s
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
 from tests.support.hub import FakeHub
-from veizik.bundle.folder import Request, write_bundle
-from veizik.weights.packages import Packages
+from veizik.library.packages import Packages
+from veizik.tools.bundle.folder import Request, write_bundle
+from veizik_base import disk
+from veizik_base.errors import IntegrityError, NotActivatedError, UnavailableError, UsageError
+from veizik_base.report import SILENT
 from veizik_installer import install as installer
 from veizik_installer import updates
 from veizik_installer.publish import models
 from veizik_installer.store import Store
-from veizik_manifests import disk
-from veizik_manifests.errors import IntegrityError, NotActivatedError, UnavailableError, UsageError
 from veizik_manifests.manifest import Requirements
-from veizik_manifests.report import SILENT
 
 
 def sell_engine(vendor, version, backend="cpu", listed=()):

@@ -6,12 +6,12 @@ import shutil
 import pytest
 
 from tests.installer.vendor import RecordingReporter, running_version
-from veizik.pack.checked import require_new_enough
+from veizik.guard.engine import require_new_enough
+from veizik_base.errors import UnavailableError, UsageError
 from veizik_installer import install as installer
 from veizik_installer import updates
 from veizik_installer.store import Store
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import UnavailableError, UsageError
 
 
 def offered(store):

@@ -7,12 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from tests.installer.vendor import RecordingReporter, refused
-from veizik.host.home import Home
-from veizik.pack.checked import check_engine
+from veizik.guard.engine import check_engine
+from veizik.site.home import Home
+from veizik_base.errors import MachineError, UnavailableError, UsageError
 from veizik_installer import backends, libraries, machine, vulkan
 from veizik_installer import install as installer
 from veizik_installer.choose import choose
-from veizik_manifests.errors import MachineError, UnavailableError, UsageError
 from veizik_manifests.manifest import NEWEST_INTERFACE, Requirements
 
 CUDA = {"cuda_driver": "13.0", "gpu_architectures": ("80", "90a")}

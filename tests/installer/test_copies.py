@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.installer.vendor import SERVICE, Vendor, new_public_key, pack_id, stage
+from veizik_base.errors import MachineError, UsageError
 from veizik_installer import install as installer
 from veizik_installer.publish import metadata
 from veizik_installer.store import Store
-from veizik_manifests.errors import MachineError, UsageError
 from veizik_manifests.manifest import Requirements
 
 MOVED = "https://licence.example.org"

@@ -16,11 +16,11 @@ from tests.installer.vendor import Mirror, contents, refused, running_version
 from tests.support.drip import dripping
 from tests.support.github import Reply, Server, serve_bytes
 from tests.support.socks import socks_proxy
+from veizik_base.errors import IntegrityError, UnavailableError
 from veizik_installer import install as installer
 from veizik_installer import web
 from veizik_installer.download import WebFile, read
 from veizik_licensing.device.client import Client
-from veizik_manifests.errors import IntegrityError, UnavailableError
 from veizik_manifests.keys import PrivateKey, save_private_key
 
 

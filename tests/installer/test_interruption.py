@@ -9,9 +9,9 @@ import pytest
 
 from tests.installer.vendor import RecordingReporter, contents, running_version
 from tests.support.damage import flip_a_bit
+from veizik_base import disk
 from veizik_installer import install as installer
 from veizik_installer.store import Store
-from veizik_manifests import disk
 
 
 @pytest.fixture

@@ -16,13 +16,13 @@ from tests.installer.vendor import (
     running_version,
 )
 from tests.support.damage import flip_a_bit
-from veizik.doctor.examine import examine
-from veizik.pack.checked import check_engine
+from veizik.guard.engine import check_engine
+from veizik.tools.doctor.examine import examine
+from veizik_base.errors import IntegrityError, MachineError, UnavailableError, UsageError
 from veizik_installer import install as installer
 from veizik_installer import machine, verify
 from veizik_installer.store import Origin, Store, hold
 from veizik_installer.verify import verify_pack
-from veizik_manifests.errors import IntegrityError, MachineError, UnavailableError, UsageError
 from veizik_manifests.manifest import MANIFEST_NAME
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.cli import EXECUTABLE, Cli
 from tests.support.github import GitHub
 from tests.support.hub import FakeHub
-from veizik.guard import guard
+from veizik.guard.verify import guard
 
 MANUAL = Path(__file__).parents[2] / "docs/vendor/publishing.md"
 

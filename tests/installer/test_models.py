@@ -7,6 +7,7 @@ import pytest
 
 from tests.installer.vendor import refused, running_version
 from tests.support.damage import flip_a_bit
+from veizik_base.errors import IntegrityError, UnavailableError, UsageError
 from veizik_installer import install as installer
 from veizik_installer import updates
 from veizik_installer.download import download, partial_path
@@ -15,7 +16,6 @@ from veizik_installer.publish import github_releases, models
 from veizik_installer.sources import open_source
 from veizik_installer.updates import ModelUpdate
 from veizik_installer.verify import verify_model
-from veizik_manifests.errors import IntegrityError, UnavailableError, UsageError
 
 
 def slot(store):

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from tests.installer.vendor import SERVICE, new_public_key, pack_id, running_version, stage
 from tests.support.cli import Cli
 from tests.support.released import RELEASED, export
+from veizik_base.errors import UnavailableError, UsageError
+from veizik_base.files import write_record
 from veizik_installer import install as installer
 from veizik_installer.index import Index
 from veizik_installer.publish.draft import _merged
 from veizik_installer.store import Store
-from veizik_manifests.errors import UnavailableError, UsageError
-from veizik_manifests.files import write_record
 from veizik_manifests.manifest import Requirements
 from veizik_manifests.product import Product
 

@@ -16,6 +16,7 @@ from tests.installer.vendor import (
     stage,
 )
 from tests.support.damage import flip_a_bit
+from veizik_base.errors import InputError, IntegrityError, UsageError
 from veizik_installer import install as installer
 from veizik_installer.index import Index
 from veizik_installer.publish import Publisher
@@ -23,7 +24,6 @@ from veizik_installer.publish.keys import ONLINE_ROLES, ROLES
 from veizik_installer.publish.metadata import MetadataSet
 from veizik_installer.sources import Folder
 from veizik_installer.store import Store
-from veizik_manifests.errors import InputError, IntegrityError, UsageError
 from veizik_manifests.manifest import Requirements
 
 

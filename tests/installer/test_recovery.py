@@ -11,13 +11,13 @@ import pytest
 from tests.installer.vendor import SERVICE, pack_id, running_version, stage
 from tests.support.cli import Cli
 from tests.support.daemon import PASSWORD, Daemon
-from veizik.licence.licensee import Licensee
+from veizik.device.licensee import Licensee
+from veizik_base.errors import IntegrityError, UnavailableError
 from veizik_installer import install as installer
 from veizik_installer.publish.keys import Keys, no_passphrase
 from veizik_installer.publish.metadata import MetadataSet, Signer
 from veizik_installer.sources import Folder
 from veizik_installer.store import Store
-from veizik_manifests.errors import IntegrityError, UnavailableError
 from veizik_manifests.manifest import Requirements
 
 MANUAL = Path(__file__).parents[2] / "docs/vendor/recovery.md"

@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from tests.support.daemon import PASSWORD, Daemon
-from veizik.licence.lease import require_lease
-from veizik.licence.licensee import Licensee
+from veizik.device.lease import require_lease
+from veizik.device.licensee import Licensee
+from veizik_base.errors import IntegrityError, NotActivatedError
 from veizik_installer import install as installer
 from veizik_licensing.daemon.rotation import rotate_key
-from veizik_manifests.errors import IntegrityError, NotActivatedError
 
 
 def test_a_device_replaces_a_lease_whose_key_was_revoked(cli, vendor, store, tmp_path):

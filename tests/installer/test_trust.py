@@ -13,9 +13,9 @@ from tuf.api.metadata import Metadata
 
 from tests.installer.vendor import Vendor, pack_id, refused, running_version
 from tests.support.damage import flip_a_bit
+from veizik_base.errors import IntegrityError, UnavailableError
 from veizik_installer import install as installer
 from veizik_installer.verify import verify_pack
-from veizik_manifests.errors import IntegrityError, UnavailableError
 
 
 def only(folder, pattern):

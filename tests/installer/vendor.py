@@ -10,16 +10,16 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.github import Reply, Server, serve_bytes
+from veizik_base.files import write_record
+from veizik_base.report import Reporter
 from veizik_installer import install as installer
 from veizik_installer import machine
 from veizik_installer.publish import Publisher
 from veizik_installer.verify import verify_pack
 from veizik_manifests.catalogue import PackagedFile, PackagedWeights
-from veizik_manifests.files import write_record
 from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key
 from veizik_manifests.manifest import PackId, Requirements
 from veizik_manifests.model_package import ModelPackage
-from veizik_manifests.report import Reporter
 
 SERVICE = "https://licence.example.com"
 

@@ -14,11 +14,11 @@ import signal
 import sys
 from pathlib import Path
 
-import veizik.licence.downloads  # noqa: F401  Each try is a fork, so this is imported only once.
+import veizik.device.downloads  # noqa: F401  Each try is a fork, so this is imported only once.
 from tests.installer.interrupt import attempt
-from veizik.host.home import Home
-from veizik.weights.pull import pull_by_name
-from veizik_manifests.report import SILENT
+from veizik.library.pull import pull_by_name
+from veizik.site.home import Home
+from veizik_base.report import SILENT
 
 
 def in_child(folder, model, point):

@@ -17,12 +17,12 @@ from tests.support.cli import Cli
 from tests.support.daemon import PASSWORD, daemon_process
 from tests.support.damage import flip_a_bit
 from tests.support.needs import unavailable
-from veizik.packer.models import NewModel, add_model
+from veizik.vendor.models import NewModel, add_model
+from veizik_base.report import SILENT
 from veizik_installer import updates
 from veizik_installer.publish import Publisher
 from veizik_installer.store import Store
 from veizik_licensing.daemon.service import initialise
-from veizik_manifests.report import SILENT
 
 NO_NETWORK = ["unshare", "--map-root-user", "--net"]
 MODELS = ("qwen36_35b_a3b", "paid")

@@ -19,19 +19,16 @@ from tests.support.gguf_files import rewrite
 from tests.support.hub import FakeHub
 from tests.support.minilm import EMBEDDER, RERANKER
 from tests.support.serving import serving
-from veizik.guard import guard
-from veizik.licence.licensee import Licensee
+from veizik.device.licensee import Licensee
+from veizik.guard.engine import check_engine
+from veizik.guard.verify import guard
+from veizik.library.packages import Packages
+from veizik.library.pull import pull_by_name
+from veizik.library.store import WeightsStore
 from veizik.model.catalogue import find_model
-from veizik.pack.checked import check_engine
-from veizik.packer import models
-from veizik.packer.models import NewModel, add_model
-from veizik.weights.packages import Packages
-from veizik.weights.pull import pull_by_name
-from veizik.weights.store import WeightsStore
-from veizik_installer import install as installer
-from veizik_installer.publish import Publisher
-from veizik_installer.store import Store
-from veizik_manifests.errors import (
+from veizik.vendor import models
+from veizik.vendor.models import NewModel, add_model
+from veizik_base.errors import (
     InputError,
     IntegrityError,
     NotActivatedError,
@@ -39,8 +36,11 @@ from veizik_manifests.errors import (
     UnavailableError,
     UsageError,
 )
+from veizik_base.report import SILENT
+from veizik_installer import install as installer
+from veizik_installer.publish import Publisher
+from veizik_installer.store import Store
 from veizik_manifests.manifest import MANIFEST_NAME
-from veizik_manifests.report import SILENT
 
 HOLD = (
     "import mmap, sys; file = open(sys.argv[1]); mapped = mmap.mmap(file.fileno(), 0, prot=1); "

@@ -12,8 +12,8 @@ from tests.support.damage import flip_a_bit
 from tests.support.hub import FakeHub
 from tests.support.upstream import Upstream, archive_of, lay_out
 from veizik.model.modes import MODES
-from veizik.packer import Archive, build_pack, seal_pack, upstream, vulkan
-from veizik.packer.sealing import backend_of
+from veizik.vendor.packs import Archive, build_pack, seal_pack, upstream, vulkan
+from veizik.vendor.packs.sealing import backend_of
 from veizik_installer import machine
 
 pytestmark = pytest.mark.timeout(3600)

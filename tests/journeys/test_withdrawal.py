@@ -6,12 +6,12 @@ from tests.chat.test_session import Recorder, start
 from tests.support.daemon import PASSWORD, Daemon
 from tests.support.needs import wait_for
 from tests.support.serving import QWEN, serving
-from veizik.licence.licensee import Licensee
-from veizik.licence.news import Due, Latest, Update, Withdrawals
+from veizik.device.licensee import Licensee
+from veizik.device.news import Due, Latest, Update, Withdrawals
+from veizik_base.errors import UnavailableError
 from veizik_installer import updates
 from veizik_installer.publish import Publisher
 from veizik_installer.store import Store
-from veizik_manifests.errors import UnavailableError
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@
 
 import pytest
 
+from veizik_base.errors import UsageError
+from veizik_base.times import DAY
 from veizik_licensing.daemon import leases, licences, seats, vendor
-from veizik_manifests.errors import UsageError
-from veizik_manifests.times import DAY
 
 YEAR = 365 * DAY
 

@@ -14,8 +14,8 @@ import pytest
 from tests.support.caddy import behind_caddy
 from tests.support.daemon import Daemon, Owner
 from tests.support.enrolment import as_owner, new_token
+from veizik_base.errors import NotAllowedError
 from veizik_licensing.device.client import Client
-from veizik_manifests.errors import NotAllowedError
 
 FLEET = 200
 

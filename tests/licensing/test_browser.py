@@ -12,11 +12,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.daemon import PASSWORD, Daemon, PendingDevice
 from tests.support.needs import unavailable
+from veizik_base.times import DAY, HOUR
 from veizik_installer import updates
 from veizik_installer.publish import Publisher
 from veizik_installer.store import Store
 from veizik_licensing.daemon import owners, vendor
-from veizik_manifests.times import DAY, HOUR
 
 expect.set_options(timeout=60_000)
 

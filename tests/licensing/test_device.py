@@ -13,19 +13,19 @@ from keyring.backends import null
 from keyring.errors import KeyringLocked
 
 from tests.support.daemon import PASSWORD
-from veizik_licensing.daemon import vendor
-from veizik_licensing.device.client import Client, UnreachableError
-from veizik_licensing.device.keystore import KeyringUnavailableError, KeyStore
-from veizik_licensing.protocol import OfflineRequest
-from veizik_manifests.errors import (
+from veizik_base.errors import (
     IntegrityError,
     MachineError,
     NotActivatedError,
     NotAllowedError,
     UnavailableError,
 )
+from veizik_base.times import DAY
+from veizik_licensing.daemon import vendor
+from veizik_licensing.device.client import Client, UnreachableError
+from veizik_licensing.device.keystore import KeyringUnavailableError, KeyStore
+from veizik_licensing.protocol import OfflineRequest
 from veizik_manifests.keys import PublicKey
-from veizik_manifests.times import DAY
 
 
 def test_a_clock_set_back_is_noticed_and_a_fresh_lease_mends_an_honest_mistake(simple):

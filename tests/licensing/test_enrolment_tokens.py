@@ -7,9 +7,9 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.enrolment import Caller, as_owner, enrolled, new_token
+from veizik_base.times import DAY, HOUR
 from veizik_licensing import protocol
 from veizik_licensing.daemon import enrolment, licences, schema, vendor
-from veizik_manifests.times import DAY, HOUR
 
 
 def tokens(daemon, key):

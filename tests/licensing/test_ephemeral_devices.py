@@ -4,8 +4,8 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.enrolment import Caller, as_owner, enrolled, new_token
+from veizik_base.times import DAY, HOUR, MINUTE
 from veizik_licensing.daemon import schema
-from veizik_manifests.times import DAY, HOUR, MINUTE
 
 LEASE, GRACE = 5 * MINUTE, 12 * HOUR
 

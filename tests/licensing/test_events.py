@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.daemon import Clock, Daemon, Owner, PendingDevice
 from tests.support.shop import Shop
+from veizik_base.errors import NotAllowedError
+from veizik_base.times import DAY
 from veizik_licensing.daemon import backup, events, password_links, plans, vendor
 from veizik_licensing.daemon.problems import Denied
 from veizik_licensing.daemon.service import Service
-from veizik_manifests.errors import NotAllowedError
-from veizik_manifests.times import DAY
 
 
 def actions(found):

@@ -8,15 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from veizik_base import times
+from veizik_base.errors import NotActivatedError, UsageError
+from veizik_base.times import DAY, HOUR
 from veizik_licensing.device.identity import Identity
 from veizik_licensing.lease import Lease, Refusal, Signer, open_statement
 from veizik_licensing.licence_key import new_key, parse_key
 from veizik_licensing.protocol import checked_service_url
 from veizik_licensing.standing import judge
-from veizik_manifests import times
-from veizik_manifests.errors import NotActivatedError, UsageError
 from veizik_manifests.keys import PrivateKey, PublicKey
-from veizik_manifests.times import DAY, HOUR
 
 START = 1_800_000_000
 LEASE = Lease(

@@ -2,11 +2,11 @@
 
 import pytest
 
+from veizik_base.errors import NotActivatedError
+from veizik_base.times import DAY, MINUTE
 from veizik_licensing.daemon import vendor
 from veizik_licensing.device.client import Client
 from veizik_licensing.protocol import OfflineRequest
-from veizik_manifests.errors import NotActivatedError
-from veizik_manifests.times import DAY, MINUTE
 
 
 def air_gap_lease(machine, key, path, days):

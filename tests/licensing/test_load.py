@@ -7,9 +7,9 @@ from contextlib import ExitStack
 
 from tests.support.daemon import Daemon, daemon_process
 from tests.support.needs import wait_for
+from veizik_base.errors import NotAllowedError
 from veizik_licensing.daemon import vendor
 from veizik_licensing.device.client import UnknownDeviceError, UnreachableError
-from veizik_manifests.errors import NotAllowedError
 
 
 def test_a_hundred_parallel_activations_for_five_seats_give_five(tmp_path, database):

@@ -4,8 +4,8 @@ import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.enrolment import enrolled, new_token
+from veizik_base.times import DAY, HOUR
 from veizik_licensing.daemon import vendor
-from veizik_manifests.times import DAY, HOUR
 
 
 def scrape(daemon, http):

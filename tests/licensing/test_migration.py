@@ -9,11 +9,11 @@ from alembic import command, config
 from tests.support.daemon import PASSWORD, Clock, Daemon
 from tests.support.enrolment import Caller, new_token
 from tests.support.needs import wait_for
+from veizik_base.times import DAY
 from veizik_licensing.daemon import events, owners, schema
 from veizik_licensing.daemon.database import Database, digest
 from veizik_licensing.daemon.state import SQLITE
 from veizik_licensing.licence_key import new_key
-from veizik_manifests.times import DAY
 
 LICENCE = {"password_hash": "", "status": "active", "created_at": 0, "owner": "Old", "plan": "old"}
 LICENCE |= {"seats": 2, "lease_seconds": DAY, "grace_seconds": 0, "reclaim": False, "models": ""}

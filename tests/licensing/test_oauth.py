@@ -14,12 +14,12 @@ from requests_oauth2client import (
 )
 
 from tests.support.daemon import PASSWORD, Owner, PendingDevice, words
+from veizik_base.errors import NotAllowedError, UnavailableError
 from veizik_licensing.daemon import approvals, owners, proofs, vendor
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.device.client import Client, make_proof
 from veizik_licensing.lease import open_statement
 from veizik_licensing.protocol import DEVICE_GRANT, Description
-from veizik_manifests.errors import NotAllowedError, UnavailableError
 from veizik_manifests.keys import PrivateKey
 
 

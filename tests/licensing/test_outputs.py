@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from veizik_manifests.errors import MachineError
-from veizik_manifests.files import write_output
+from veizik_base.errors import MachineError
+from veizik_base.files import write_output
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import msgspec
 
 from tests.support.daemon import PASSWORD, Owner, words
 from tests.support.enrolment import Caller, enrolled, new_token
+from veizik_base.times import DAY
 from veizik_licensing.daemon import licences, seats, vendor
 from veizik_licensing.protocol import Description, OfflineRequest
 from veizik_licensing.versions import Versions
 from veizik_manifests.keys import PrivateKey, PublicKey
-from veizik_manifests.times import DAY
 
 
 def request_from(daemon, number, name="lab", publisher=None):

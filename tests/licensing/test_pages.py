@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.daemon import PASSWORD, Owner, PendingDevice, words
+from veizik_base.errors import NotAllowedError, UnavailableError, UsageError
+from veizik_base.times import DAY, HOUR
 from veizik_licensing.daemon import owners, vendor
-from veizik_manifests.errors import NotAllowedError, UnavailableError, UsageError
-from veizik_manifests.times import DAY, HOUR
 
 
 def csrf_of(page):

@@ -10,11 +10,11 @@ import sqlalchemy as sa
 from tests.support.daemon import PASSWORD, Owner, PendingDevice, words
 from tests.support.enrolment import Caller, new_token
 from tests.support.shop import Shop
+from veizik_base.errors import UnavailableError
+from veizik_base.times import DAY
 from veizik_licensing.daemon import owners, password_links, schema, vendor
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.device.client import UnknownDeviceError
-from veizik_manifests.errors import UnavailableError
-from veizik_manifests.times import DAY
 
 NEW = "the owner's own choice"
 

@@ -7,10 +7,10 @@ import pytest
 from tests.support.daemon import PASSWORD
 from tests.support.enrolment import enrolled, new_token
 from tests.support.shop import Shop
+from veizik_base.errors import NotAllowedError
+from veizik_base.times import DAY, iso_time
 from veizik_licensing.daemon import tokens, vendor
 from veizik_licensing.daemon.problems import Conflict, Denied
-from veizik_manifests.errors import NotAllowedError
-from veizik_manifests.times import DAY, iso_time
 
 PLANS = {
     "basic": {"models": ["smollm2_135m"], "duration": "30d", "devices_need_password": True},

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.cli import Cli
 from tests.support.daemon import Owner, words
+from veizik_base.errors import NotAllowedError, UnavailableError
 from veizik_licensing.daemon import vendor
 from veizik_licensing.daemon.service import Service
-from veizik_manifests.errors import NotAllowedError, UnavailableError
 
 CONTACT = "Support: Acme (help@example.com)"
 

@@ -15,8 +15,9 @@ import pytest
 from tests.installer.vendor import Vendor
 from tests.support.cli import Cli
 from tests.support.daemon import PASSWORD, Clock, Daemon
-from veizik.licence.lease import require_lease
-from veizik.licence.licensee import Licensee
+from veizik.device.lease import require_lease
+from veizik.device.licensee import Licensee
+from veizik_base.errors import NotActivatedError, UsageError
 from veizik_installer.store import Store
 from veizik_licensing.daemon import backup, rotation, vendor
 from veizik_licensing.daemon.server import serving
@@ -24,7 +25,6 @@ from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.state import State
 from veizik_licensing.device.activation import Device
 from veizik_licensing.device.client import Client, UnreachableError
-from veizik_manifests.errors import NotActivatedError, UsageError
 from veizik_manifests.keys import PublicKey, load_private_key
 
 ROOT = Path(__file__).parents[2]

@@ -4,12 +4,12 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.daemon import PASSWORD
+from veizik_base.errors import NotAllowedError, UnavailableError, UsageError
+from veizik_base.times import DAY
 from veizik_licensing.daemon import leases, licences, seats, vendor
 from veizik_licensing.device import fleet
 from veizik_licensing.device.client import Client, UnknownDeviceError
 from veizik_licensing.protocol import OfflineRequest
-from veizik_manifests.errors import NotAllowedError, UnavailableError, UsageError
-from veizik_manifests.times import DAY
 
 
 def test_a_full_licence_names_its_devices_and_the_owner_frees_one_without_a_seat(daemon):

@@ -15,6 +15,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tests.support.daemon import PASSWORD, Daemon, Owner, daemon_process, words
+from veizik_base.errors import InputError, UnavailableError, UsageError
 from veizik_licensing.daemon import backup, owners, schema, tokens, vendor
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.server import ListenOptions, serving
@@ -22,7 +23,6 @@ from veizik_licensing.daemon.service import Service, initialise
 from veizik_licensing.device.client import Client, UnreachableError
 from veizik_licensing.licence_key import new_key
 from veizik_licensing.protocol import read_authority_key
-from veizik_manifests.errors import InputError, UnavailableError, UsageError
 
 PROXIED = {"public_url": "https://licences.invalid/vz", "proxies": ("127.0.0.1",)}
 

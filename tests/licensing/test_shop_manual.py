@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tests.support.daemon import Owner
 from tests.support.needs import unavailable
+from veizik_base.times import DAY, iso_time
 from veizik_licensing.daemon.service import initialise
-from veizik_manifests.times import DAY, iso_time
 
 DOCS = Path(__file__).parents[2] / "docs/vendor"
 

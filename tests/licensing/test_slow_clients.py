@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from veizik_manifests import http_server
+from veizik_base import http_server
 
 WHOLE = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"
 POST = (

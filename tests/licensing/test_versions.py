@@ -9,6 +9,7 @@ from tests.support.cli import Cli
 from tests.support.daemon import PASSWORD, daemon_process
 from tests.support.released import RELEASED, export
 from tests.support.shop import Shop
+from veizik_base.times import DAY
 from veizik_licensing.daemon import backup, tokens, vendor, versions
 from veizik_licensing.daemon.database import Database
 from veizik_licensing.daemon.server import serving
@@ -18,7 +19,6 @@ from veizik_licensing.device.activation import Device
 from veizik_licensing.device.client import Client
 from veizik_licensing.device.records import Records
 from veizik_licensing.versions import MAX_MODELS, Versions
-from veizik_manifests.times import DAY
 
 OLD = Versions(veizik="1.0.0", engine="1.0.0", models={"acme": "1.0.0", "zed": "3.0.0"})
 NEW = Versions(veizik="1.0.0", engine="1.1.0", models={"acme": "2.0.0"})

@@ -7,18 +7,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from securesystemslib.dsse import Envelope
 
+from veizik_base.errors import InputError, IntegrityError, UnavailableError
+from veizik_base.files import decode_text, read_record, replacing, write_record
+from veizik_base.schema import JsonReader, Schema
 from veizik_manifests.digests import blake3_file, digest_file
 from veizik_manifests.envelope import EnvelopeType
-from veizik_manifests.errors import InputError, IntegrityError, UnavailableError
-from veizik_manifests.files import decode_text, read_record, replacing, write_record
 from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key, save_private_key
 from veizik_manifests.manifest import Manifest, PackId, Requirements
 from veizik_manifests.tree import TreeFile, compare_tree, describe_tree
 
 KEY = PrivateKey.generate()
 PUBLIC = PublicKey.of(KEY)
-NOTE = EnvelopeType("application/vnd.test+json", "The note")
-MANIFEST = EnvelopeType("application/vnd.veizik.manifest+json", "The manifest")
+
+
+class Note(Schema, frozen=True):
+    a: int = 0
+
+
+NOTE = EnvelopeType("note", Note, JsonReader("The note"))
+MANIFEST = EnvelopeType("manifest", Manifest, JsonReader("The manifest"))
 PACK = PackId("qwen", "cpu", "1.0.0", "linux-x86_64")
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=8),
@@ -40,7 +47,7 @@ def test_signature_is_over_the_bytes_that_another_dsse_library_signs():
 
 def test_another_key_or_type_is_refused():
     signed = NOTE.sign({"a": 1}, KEY)
-    assert NOTE.open(signed, [PUBLIC])[0].integer("a") == 1
+    assert NOTE.open(signed, [PUBLIC])[0].a == 1
     with pytest.raises(IntegrityError, match="not signed by a trusted key"):
         NOTE.open(signed, [PublicKey.of(PrivateKey.generate())])
     relabelled = json.loads(signed) | {"payloadType": MANIFEST.payload_type}
@@ -54,7 +61,7 @@ def test_an_envelope_may_hold_sixteen_signatures_and_no_more():
         return json.dumps(envelope | {"signatures": envelope["signatures"] * count}).encode()
 
     assert NOTE.open(with_signatures(16), [PUBLIC])[1] == PUBLIC
-    with pytest.raises(IntegrityError, match="more than 16 signatures"):
+    with pytest.raises(IntegrityError, match="'signatures' is not a list of at most 16"):
         NOTE.open(with_signatures(17), [PUBLIC])
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from veizik_manifests.errors import UsageError
-from veizik_manifests.fields import Fields
+from veizik_base.errors import UsageError
+from veizik_base.fields import Fields
 from veizik_manifests.manifest import PackId
 from veizik_manifests.product import Product
 

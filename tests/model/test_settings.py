@@ -1,10 +1,10 @@
 import pytest
 
-from veizik.host.config import Config
 from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model, read_catalogue
-from veizik.model.sampling import sampling_settings
 from veizik.model.settings import ModelSettings, settings_for, with_sampling
-from veizik_manifests.errors import UsageError
+from veizik.prompt.sampling import sampling_settings
+from veizik.site.config import Config
+from veizik_base.errors import UsageError
 
 MODELS = read_catalogue(BUNDLED_CATALOGUE).models
 

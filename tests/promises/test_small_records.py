@@ -48,7 +48,7 @@ model = Values(
 machine, placement = Values(threads=4, gpus=(), unusable=()), Values(gpu=None, gpus=())
 """
 STORE_TUNING = """\
-from veizik.measure import tuning
+from veizik.tools.measure import tuning
 path = tuning.store(model, machine, placement, tuning.Setting(threads=3, micro_batch=64), {})
 print(json.dumps(str(path)))
 """

@@ -16,9 +16,9 @@ from veizik.run import runner
 from veizik.run.folders import Folders
 from veizik.run.saved_run import SavedRun
 from veizik.run.settings import RunSettings
-from veizik_manifests.errors import InputError, MachineError
-from veizik_manifests.fields import canonical_json
-from veizik_manifests.report import SILENT, Reporter
+from veizik_base.errors import InputError, MachineError
+from veizik_base.report import SILENT, Reporter
+from veizik_base.schema import canonical_json
 
 SHORT = ("run", "qwen35_0p8b", "Hello", "--tokens", 400, "--checkpoint-every", 5)
 

@@ -9,10 +9,10 @@ from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
 from tests.support.needs import wait_for
 from tests.support.serving import QWEN, error_of, read_all, serving
-from veizik import quickstart
+from veizik.vendor import quickstart
+from veizik_base.report import SILENT
 from veizik_installer.store import Store
 from veizik_installer.verify import verify_pack
-from veizik_manifests.report import SILENT
 
 
 def test_it_needs_an_activated_device(world, tmp_path):

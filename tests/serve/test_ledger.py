@@ -8,9 +8,8 @@ import psutil
 import pytest
 
 from tests.support import tiny_qwen
-from veizik.guard import guard
-from veizik.host import hardware
-from veizik.memory.placement import Machine, Placement
+from veizik.engine.memory.placement import Machine, Placement
+from veizik.guard.verify import guard
 from veizik.serve.access import Access
 from veizik.serve.chat import Reasoning
 from veizik.serve.errors import NoRoomError, from_veizik_error
@@ -18,8 +17,9 @@ from veizik.serve.ledger import Promise, choose_evictions, machine_after
 from veizik.serve.loader import Loader
 from veizik.serve.options import ServeOptions
 from veizik.serve.resident import Wanted
+from veizik_base.platform import hardware
+from veizik_base.report import SILENT
 from veizik_installer.machine import Gpu
-from veizik_manifests.report import SILENT
 
 OPTIONS = ServeOptions(
     **dict.fromkeys(("model", "weights", "mode", "context", "gpu", "max_models")),

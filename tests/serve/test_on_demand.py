@@ -18,7 +18,7 @@ from tests.support.dialects import anthropic_error, message, respond
 from tests.support.needs import wait_for
 from tests.support.processes import has_ended
 from tests.support.serving import HELLO, error_of, read_all, serving
-from veizik.host import control
+from veizik.engine import control
 
 SETTINGS = """
 threads = 1
@@ -228,7 +228,7 @@ def test_a_held_model_stays_until_its_holder_lets_go(served, owner):
 @pytest.mark.parametrize("model", ["one", "two"])
 def test_a_suspended_holder_keeps_no_request_waiting(served, owner, model):
     program = (
-        "import os, signal; from veizik.host import control, home\n"
+        "import os, signal; from veizik.engine import control; from veizik.site import home\n"
         "with control.hold(home.Home.locate(), 'two'): os.kill(os.getpid(), signal.SIGSTOP)"
     )
     with (
@@ -364,7 +364,7 @@ def test_a_detached_server_finds_relative_weights_again_after_its_engine_dies(wo
 
 def test_a_detached_server_that_is_killed_as_it_starts_is_reported(tmp_path):
     program = (
-        "import os, pathlib, signal; from veizik.host.background import detach\n"
+        "import os, pathlib, signal; from veizik_base.platform.background import detach\n"
         "if callable(detach(pathlib.Path('log'))): os.kill(os.getpid(), signal.SIGKILL)"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)

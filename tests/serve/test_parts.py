@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from veizik.serve.access import Access, read_keys
 from veizik.serve.stops import StopFinder
-from veizik_manifests.errors import InputError, UsageError
+from veizik_base.errors import InputError, UsageError
 
 _TEXT = st.text("ab", max_size=5)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.serving import serving
-from veizik.licence.licensee import Licensee
+from veizik.device.licensee import Licensee
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from veizik.host.home import Home
+from veizik.site.home import Home
 
 EXECUTABLE = str(Path(sys.executable).with_name("veizik"))
 # The cache that `scripts/quickstart` uses, so that the two share one engine build.

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from tests.support.cli import SHARED_CACHE
 from tests.support.needs import unavailable
-from veizik import quickstart
-from veizik.packer import build_pack, stages, vulkan
+from veizik.vendor import quickstart
+from veizik.vendor.packs import build_pack, stages, vulkan
+from veizik_base.errors import MachineError
 from veizik_installer.publish import Publisher
-from veizik_manifests.errors import MachineError
 
 # The oldest CPU and a common one. Compiling every variant would take ten minutes more.
 VARIANTS = {"x86_64": ("x64", "haswell"), "aarch64": ("armv8.0_1", "armv8.2_2")}[platform.machine()]

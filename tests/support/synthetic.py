@@ -10,10 +10,10 @@ from math import prod
 import numpy as np
 
 from tests.support.cli import SHARED_CACHE
-from veizik import packer
-from veizik.convert.layout import is_linear, model_layout, projector_layout
-from veizik.convert.vocabulary import QWEN35_PATTERN
-from veizik_manifests.report import SILENT
+from veizik.library.convert.layout import is_linear, model_layout, projector_layout
+from veizik.library.convert.vocabulary import QWEN35_PATTERN
+from veizik.vendor import packs as packer
+from veizik_base.report import SILENT
 
 # In the order of Qwen's vocabulary, which they end.
 ADDED_TOKENS = [

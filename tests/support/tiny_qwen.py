@@ -23,8 +23,8 @@ from functools import cache
 from pathlib import Path
 
 from tests.support import synthetic
-from veizik.convert.checkpoint import open_checkpoint
-from veizik.convert.conversion import convert_model, convert_projector
+from veizik.library.convert.checkpoint import open_checkpoint
+from veizik.library.convert.conversion import convert_model, convert_projector
 from veizik.model.catalogue import BUNDLED_CATALOGUE
 
 REVISION = "0" * 40

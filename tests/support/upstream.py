@@ -15,8 +15,8 @@ from tests.support.cli import SHARED_CACHE
 from tests.support.github import GitHub, Reply
 from tests.support.gpu_packs import VARIANTS
 from tests.support.needs import unavailable
-from veizik.packer import bindings, source_folder, stages, upstream
-from veizik_manifests.report import SILENT
+from veizik.vendor.packs import bindings, source_folder, stages, upstream
+from veizik_base.report import SILENT
 
 TOP = f"llama-{upstream.TAG}"
 VERSIONED = [f"lib{name}.so" for name in ("ggml", "ggml-base", "llama", "llama-common", "mtmd")]

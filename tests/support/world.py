@@ -13,14 +13,14 @@ import pytest
 from tests.support import tiny_qwen
 from tests.support.cli import SHARED_CACHE, Cli
 from tests.support.hub import FakeHub
-from veizik import quickstart
+from veizik.guard.engine import check_engine
+from veizik.library.pull import pull
+from veizik.library.store import WeightsStore
 from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model
 from veizik.model.modes import MODES
-from veizik.pack.checked import check_engine
-from veizik.packer import cache, engine_folder
-from veizik.weights.pull import pull
-from veizik.weights.store import WeightsStore
-from veizik_manifests.report import SILENT
+from veizik.vendor import quickstart
+from veizik.vendor.packs import cache, engine_folder
+from veizik_base.report import SILENT
 
 
 def stand_ins():

@@ -13,9 +13,9 @@ import jsonschema
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from veizik.model.schemas import Simplifier
-from veizik_manifests.errors import InputError, MachineError, UsageError
-from veizik_manifests.files import read_text
+from veizik.prompt.schemas import Simplifier
+from veizik_base.errors import InputError, MachineError, UsageError
+from veizik_base.files import read_text
 
 _MAX_BYTES = 1 << 20
 _LONGEST_REASON = 300

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from veizik.media.images import Picture
+    from veizik.prompt.images import Picture
 
 # Real text has about four, so text past this bound is known to be too long without counting.
 _MAX_CHARACTERS_PER_TOKEN = 32

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from veizik.guard import LicensedModel
+from veizik.guard.verify import LicensedModel
 from veizik.model.gguf_header import Header
-from veizik.model.thinking import cannot_think
+from veizik.prompt.thinking import cannot_think
+from veizik_base.errors import UsageError
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import UsageError
 
 if TYPE_CHECKING:
-    from veizik.memory.plan import GpuChoice
+    from veizik.engine.memory.plan import GpuChoice
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,11 @@ import logging
 import os
 
 from veizik.chat.engine import ChatOptions, Engine
-from veizik.guard import check_licensed, guard
-from veizik.host import control
-from veizik.host.home import Home
+from veizik.engine import control
+from veizik.guard.verify import check_licensed, guard
 from veizik.model.context import require_trained_context
-from veizik_manifests.report import SILENT, Reporter
+from veizik.site.home import Home
+from veizik_base.report import SILENT, Reporter
 
 _LOG = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from veizik.chat.engine import ChatOptions
 from veizik.engine.launch import LaunchOptions
+from veizik.engine.memory.placement import LoadOptions, largest_context
 from veizik.engine.server import Server, configured, machine_for
-from veizik.guard import LicensedModel, VerifiedModel
-from veizik.memory.placement import LoadOptions, largest_context
+from veizik.guard.verify import LicensedModel, VerifiedModel
 from veizik.model.context import CHAT_CONTEXT, trained_context
-from veizik_manifests.report import SILENT, Reporter
+from veizik_base.report import SILENT, Reporter
 
 _LOG = logging.getLogger(__name__)
 

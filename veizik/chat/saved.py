@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from veizik.chat.conversation import Conversation, Turn
-from veizik.host.home import Home
-from veizik.host.paths import user_path
-from veizik_manifests.errors import InputError, UsageError, VeizikError, explaining
-from veizik_manifests.fields import Fields
-from veizik_manifests.files import link_target, read_record, read_text, write_record
-from veizik_manifests.locks import locked
+from veizik.site.home import Home
+from veizik_base.errors import InputError, UsageError, VeizikError, explaining
+from veizik_base.fields import Fields
+from veizik_base.files import link_target, read_record, read_text, user_path, write_record
+from veizik_base.locks import locked
 
 if TYPE_CHECKING:
-    from veizik.media.images import Picture
+    from veizik.prompt.images import Picture
 
 _LOG = logging.getLogger(__name__)
 _FORMAT = _HISTORY_FORMAT = 1
@@ -157,7 +156,7 @@ def _load(path: Path) -> tuple[Conversation, Fields]:
 
 def _picture(turn: Fields, data: str, path: Path) -> Picture:
     from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
-    from veizik.media.images import load_picture
+    from veizik.prompt.images import load_picture
 
     try:
         image = base64.b64decode(data, validate=True)

@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any, Protocol
 from veizik.chat.conversation import Conversation, Turn, messages, turns_to_keep
 from veizik.chat.engine import ChatOptions, Engine, thinking_error
 from veizik.chat.opening import open_engine
-from veizik.host.home import Home
-from veizik.licence.watcher import LeaseWatcher
+from veizik.device.watcher import LeaseWatcher
 from veizik.model.context import CHAT_CONTEXT, trained_context
-from veizik.model.control_tokens import CALL_TAGS, THINK_TAGS, escaper
-from veizik.model.sampling import PromptBias, penalises_prompt, sampling_settings
-from veizik.model.thinking import thinking_budget, thinking_fields, thinks_by_default
+from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
+from veizik.prompt.sampling import PromptBias, penalises_prompt, sampling_settings
+from veizik.prompt.thinking import thinking_budget, thinking_fields, thinks_by_default
+from veizik.site.home import Home
+from veizik_base.errors import InputError, UsageError, VeizikError
+from veizik_base.report import Reporter
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import InputError, UsageError, VeizikError
-from veizik_manifests.report import Reporter
 
 if TYPE_CHECKING:
-    from veizik.media.images import Picture
+    from veizik.prompt.images import Picture
 
 _SHORTEST_ANSWER = 16
 
@@ -152,7 +152,7 @@ class Chat:
                 f"Run `veizik pull {key}`, or put its mmproj file beside your own weights.",
             )
         from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
-        from veizik.media.images import load_picture
+        from veizik.prompt.images import load_picture
 
         self.attached.append(load_picture(path, DEFAULT_IMAGE_PIXELS))
         return self.attached[-1]

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from veizik.chat.engine import ChatOptions
+from veizik.engine import control
 from veizik.engine.client import Client
-from veizik.guard import LicensedModel
-from veizik.host import control
+from veizik.guard.verify import LicensedModel
+from veizik.library.library import local_weights
+from veizik.library.store import WeightsStore
 from veizik.model.context import trained_context
 from veizik.model.gguf_header import Header
-from veizik.weights.library import local_weights
-from veizik.weights.store import WeightsStore
-from veizik_manifests.errors import MachineError, VeizikError
+from veizik_base.errors import MachineError, VeizikError
 
 _LOG = logging.getLogger(__name__)
 _HEALTH_SECONDS = 5

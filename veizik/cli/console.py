@@ -12,7 +12,7 @@ from typing import Annotated, TextIO
 
 import typer
 
-from veizik_manifests.report import Reporter, format_size
+from veizik_base.report import Reporter, format_size
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -83,7 +83,7 @@ def table(rows: Sequence[Sequence[object]], headings: Sequence[str] = ()) -> Non
 
 def apart_from(output: Path) -> AbstractContextManager[object]:
     """Print the block's results to stderr if `output` is stdout, so that they stay out of it."""
-    from veizik_manifests.files import is_stdout
+    from veizik_base.files import is_stdout
 
     return redirect_stdout(sys.stderr if is_stdout(output) else sys.stdout)
 
@@ -171,7 +171,13 @@ class _DebugLines(logging.Handler):
 
 def show_debug_log() -> None:
     """Print veizik's own debug lines. Other libraries' lines could hold a token or an address."""
-    for package in ("veizik", "veizik_installer", "veizik_licensing", "veizik_manifests"):
+    for package in (
+        "veizik",
+        "veizik_base",
+        "veizik_installer",
+        "veizik_licensing",
+        "veizik_manifests",
+    ):
         logging.getLogger(package).setLevel(logging.DEBUG)
         logging.getLogger(package).addHandler(_DebugLines())
 

@@ -13,8 +13,8 @@ from veizik.cli.shared.options import (
     ThreadsOption,
     WeightsOption,
 )
-from veizik.host.home import Home
-from veizik_manifests.errors import InputError, UsageError
+from veizik.site.home import Home
+from veizik_base.errors import InputError, UsageError
 
 
 def embed(
@@ -48,7 +48,7 @@ def embed(
     from contextlib import closing
 
     from veizik.embed import lines, session
-    from veizik.guard import guard
+    from veizik.guard.verify import guard
     from veizik.model.kinds import EMBEDDING
 
     if not texts and sys.stdin.isatty():

@@ -15,7 +15,7 @@ import typer
 from veizik import __version__
 from veizik.cli import console
 from veizik.cli.help import with_plain_help
-from veizik_manifests import errors
+from veizik_base import errors
 
 EXIT_CODES: dict[type[errors.VeizikError], int] = {
     errors.MachineError: 1,
@@ -196,8 +196,8 @@ def _for_this_machine(advice: str, arguments: list[str]) -> str:
     """Name commands that the policy allows, and the administrator's for the system install."""
     if "`veizik " not in advice:
         return advice
-    from veizik.host.config import load_policy
-    from veizik.host.home import Home
+    from veizik.site.config import load_policy
+    from veizik.site.home import Home
 
     with suppress(errors.VeizikError):
         if "`veizik install --" in advice and (policy := load_policy()):
@@ -206,7 +206,7 @@ def _for_this_machine(advice: str, arguments: list[str]) -> str:
     asked = "--system" in arguments and arguments[0] not in _SECTIONS["Use a model"]
     with suppress(errors.VeizikError):
         if asked or (os.geteuid() != 0 and Home.locate().read_only):
-            from veizik.host.system import naming_administrator
+            from veizik.site.system import naming_administrator
 
             return naming_administrator(advice)
     return advice
@@ -217,7 +217,7 @@ def _with_contact(advice: str) -> str:
     from veizik_manifests.product import refers_to_vendor
 
     if refers_to_vendor(advice):
-        from veizik.host.home import Home
+        from veizik.site.home import Home
         from veizik_installer.store import Store
 
         with suppress(errors.VeizikError):

@@ -13,14 +13,18 @@ from veizik.cli import console
 from veizik.cli.console import REPORTER
 from veizik.cli.shared.packs import ArchiveDigest, ArchiveFile
 from veizik.cli.shared.running import stream_run
-from veizik.guard import guard
-from veizik.host.home import EMBEDDED_SERVICE, Home
-from veizik.host.paths import user_path
-from veizik.licence.lease import require_lease
+from veizik.device.lease import require_lease
+from veizik.guard.engine import check_engine
+from veizik.guard.verify import guard
+from veizik.library import pull
+from veizik.library.library import find_entry
+from veizik.library.store import WeightsStore
 from veizik.model.kinds import CHAT, EMBEDDING
 from veizik.model.modes import DEFAULT_MODE, MODES
-from veizik.pack.checked import check_engine
-from veizik.quickstart import (
+from veizik.run.folders import Folders, default_base
+from veizik.run.settings import RunSettings
+from veizik.site.home import EMBEDDED_SERVICE, Home
+from veizik.vendor.quickstart import (
     FIRST_CHOICE,
     SECOND_CHOICE,
     activate,
@@ -28,12 +32,8 @@ from veizik.quickstart import (
     make_and_install,
     plan_engine,
 )
-from veizik.run.folders import Folders, default_base
-from veizik.run.settings import RunSettings
-from veizik.weights import pull
-from veizik.weights.library import find_entry
-from veizik.weights.store import WeightsStore
-from veizik_manifests.errors import UsageError
+from veizik_base.errors import UsageError
+from veizik_base.files import user_path
 
 _QUESTION = "What is the capital of France, and what is it known for? Answer in two sentences."
 _QUERY = "What is the capital of France?"
@@ -64,7 +64,7 @@ def quickstart(
     """
     given = None
     if archive or archive_sha256 is not None:
-        from veizik.packer import Archive
+        from veizik.vendor.packs import Archive
 
         given = Archive.given(user_path(archive) if archive else None, archive_sha256)
     if build and given:

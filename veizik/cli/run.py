@@ -15,14 +15,13 @@ from veizik.cli import console
 from veizik.cli.shared.options import GpuOption, ModelName, ModeOption, ThreadsOption, WeightsOption
 from veizik.cli.shared.running import stream_run
 from veizik.cli.shared.text_input import MAX_TEXT_BYTES, argument_text, read_stdin, stdin_has_text
-from veizik.host.home import Home
-from veizik.host.paths import user_path
 from veizik.model.modes import find_mode
 from veizik.run import runner
 from veizik.run.folders import Folders
 from veizik.run.settings import MAX_SEED, RunSettings, does_not_apply
-from veizik_manifests.errors import UsageError
-from veizik_manifests.files import read_text
+from veizik.site.home import Home
+from veizik_base.errors import UsageError
+from veizik_base.files import read_text, user_path
 
 _OPTION = re.compile(r"(--?[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
 _PIXELS: dict[str, Any] = {"min": 1024, "max": 1 << 24}

@@ -20,14 +20,14 @@ from veizik.cli.shared.options import (
     WeightsOption,
     model_names,
 )
-from veizik.host import background
-from veizik.host.config import MIN_CONTEXT
-from veizik.host.home import Home
-from veizik.host.paths import user_path
 from veizik.model.context import AGENT_CONTEXT, DEFAULT_CONTEXT
-from veizik_manifests.errors import UsageError
-from veizik_manifests.report import plural
-from veizik_manifests.times import parse_duration
+from veizik.site.config import MIN_CONTEXT
+from veizik.site.home import Home
+from veizik_base.errors import UsageError
+from veizik_base.files import user_path
+from veizik_base.platform import background
+from veizik_base.report import plural
+from veizik_base.times import parse_duration
 
 if TYPE_CHECKING:
     from veizik.serve.service import ServerInfo

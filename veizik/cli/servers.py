@@ -7,11 +7,11 @@ import typer
 
 from veizik.cli import console
 from veizik.cli.shared.options import model_names
-from veizik.host import control
-from veizik.host.home import Home
-from veizik_manifests.errors import VeizikError
-from veizik_manifests.report import format_size, plural
-from veizik_manifests.times import show_span
+from veizik.engine import control
+from veizik.site.home import Home
+from veizik_base.errors import VeizikError
+from veizik_base.report import format_size, plural
+from veizik_base.times import show_span
 
 _NO_SERVER = "No server is running. `veizik serve --detach` starts one."
 
@@ -112,11 +112,11 @@ def _stop(connection: control.Connection, model: str | None, stopped: dict[str, 
 
 def _known_model(home: Home, name: str) -> str:
     """Return the model's key. Raise UsageError, with a suggestion, if the name is mistyped."""
-    from veizik.host.config import Config
+    from veizik.guard.engine import current_catalogue
+    from veizik.library.library import known_models
+    from veizik.library.store import WeightsStore
     from veizik.model.catalogue import find_model
-    from veizik.pack.checked import current_catalogue
-    from veizik.weights.library import known_models
-    from veizik.weights.store import WeightsStore
+    from veizik.site.config import Config
 
     models = known_models(current_catalogue(home), WeightsStore(home))
     return find_model(models, Config.load(home).target(name)).key

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from veizik.engine.server import Server
-from veizik.model.control_tokens import escaper
 from veizik.model.kinds import DOCUMENT_OFFSET, ENCODERS, RERANK, kind_of
-from veizik.model.normalise import has_word_pieces, normalise
-from veizik_manifests.errors import MachineError, UsageError
+from veizik.prompt.control_tokens import escaper
+from veizik.prompt.normalise import has_word_pieces, normalise
+from veizik_base.errors import MachineError, UsageError
 
 _T = TypeVar("_T")
 Steps = Generator[tuple[str, dict[str, Any]], Any, _T]

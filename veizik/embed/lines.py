@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from veizik_manifests.errors import InputError, reading
+from veizik_base.errors import InputError, reading
 
 MAX_LINE = 8_000_000  # characters
 _READ_BYTES = 1 << 16

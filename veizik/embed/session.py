@@ -4,15 +4,15 @@ import threading
 from collections.abc import Generator, Iterable
 from contextlib import closing
 
+from veizik.device.watcher import LeaseWatcher
 from veizik.embed.embedder import Embedder, TextError, TooLongError, floats, run
+from veizik.engine.memory.plan import GpuChoice, LoadOptions
 from veizik.engine.server import Server, longest_context, require_context
-from veizik.guard import VerifiedModel
-from veizik.licence.watcher import LeaseWatcher
-from veizik.memory.plan import GpuChoice, LoadOptions
+from veizik.guard.verify import VerifiedModel
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import RERANK
-from veizik_manifests.errors import UsageError
-from veizik_manifests.report import Reporter
+from veizik_base.errors import UsageError
+from veizik_base.report import Reporter
 
 _TEXTS_AT_ONCE = 128  # Results are printed, and the lease is checked, after this many.
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from httptools import HttpParserError, HttpResponseParser
 
-from veizik_manifests.errors import MachineError, UsageError, VeizikError
+from veizik_base.errors import MachineError, UsageError, VeizikError
 
 
 class Process(Protocol):

@@ -17,18 +17,18 @@ from pathlib import Path
 import msgspec
 
 from veizik.engine import drivers
-from veizik.host import hardware
-from veizik.host.child import Child
-from veizik.host.home import Home
-from veizik.memory.footprint import MIB
-from veizik.memory.machine import Machine, gpu_label
-from veizik.memory.plan import GpuChoice
-from veizik.pack.checked import CheckedEngine
+from veizik.engine.memory.footprint import MIB
+from veizik.engine.memory.machine import Machine, gpu_label
+from veizik.engine.memory.plan import GpuChoice
+from veizik.guard.engine import CheckedEngine
+from veizik.site.home import Home
+from veizik_base.errors import InputError, MachineError, VeizikError
+from veizik_base.files import read_record, write_record
+from veizik_base.platform import hardware
+from veizik_base.platform.child import Child
 from veizik_installer import machine
 from veizik_installer.backends import CUDA, VULKAN, Backend, find_backend, hidden_from_cuda
 from veizik_installer.machine import Gpu
-from veizik_manifests.errors import InputError, MachineError, VeizikError
-from veizik_manifests.files import read_record, write_record
 
 _LOG = logging.getLogger(__name__)
 _FORMAT = 1

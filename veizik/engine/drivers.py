@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from veizik.host.home import Home
+from veizik.site.home import Home
 from veizik_installer.backends import CUDA, VULKAN, Backend
 from veizik_installer.libraries import folder_on_path
 from veizik_installer.machine import Gpu

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from veizik.engine import drivers
-from veizik.guard import VerifiedModel
-from veizik.host.contention import openmp_settings
-from veizik.memory.footprint import MTP_DRAFT, NGRAM_DRAFT
-from veizik.memory.placement import LoadOptions, Placement
+from veizik.engine.contention import openmp_settings
+from veizik.engine.memory.footprint import MTP_DRAFT, NGRAM_DRAFT
+from veizik.engine.memory.placement import LoadOptions, Placement
+from veizik.guard.verify import VerifiedModel
 from veizik.model.kinds import ENCODERS, pooling_of
-from veizik.model.normalise import has_word_pieces
+from veizik.prompt.normalise import has_word_pieces
 from veizik_installer.backends import NO_GPUS, find_backend
 
 PIXELS_PER_TOKEN = 32 * 32

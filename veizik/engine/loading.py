@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from veizik.host.child import Child
+from veizik_base.platform.child import Child
 
 _LOADED = "model loaded"
 

@@ -12,17 +12,17 @@ from typing import Any, Self
 
 from veizik.engine import devices, launch, tuning
 from veizik.engine.client import Client
+from veizik.engine.contention import is_contended, keep_on_free_cpus, unbind_other_threads
 from veizik.engine.launch import LaunchOptions
 from veizik.engine.loading import start_and_load
-from veizik.guard import VerifiedModel
-from veizik.host.child import Child
-from veizik.host.contention import is_contended, keep_on_free_cpus, unbind_other_threads
-from veizik.memory.placement import LoadOptions, Machine, place
+from veizik.engine.memory.placement import LoadOptions, Machine, place
+from veizik.guard.verify import VerifiedModel
 from veizik.model.context import require_trained_context, trained_context
+from veizik_base.errors import MachineError, VeizikError, explaining
+from veizik_base.platform.child import Child
+from veizik_base.report import SILENT, Reporter
 from veizik_installer.backends import CUDA
 from veizik_installer.store import hold
-from veizik_manifests.errors import MachineError, VeizikError, explaining
-from veizik_manifests.report import SILENT, Reporter
 
 _LOG = logging.getLogger(__name__)
 # The one place that llama-server reads settings from, whatever its environment says.

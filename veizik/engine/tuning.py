@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from veizik.guard import VerifiedModel
-from veizik.host.config import MAX_THREADS
-from veizik.host.home import Home
-from veizik.memory.placement import LoadOptions, Machine, Placement, place
+from veizik.engine.memory.placement import LoadOptions, Machine, Placement, place
+from veizik.guard.verify import VerifiedModel
+from veizik.site.config import MAX_THREADS
+from veizik.site.home import Home
+from veizik_base.errors import InputError, MachineError, VeizikError
+from veizik_base.files import read_record, write_record
+from veizik_base.report import list_values
 from veizik_installer.machine import cpu_name
-from veizik_manifests.errors import InputError, MachineError, VeizikError
-from veizik_manifests.files import read_record, write_record
-from veizik_manifests.report import list_values
 
 _LOG = logging.getLogger(__name__)
 _FORMAT = 1

@@ -1,1 +1,1 @@
-"""What is known about a model: its catalogue entry, GGUF header, modes and special tokens."""
+"""Describes a model: its variants and files, its GGUF header, and the modes that it runs in."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from veizik_base.errors import UsageError
+from veizik_base.fields import Fields
 from veizik_manifests.catalogue import Catalogue, Model
-from veizik_manifests.errors import UsageError
-from veizik_manifests.fields import Fields
 
 BUNDLED_CATALOGUE = Path(__file__).parents[1] / "catalogue.json"
 

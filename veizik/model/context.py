@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from veizik_manifests.errors import UsageError
+from veizik_base.errors import UsageError
 
 if TYPE_CHECKING:
     from veizik.model.gguf_header import Header

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from veizik_manifests.errors import InputError
-from veizik_manifests.fields import Fields
+from veizik_base.errors import InputError
+from veizik_base.fields import Fields
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9

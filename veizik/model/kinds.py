@@ -1,7 +1,7 @@
 """Tells which job a model does: it chats, embeds text, or reranks documents."""
 
 from veizik.model.gguf_header import Header
-from veizik_manifests.errors import UsageError
+from veizik_base.errors import UsageError
 
 CHAT, EMBEDDING, RERANK = "chat", "embedding", "rerank"
 

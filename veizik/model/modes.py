@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from veizik.model.kinds import CHAT
-from veizik_manifests.errors import UsageError
+from veizik_base.errors import UsageError
 
 DEFAULT_MODE = "balanced"
 

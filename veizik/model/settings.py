@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec import structs
 
-from veizik.host.config import Config
 from veizik.model.catalogue import names_of
 from veizik.model.modes import find_mode
-from veizik.model.sampling import SAMPLING_NAMES
+from veizik.prompt.sampling import SAMPLING_NAMES
+from veizik.site.config import Config
+from veizik_base.errors import UsageError
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from veizik.run.folders import writing
 from veizik.run.prompt import Prompt
 from veizik.run.saved_run import SavedRun
 from veizik.run.settings import RunSettings
-from veizik_manifests.errors import MachineError
+from veizik_base.errors import MachineError
 
 _REPLACEMENT = "\ufffd"
 _FIELDS = ["content", "tokens", "stop", "stop_type", "tokens_predicted", "timings"]

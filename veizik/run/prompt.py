@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veizik.engine.server import Server
-from veizik.model.control_tokens import escaper
-from veizik.model.normalise import normalise
-from veizik.model.thinking import thinking_fields, thinks_by_default
+from veizik.prompt.control_tokens import escaper
+from veizik.prompt.normalise import normalise
+from veizik.prompt.thinking import thinking_fields, thinks_by_default
 from veizik.run.settings import RunSettings
-from veizik_manifests.errors import UsageError
+from veizik_base.errors import UsageError
 
 if TYPE_CHECKING:
-    from veizik.media.images import Picture
+    from veizik.prompt.images import Picture
 
 _TEMPLATE_TOKENS = 96
 _TOKENS_AROUND_A_PICTURE = 16
@@ -39,8 +39,8 @@ class PromptInput:
     def load(cls, settings: RunSettings) -> PromptInput:
         pictures: list[tuple[str, Picture]] = []
         if settings.has_media:
-            from veizik.media.images import load_picture
-            from veizik.media.video import load_video
+            from veizik.prompt.images import load_picture
+            from veizik.prompt.video import load_video
 
             assert settings.image_max_pixels and settings.video_max_pixels and settings.video_fps
             for path in settings.image or ():

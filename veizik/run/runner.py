@@ -16,10 +16,9 @@ from msgspec import structs
 
 from veizik import __version__
 from veizik.engine.launch import DEFAULT_IMAGE_PIXELS, LaunchOptions
+from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server, longest_context, require_context
-from veizik.guard import VerifiedModel, guard
-from veizik.host.home import Home
-from veizik.memory.placement import LoadOptions
+from veizik.guard.verify import VerifiedModel, guard
 from veizik.run import saved_run
 from veizik.run.folders import (
     RECORD_NAME,
@@ -36,10 +35,11 @@ from veizik.run.generate import Totals, generate_in_segments, generate_streamed
 from veizik.run.prompt import Prompt, PromptInput
 from veizik.run.saved_run import SavedRun
 from veizik.run.settings import RunSettings
+from veizik.site.home import Home
+from veizik_base.errors import InputError, UsageError
+from veizik_base.files import write_record
+from veizik_base.report import Reporter
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import InputError, UsageError
-from veizik_manifests.files import write_record
-from veizik_manifests.report import Reporter
 
 _LOG = logging.getLogger(__name__)
 _RECORD_FORMAT = 1

@@ -14,11 +14,10 @@ from msgspec.structs import replace
 
 from veizik.run.folders import writing
 from veizik.run.settings import RunSettings
+from veizik_base.errors import InputError, MachineError, explaining
+from veizik_base.files import read_record, sync, write_record
+from veizik_base.schema import Digest, Natural, Schema, canonical_json
 from veizik_manifests.digests import blake3_file
-from veizik_manifests.errors import InputError, MachineError, explaining
-from veizik_manifests.fields import canonical_json
-from veizik_manifests.files import read_record, sync, write_record
-from veizik_manifests.schema import Digest, Natural, Schema
 
 FOLDER = "checkpoint"
 _NAME = "checkpoint.json"

@@ -8,11 +8,11 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
-from veizik.memory.plan import GpuChoice
-from veizik.model.sampling import sampling_settings
+from veizik.engine.memory.plan import GpuChoice
+from veizik.prompt.sampling import sampling_settings
+from veizik_base.errors import UsageError
+from veizik_base.schema import Schema
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import UsageError
-from veizik_manifests.schema import Schema
 
 _DEFAULTS = {"tokens": 128, "ignore_eos": False, "chat": False}
 _MEDIA_DEFAULTS = {

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from veizik.serve.errors import ApiError, quoted
-from veizik_manifests.errors import InputError, UsageError
-from veizik_manifests.files import read_text
+from veizik_base.errors import InputError, UsageError
+from veizik_base.files import read_text
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")

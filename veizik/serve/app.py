@@ -21,8 +21,8 @@ from veizik.serve.embeddings import Embeddings
 from veizik.serve.errors import ApiError, from_veizik_error, quoted, try_later
 from veizik.serve.library import Offer
 from veizik.serve.pool import Pool
-from veizik_manifests.errors import VeizikError
-from veizik_manifests.report import Reporter
+from veizik_base.errors import VeizikError
+from veizik_base.report import Reporter
 
 _LOG = logging.getLogger(__name__)
 _HEALTH = ("/health", "/healthz", "/readyz")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from veizik.model.sampling import penalises_prompt
-from veizik.model.schemas import SchemaError, Simplifier
-from veizik.model.thinking import thinking_budget, thinking_fields
+from veizik.prompt.sampling import penalises_prompt
+from veizik.prompt.schemas import SchemaError, Simplifier
+from veizik.prompt.thinking import thinking_budget, thinking_fields
 from veizik.serve.answer import Answer, AnswerPlan
 from veizik.serve.bodies import ChatRequest
 from veizik.serve.conversation import Conversation

@@ -20,7 +20,7 @@ from veizik.serve.prepared import PreparedRequest
 from veizik.serve.reply import Reply, Usage
 from veizik.serve.text import prepare_text
 from veizik.serve.upstream import encode
-from veizik_manifests.report import format_size
+from veizik_base.report import format_size
 
 _T = TypeVar("_T")
 _BODY_TIMEOUT_SECONDS = 60

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from veizik import __version__
-from veizik.host import control
-from veizik.host.home import Home
-from veizik.host.processes import is_suspended
+from veizik.engine import control
 from veizik.model.context import AGENT_CONTEXT
 from veizik.model.modes import find_mode
 from veizik.serve.errors import ApiError
 from veizik.serve.pool import HeldModel, Pool
 from veizik.serve.resident import Resident
-from veizik_manifests.errors import UsageError, VeizikError
+from veizik.site.home import Home
+from veizik_base.errors import UsageError, VeizikError
+from veizik_base.platform.processes import is_suspended
 
 _LOG = logging.getLogger(__name__)
 Json = dict[str, Any]

@@ -14,11 +14,11 @@ from typing import Any
 from pydantic_core import from_json
 
 from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
-from veizik.media.images import Picture, load_picture
+from veizik.prompt.images import Picture, load_picture
 from veizik.serve.bodies import ImageUrl, Message, ToolCall, check_depth, parse_json
 from veizik.serve.engine import CALL_TAG, EngineInfo
 from veizik.serve.errors import invalid
-from veizik_manifests.errors import InputError
+from veizik_base.errors import InputError
 
 _THINKING = re.compile(r"\s*<think>\n?(.*?)(\n?</think>\s*|\Z)", re.DOTALL)
 _MAX_IMAGES = 256

@@ -20,7 +20,7 @@ from veizik.serve.errors import ApiError, invalid
 from veizik.serve.pool import HeldModel, Pool
 from veizik.serve.reply import Usage
 from veizik.serve.upstream import Json, post
-from veizik_manifests.errors import MachineError
+from veizik_base.errors import MachineError
 
 MAX_TEXTS = 2048  # as at OpenAI
 _T = TypeVar("_T")

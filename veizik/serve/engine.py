@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 from veizik.embed.embedder import Embedder
 from veizik.engine.server import Server
-from veizik.model.control_tokens import CALL_TAGS, THINK_TAGS, escaper
 from veizik.model.kinds import CHAT
-from veizik.model.normalise import normalise
-from veizik.model.sampling import PromptBias
-from veizik.model.thinking import thinks_by_default
+from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
+from veizik.prompt.normalise import normalise
+from veizik.prompt.sampling import PromptBias
+from veizik.prompt.thinking import thinks_by_default
 from veizik.serve.errors import ApiError
 from veizik.serve.token_counts import TokenCountCache
+from veizik_base.errors import MachineError
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import MachineError
 
 COUNT_CHAT = "/v1/chat/completions/input_tokens"
 CALL_TAG = CALL_TAGS[0]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from veizik_manifests import errors
+from veizik_base import errors
 
 _TYPES = {401: "authentication_error", 403: "permission_error"}
 _LONGEST_QUOTE = 80

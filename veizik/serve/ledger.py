@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from veizik.memory.placement import Machine, Placement
+from veizik.engine.memory.placement import Machine, Placement
 
 _T = TypeVar("_T")
 

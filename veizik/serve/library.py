@@ -9,18 +9,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from veizik.guard import VerifiedModel
-from veizik.host.config import Config, load_policy
-from veizik.host.home import POLICY_FILE, Home
+from veizik.guard.engine import CheckedEngine, check_engine
+from veizik.guard.verify import VerifiedModel
+from veizik.library.library import Entry, find_entry, known_models, local_weights, originals_of
+from veizik.library.store import WeightsStore
 from veizik.model.catalogue import names_of
 from veizik.model.settings import ModelSettings, settings_for
-from veizik.pack.checked import CheckedEngine, check_engine
 from veizik.serve.errors import NoSuchModelError, quoted
-from veizik.weights.library import Entry, find_entry, known_models, local_weights, originals_of
-from veizik.weights.store import WeightsStore
+from veizik.site.config import Config, load_policy
+from veizik.site.home import POLICY_FILE, Home
+from veizik_base.errors import UsageError, VeizikError
 from veizik_installer.store import Store
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import UsageError, VeizikError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class Library:
             try:
                 entry = find_entry(engine.catalogue, store, model.key)
                 if policy:
-                    from veizik.weights.permission import require_allowed
+                    from veizik.library.permission import require_allowed
 
                     policy.require_engine(engine.installed)
                     require_allowed(policy, engine.catalogue, entry)

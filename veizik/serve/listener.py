@@ -5,10 +5,10 @@ import socket
 from contextlib import closing
 from urllib.parse import urlsplit
 
-from veizik.host import control
-from veizik.host.home import Home
+from veizik.engine import control
 from veizik.serve.access import Address
-from veizik_manifests.errors import MachineError, VeizikError
+from veizik.site.home import Home
+from veizik_base.errors import MachineError, VeizikError
 
 _ANOTHER_PORT = "Choose another with --port; --port 0 takes any that is free."
 

@@ -17,15 +17,15 @@ from functools import partial
 from typing import Any, TypeVar
 
 from veizik.engine.server import machine_for
-from veizik.guard import VerifiedModel
+from veizik.guard.verify import VerifiedModel
 from veizik.serve.errors import NoRoomError
 from veizik.serve.ledger import choose_evictions, machine_after
 from veizik.serve.options import ServeOptions
 from veizik.serve.resident import Resident, Wanted
 from veizik.serve.sizing import Demand
 from veizik.serve.supervisor import Supervisor
-from veizik_manifests.errors import MachineError, NotAllowedError, VeizikError
-from veizik_manifests.report import Reporter
+from veizik_base.errors import MachineError, NotAllowedError, VeizikError
+from veizik_base.report import Reporter
 
 _T = TypeVar("_T")
 # After a longer wait for room, the guard's check is too old to start an engine on.

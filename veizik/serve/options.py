@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from veizik.memory.placement import LoadOptions
-from veizik.memory.plan import GpuChoice
+from veizik.engine.memory.placement import LoadOptions
+from veizik.engine.memory.plan import GpuChoice
 from veizik.serve.access import Access
 from veizik.serve.chat import Reasoning
 

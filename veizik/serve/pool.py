@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from veizik.licence.watcher import LeaseWatcher
+from veizik.device.watcher import LeaseWatcher
 from veizik.model.kinds import CHAT, EMBEDDING, RERANK
 from veizik.model.settings import with_sampling
 from veizik.serve.chat import Reasoning
@@ -23,8 +23,8 @@ from veizik.serve.options import ServeOptions
 from veizik.serve.resident import Resident, Wanted
 from veizik.serve.sizing import DEFAULT_SLOTS
 from veizik.serve.supervisor import Supervisor
-from veizik_manifests.errors import UnavailableError, UsageError, VeizikError
-from veizik_manifests.report import Reporter
+from veizik_base.errors import UnavailableError, UsageError, VeizikError
+from veizik_base.report import Reporter
 
 _MAX_BODY, _MAX_BODY_WITH_IMAGES = 8_000_000, 64_000_000
 _ROUTES = {CHAT: "/v1/chat/completions", EMBEDDING: "/v1/embeddings", RERANK: "/v1/rerank"}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from veizik.model.sampling import SAMPLING_NAMES, sampling_settings
+from veizik.prompt.sampling import SAMPLING_NAMES, sampling_settings
 from veizik.serve.bodies import Request
 from veizik.serve.engine import EngineInfo
 from veizik.serve.upstream import Json, post

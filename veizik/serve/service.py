@@ -17,14 +17,13 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
+from veizik.device.lease import require_lease
+from veizik.device.watcher import LeaseWatcher
 from veizik.engine import devices
 from veizik.engine.server import check_system_config
-from veizik.guard import VerifiedModel, guard
-from veizik.host.home import Home
-from veizik.licence.lease import require_lease
-from veizik.licence.watcher import LeaseWatcher
+from veizik.guard.verify import VerifiedModel, guard
 from veizik.model.modes import find_mode
-from veizik.model.thinking import cannot_think
+from veizik.prompt.thinking import cannot_think
 from veizik.serve import control
 from veizik.serve.app import App, with_cors
 from veizik.serve.chat import Reasoning
@@ -36,10 +35,11 @@ from veizik.serve.pool import Pool
 from veizik.serve.resident import Wanted
 from veizik.serve.sizing import sole_load
 from veizik.serve.supervisor import Supervisor
+from veizik.site.home import Home
+from veizik_base.errors import UsageError, VeizikError
+from veizik_base.http_server import DeadlineProtocol
+from veizik_base.report import SILENT, Reporter, plural
 from veizik_manifests.catalogue import Model
-from veizik_manifests.errors import UsageError, VeizikError
-from veizik_manifests.http_server import DeadlineProtocol
-from veizik_manifests.report import SILENT, Reporter, plural
 
 _LOG = logging.getLogger(__name__)
 _SHUTDOWN_TIMEOUT_SECONDS = 300

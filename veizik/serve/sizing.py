@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Literal
 
 from veizik.engine.launch import ENCODER_SLOTS
+from veizik.engine.memory.placement import LoadOptions, Machine, Placement, largest_context, place
 from veizik.engine.server import configured, longest_context, machine_for, require_context
 from veizik.engine.tuning import fits_without_loss, try_place
-from veizik.guard import VerifiedModel
-from veizik.memory.placement import LoadOptions, Machine, Placement, largest_context, place
+from veizik.guard.verify import VerifiedModel
 from veizik.model.context import AGENT_CONTEXT, DEFAULT_CONTEXT
 from veizik.model.kinds import CHAT, ENCODERS
 from veizik.serve.options import ServeOptions

@@ -5,21 +5,21 @@ import threading
 import time
 from collections.abc import Callable
 
+from veizik.device.news import withdrawn
+from veizik.device.watcher import LeaseWatcher
 from veizik.engine.launch import LaunchOptions
+from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server
-from veizik.guard import VerifiedModel
-from veizik.licence.news import withdrawn
-from veizik.licence.watcher import LeaseWatcher
-from veizik.memory.placement import LoadOptions
+from veizik.guard.verify import VerifiedModel
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError, engine_stopped, from_veizik_error, try_later
-from veizik_manifests.errors import (
+from veizik_base.errors import (
     MachineError,
     NotActivatedError,
     NotAllowedError,
     UnavailableError,
 )
-from veizik_manifests.report import SILENT, Reporter
+from veizik_base.report import SILENT, Reporter
 
 _LOG = logging.getLogger(__name__)
 # A last message from the assistant is history, as at OpenAI, and not text to continue.

@@ -1,6 +1,6 @@
 """Prepares a request to /v1/completions. Its prompt is used as written, with no escaping."""
 
-from veizik.model.sampling import penalises_prompt
+from veizik.prompt.sampling import penalises_prompt
 from veizik.serve.bodies import MAX_CHOICES, TextRequest
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import invalid

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 
-from veizik.model.schemas import RawSchema, Simplifier, alternatives
+from veizik.prompt.schemas import RawSchema, Simplifier, alternatives
 from veizik.serve.bodies import ChatRequest, Function
 from veizik.serve.conversation import escape_json
 from veizik.serve.engine import EngineInfo

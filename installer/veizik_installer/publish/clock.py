@@ -2,8 +2,8 @@
 
 from datetime import datetime, timedelta
 
-from veizik_manifests.errors import MachineError
-from veizik_manifests.times import show_time
+from veizik_base.errors import MachineError
+from veizik_base.times import show_time
 
 _TOLERANCE = timedelta(days=1)
 

@@ -8,6 +8,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Protocol
 
+from veizik_base.errors import UsageError
+from veizik_base.files import sync, write_atomically
+from veizik_base.locks import mark_in_use
+from veizik_base.report import Reporter
 from veizik_installer import github, web
 from veizik_installer.download import download
 from veizik_installer.index import SUMS_NAME, write_sums
@@ -16,10 +20,6 @@ from veizik_installer.publish.metadata import MetadataSet
 from veizik_installer.publish.shipment import Shipment
 from veizik_installer.sources import Folder, Source
 from veizik_installer.store import STABLE
-from veizik_manifests.errors import UsageError
-from veizik_manifests.files import sync, write_atomically
-from veizik_manifests.locks import mark_in_use
-from veizik_manifests.report import Reporter
 
 
 class Destination(Protocol):

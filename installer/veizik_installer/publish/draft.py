@@ -13,6 +13,9 @@ from datetime import datetime
 from msgspec import structs
 from tuf.api.metadata import Root, Targets  # type: ignore[attr-defined]
 
+from veizik_base.errors import InputError, IntegrityError, UsageError
+from veizik_base.report import Reporter
+from veizik_base.times import show_time
 from veizik_installer.download import MissingError, read
 from veizik_installer.index import MAX_INDEX_BYTES, Index
 from veizik_installer.publish import metadata
@@ -20,10 +23,7 @@ from veizik_installer.publish.clock import check_not_before
 from veizik_installer.publish.metadata import LIFETIMES, TIMESTAMP_NAME, MetadataSet, Signer, parse
 from veizik_installer.publish.releases import Entry, with_channels
 from veizik_installer.sources import Source
-from veizik_manifests.errors import InputError, IntegrityError, UsageError
 from veizik_manifests.keys import PublicKey
-from veizik_manifests.report import Reporter
-from veizik_manifests.times import show_time
 
 _LOG = logging.getLogger(__name__)
 _MAX_LEAD = 1 << 32  # so that a thief can't use up the version numbers

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
+from veizik_base.errors import IntegrityError, UnavailableError, UsageError
+from veizik_base.report import Reporter, format_size
 from veizik_installer import github, web
 from veizik_installer.download import Remote
 from veizik_installer.github import Api, Asset, Release
@@ -20,8 +22,6 @@ from veizik_installer.index import SUMS_NAME, write_sums
 from veizik_installer.publish.metadata import MetadataSet
 from veizik_installer.publish.shipment import ReleaseFile, Shipment
 from veizik_installer.sources import Source
-from veizik_manifests.errors import IntegrityError, UnavailableError, UsageError
-from veizik_manifests.report import Reporter, format_size
 
 MAX_ASSET_BYTES = (2 << 30) - 1
 _METADATA_TAG = "metadata-"

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from veizik_manifests.errors import InputError, UsageError
+from veizik_base.errors import InputError, UsageError
+from veizik_base.report import plural
 from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key, save_private_key
-from veizik_manifests.report import plural
 
 _LOG = logging.getLogger(__name__)
 ONLINE_ROLES = ("timestamp", "snapshot")

@@ -17,12 +17,12 @@ from tuf.api.exceptions import RepositoryError
 from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, TargetFile, Targets, Timestamp  # type: ignore[attr-defined]
 from tuf.api.serialization.json import JSONSerializer
 
+from veizik_base.errors import IntegrityError, UnavailableError
+from veizik_base.files import write_atomically
 from veizik_installer.download import MissingError, read
 from veizik_installer.index import INDEX_NAME, MAX_INDEX_BYTES, index_file
 from veizik_installer.publish.keys import Keys
 from veizik_installer.sources import Folder, Source
-from veizik_manifests.errors import IntegrityError, UnavailableError
-from veizik_manifests.files import write_atomically
 from veizik_manifests.keys import PrivateKey, PublicKey
 
 _Signed = TypeVar("_Signed", Root, Targets, Snapshot, Timestamp)

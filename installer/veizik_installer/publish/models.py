@@ -10,20 +10,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from veizik_base import disk
+from veizik_base.blobs import BlobStore, blob_name
+from veizik_base.errors import InputError, IntegrityError, UnavailableError, UsageError
+from veizik_base.fields import Fields
+from veizik_base.files import read_record, sync, write_atomically, write_record
+from veizik_base.report import Reporter
 from veizik_installer.download import LocalFile, download
 from veizik_installer.index import Index, ModelEntry
 from veizik_installer.model_records import Blob, Part
 from veizik_installer.parts import Slice
-from veizik_manifests import disk
-from veizik_manifests.blobs import BlobStore, blob_name
 from veizik_manifests.catalogue import PackagedFile
-from veizik_manifests.errors import InputError, IntegrityError, UnavailableError, UsageError
-from veizik_manifests.fields import Fields
-from veizik_manifests.files import read_record, sync, write_atomically, write_record
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.model_note import ModelNote
 from veizik_manifests.model_package import ModelPackage
-from veizik_manifests.report import Reporter
 
 PART_BYTES = 2_000_000_000  # under GitHub's limit of 2 GiB
 _FORMAT = 1

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from veizik_base import disk
+from veizik_base.errors import InputError, IntegrityError, UnavailableError, UsageError
+from veizik_base.files import read_record, replacing, write_record
+from veizik_base.report import Reporter
 from veizik_installer.archive import write_archive
 from veizik_installer.index import Index, IndexEntry
-from veizik_manifests import disk
 from veizik_manifests.digests import digest_file
-from veizik_manifests.errors import InputError, IntegrityError, UnavailableError, UsageError
-from veizik_manifests.files import read_record, replacing, write_record
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.manifest import Manifest, PackId, Requirements
-from veizik_manifests.report import Reporter
 from veizik_manifests.tree import describe_tree
 
 # veizik's first release refuses format 2, so it can't offer its clients a later or a beta pack.

@@ -6,6 +6,12 @@ from pathlib import Path
 from msgspec.structs import replace
 from tuf.api.metadata import Root  # type: ignore[attr-defined]
 
+from veizik_base import disk
+from veizik_base.blobs import open_store
+from veizik_base.errors import UsageError
+from veizik_base.fields import Fields
+from veizik_base.files import sync
+from veizik_base.schema import DIGEST
 from veizik_installer.index import Index, IndexEntry, ModelEntry
 from veizik_installer.model_records import model_label
 from veizik_installer.publish import releases
@@ -14,11 +20,6 @@ from veizik_installer.publish.keys import ONLINE_ROLES, ROLES
 from veizik_installer.publish.metadata import Signer, keys_of, parse
 from veizik_installer.publish.state import DestinationName, PublisherState, refuse_served
 from veizik_installer.store import STABLE
-from veizik_manifests import disk
-from veizik_manifests.blobs import open_store
-from veizik_manifests.errors import UsageError
-from veizik_manifests.fields import DIGEST, Fields
-from veizik_manifests.files import sync
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.manifest import PackId, Requirements
 from veizik_manifests.model_package import ModelPackage

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from veizik_base.errors import UsageError
+from veizik_base.report import Reporter
 from veizik_installer.index import Index, IndexEntry, ModelEntry
 from veizik_installer.machine import version_key
 from veizik_installer.store import STABLE
-from veizik_manifests.errors import UsageError
-from veizik_manifests.report import Reporter
 
 Entry = TypeVar("Entry", IndexEntry, ModelEntry)
 

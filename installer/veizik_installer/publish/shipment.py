@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from veizik_base import disk
+from veizik_base.errors import UnavailableError
+from veizik_base.report import Reporter
 from veizik_installer.download import LocalFile, Remote
 from veizik_installer.index import Index, ModelEntry
 from veizik_installer.parts import Slice
 from veizik_installer.publish.models import Models
 from veizik_installer.publish.packs import Packs
-from veizik_manifests import disk
-from veizik_manifests.errors import UnavailableError
-from veizik_manifests.report import Reporter
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,18 @@ from pathlib import Path
 
 from tuf.api.metadata import Root  # type: ignore[attr-defined]
 
+from veizik_base import disk
+from veizik_base.blobs import open_store
+from veizik_base.errors import (
+    InputError,
+    IntegrityError,
+    UnavailableError,
+    UsageError,
+    VeizikError,
+)
+from veizik_base.fields import Fields
+from veizik_base.files import read_record, write_record
+from veizik_base.report import SILENT, Reporter
 from veizik_installer.index import Index, IndexEntry, ModelEntry
 from veizik_installer.publish.clock import check_agrees, check_not_before
 from veizik_installer.publish.destinations import Destination, open_destinations
@@ -28,20 +40,8 @@ from veizik_installer.publish.packs import Packs
 from veizik_installer.publish.shipment import Shipment
 from veizik_installer.sources import Folder, normalise
 from veizik_installer.store import STABLE
-from veizik_manifests import disk
-from veizik_manifests.blobs import open_store
-from veizik_manifests.errors import (
-    InputError,
-    IntegrityError,
-    UnavailableError,
-    UsageError,
-    VeizikError,
-)
-from veizik_manifests.fields import Fields
-from veizik_manifests.files import read_record, write_record
 from veizik_manifests.index_hint import IndexHint
 from veizik_manifests.product import Product
-from veizik_manifests.report import SILENT, Reporter
 
 _FORMAT = 1
 _RESTORE = "Restore the state from your backup."

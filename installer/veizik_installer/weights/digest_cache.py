@@ -9,11 +9,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from veizik_base.errors import IntegrityError, MachineError, reading
+from veizik_base.files import read_record, write_record
+from veizik_base.report import Reporter
+from veizik_base.schema import Digest, Natural, Schema
 from veizik_manifests.digests import Digests, blake3_file, digest_file
-from veizik_manifests.errors import IntegrityError, MachineError, reading
-from veizik_manifests.files import read_record, write_record
-from veizik_manifests.report import Reporter
-from veizik_manifests.schema import Digest, Natural, Schema
 
 _LOG = logging.getLogger(__name__)
 _FORMAT = 1

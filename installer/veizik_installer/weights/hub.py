@@ -11,16 +11,16 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from veizik_base import disk
+from veizik_base.errors import IntegrityError, UnavailableError
+from veizik_base.report import Reporter
+from veizik_base.timeouts import within
 from veizik_installer.download import Remote, download, partial_path
 from veizik_installer.weights.cache import blob_path, snapshot_path
 from veizik_installer.weights.digest_cache import DigestCache, Pin
 from veizik_installer.weights.hub_client import GatedError, HubClient
-from veizik_manifests import disk
 from veizik_manifests.catalogue import HubFile
 from veizik_manifests.digests import Digests
-from veizik_manifests.errors import IntegrityError, UnavailableError
-from veizik_manifests.report import Reporter
-from veizik_manifests.timeouts import within
 
 
 def fetch(

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from huggingface_hub import constants, get_token, hf_hub_url
 
+from veizik_base.errors import UnavailableError
+from veizik_base.report import SILENT, Reporter
 from veizik_installer import web
 from veizik_installer.download import Body, Remote, StatusError, WebFile
-from veizik_manifests.errors import UnavailableError
-from veizik_manifests.report import SILENT, Reporter
 
 _SIGN_IN = "Set HF_TOKEN to a valid token, or run `hf auth login`."
 

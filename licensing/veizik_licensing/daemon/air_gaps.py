@@ -2,14 +2,14 @@
 
 import json
 
+from veizik_base.errors import UsageError
+from veizik_base.times import DAY
 from veizik_licensing.daemon import leases, licences, proofs
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.licences import Licence
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.lease import Lease
 from veizik_licensing.protocol import OfflineRequest
-from veizik_manifests.errors import UsageError
-from veizik_manifests.times import DAY
 
 DEFAULT_SECONDS = 365 * DAY
 

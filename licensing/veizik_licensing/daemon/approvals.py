@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from veizik_base.times import DAY, HOUR, MINUTE
 from veizik_licensing.daemon import leases, licences
 from veizik_licensing.daemon.database import Transaction, digest
 from veizik_licensing.daemon.licences import Licence
@@ -13,7 +14,6 @@ from veizik_licensing.daemon.problems import Denied, Problem
 from veizik_licensing.daemon.schema import approvals
 from veizik_licensing.licence_key import plain_symbols
 from veizik_licensing.protocol import Description
-from veizik_manifests.times import DAY, HOUR, MINUTE
 
 LIFETIME_SECONDS = 10 * MINUTE
 POLL_SECONDS = 2

@@ -8,17 +8,18 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from veizik_base.disk import remove
+from veizik_base.errors import InputError, UsageError, explaining, reading
+from veizik_base.fields import Fields
+from veizik_base.files import producing, write_atomically
+from veizik_base.locks import locked
+from veizik_base.schema import canonical_json
 from veizik_licensing.daemon import events, schema, state
 from veizik_licensing.daemon.database import Database, DatabaseError, Transaction
 from veizik_licensing.daemon.service import Service, setting
 from veizik_licensing.daemon.state import State
 from veizik_licensing.daemon.vendor import audit_log
 from veizik_licensing.protocol import read_authority_key
-from veizik_manifests.disk import remove
-from veizik_manifests.errors import InputError, UsageError, explaining, reading
-from veizik_manifests.fields import Fields, canonical_json
-from veizik_manifests.files import producing, write_atomically
-from veizik_manifests.locks import locked
 
 _FORMAT = 1
 _HEADER = "backup.json"

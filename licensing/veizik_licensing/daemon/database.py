@@ -15,9 +15,9 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from veizik_base.errors import MachineError, UnavailableError, UsageError
+from veizik_base.times import MINUTE
 from veizik_licensing.daemon import schema
-from veizik_manifests.errors import MachineError, UnavailableError, UsageError
-from veizik_manifests.times import MINUTE
 
 # Replicas' clocks may differ by this much. A stored time further ahead came from a wrong clock.
 CLOCK_SPREAD = 10 * MINUTE

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from veizik_base.blobs import S3Store, blob_name
+from veizik_base.times import DAY, HOUR, MINUTE
 from veizik_licensing.daemon import device_keys, leases, seats, stock
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.device_keys import KeyHolder
@@ -9,8 +11,6 @@ from veizik_licensing.daemon.limits import Limit
 from veizik_licensing.daemon.problems import Denied, Problem
 from veizik_licensing.daemon.proofs import Proof
 from veizik_licensing.daemon.service import Service
-from veizik_manifests.blobs import S3Store, blob_name
-from veizik_manifests.times import DAY, HOUR, MINUTE
 
 # A download only has to start within this time.
 ADDRESS_SECONDS = 5 * MINUTE

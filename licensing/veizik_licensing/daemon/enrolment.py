@@ -9,6 +9,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from veizik_base.errors import UsageError
+from veizik_base.times import DAY, iso_time, parse_expiry, show_time
 from veizik_licensing import protocol
 from veizik_licensing.daemon import device_keys, ephemeral, leases, licences, schema, seats
 from veizik_licensing.daemon.database import Transaction, digest
@@ -21,8 +23,6 @@ from veizik_licensing.daemon.proofs import Proof
 from veizik_licensing.daemon.schema import devices, enrolment_tokens
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.lease import Lease, Refusal
-from veizik_manifests.errors import UsageError
-from veizik_manifests.times import DAY, iso_time, parse_expiry, show_time
 
 MAX_TOKENS = 1000
 MAX_USES = 1_000_000_000

@@ -6,11 +6,11 @@ and needs no token then.
 
 import sqlalchemy as sa
 
+from veizik_base.times import HOUR, MINUTE
 from veizik_licensing.daemon import holding
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.licences import Licence
 from veizik_licensing.daemon.schema import devices
-from veizik_manifests.times import HOUR, MINUTE
 
 MAX_LEASE_SECONDS = 5 * MINUTE
 GRACE_SECONDS = 12 * HOUR

@@ -9,13 +9,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from veizik_base.errors import UsageError
+from veizik_base.times import iso_time
 from veizik_licensing.daemon.database import CLOCK_SPREAD, Transaction
 from veizik_licensing.daemon.licences import Licence
 from veizik_licensing.daemon.schema import audit, licences, settings
 from veizik_licensing.daemon.service import Service, setting
 from veizik_licensing.standing import EXPIRY_NOTICE
-from veizik_manifests.errors import UsageError
-from veizik_manifests.times import iso_time
 
 _LAST_ID = "last event"
 _MAX_EVENTS_A_SECOND = 10_000

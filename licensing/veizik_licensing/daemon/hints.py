@@ -5,8 +5,8 @@ import logging
 import threading
 from concurrent.futures import Future
 
+from veizik_base.errors import VeizikError
 from veizik_licensing.daemon.service import Service
-from veizik_manifests.errors import VeizikError
 from veizik_manifests.index_hint import IndexHint
 
 _LOG = logging.getLogger(__name__)

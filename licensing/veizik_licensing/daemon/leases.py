@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
+from veizik_base.times import DAY
 from veizik_licensing.daemon import device_keys, ephemeral, holding, schema, seats, trials
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.device_keys import KeyHolder
@@ -18,7 +19,6 @@ from veizik_licensing.daemon.problems import Denied
 from veizik_licensing.daemon.schema import devices
 from veizik_licensing.lease import Lease, Refusal
 from veizik_licensing.protocol import ALL_PUBLIC, Description
-from veizik_manifests.times import DAY
 
 _LOG = logging.getLogger(__name__)
 _CLOCK_TOLERANCE_SECONDS = 5

@@ -11,15 +11,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from veizik_licensing.daemon.database import Transaction, digest
-from veizik_licensing.daemon.problems import Conflict, Denied, NotFound
-from veizik_licensing.daemon.schema import licences
-from veizik_licensing.licence_key import parse_key, plain_symbols
-from veizik_licensing.protocol import ALL_PUBLIC, checked_name
-from veizik_licensing.standing import notice_seconds
-from veizik_manifests.errors import UsageError
-from veizik_manifests.product import UNPRINTABLE
-from veizik_manifests.times import (
+from veizik_base.errors import UsageError
+from veizik_base.times import (
     DAY,
     format_duration,
     iso_time,
@@ -27,6 +20,13 @@ from veizik_manifests.times import (
     parse_expiry,
     show_time,
 )
+from veizik_licensing.daemon.database import Transaction, digest
+from veizik_licensing.daemon.problems import Conflict, Denied, NotFound
+from veizik_licensing.daemon.schema import licences
+from veizik_licensing.licence_key import parse_key, plain_symbols
+from veizik_licensing.protocol import ALL_PUBLIC, checked_name
+from veizik_licensing.standing import notice_seconds
+from veizik_manifests.product import UNPRINTABLE
 
 MAX_SEATS = 10_000_000
 MAX_LEASE = 3660 * DAY

@@ -7,10 +7,10 @@ import ipaddress
 
 import sqlalchemy as sa
 
+from veizik_base.times import MINUTE, show_span
 from veizik_licensing.daemon.database import CLOCK_SPREAD, Transaction, digest
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.schema import counters
-from veizik_manifests.times import MINUTE, show_span
 
 
 class Limit:

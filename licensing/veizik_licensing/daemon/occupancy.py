@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from veizik_base.report import plural
+from veizik_base.times import iso_time, show_relative, show_time
 from veizik_licensing.daemon.problems import Denied
-from veizik_manifests.report import plural
-from veizik_manifests.times import iso_time, show_relative, show_time
 
 _MIN_UNRETURNED_ALLOWED = 3
 

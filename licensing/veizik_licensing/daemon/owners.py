@@ -8,6 +8,8 @@ from functools import cache
 import argon2
 import sqlalchemy as sa
 
+from veizik_base.errors import UsageError
+from veizik_base.times import DAY, HOUR
 from veizik_licensing.daemon import licences
 from veizik_licensing.daemon.database import Transaction, digest
 from veizik_licensing.daemon.licences import Licence
@@ -17,9 +19,7 @@ from veizik_licensing.daemon.schema import approvals, password_links, sessions
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.licence_key import parse_key
 from veizik_licensing.protocol import MAX_PASSWORD
-from veizik_manifests.errors import UsageError
 from veizik_manifests.product import UNPRINTABLE
-from veizik_manifests.times import DAY, HOUR
 
 _LOG = logging.getLogger(__name__)
 MIN_PASSWORD = 8

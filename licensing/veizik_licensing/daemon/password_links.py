@@ -9,12 +9,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from veizik_base.times import DAY, iso_time
 from veizik_licensing.daemon import licences, owners, vendor
 from veizik_licensing.daemon.database import Transaction, digest
 from veizik_licensing.daemon.licences import Licence
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.schema import password_links
-from veizik_manifests.times import DAY, iso_time
 
 PATH = "/set-password"
 LIFETIME_SECONDS = 3 * DAY

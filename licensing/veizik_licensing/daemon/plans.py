@@ -11,12 +11,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from veizik_base.errors import UsageError
+from veizik_base.times import DAY, format_duration, parse_duration
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.licences import Terms
 from veizik_licensing.daemon.schema import plans
 from veizik_licensing.protocol import checked_name
-from veizik_manifests.errors import UsageError
-from veizik_manifests.times import DAY, format_duration, parse_duration
 
 MAX_DURATION = 18300 * DAY
 _MAX_PLANS_NAMED = 20

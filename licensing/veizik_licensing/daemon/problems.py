@@ -1,6 +1,6 @@
 """The daemon's errors each carry an HTTP status and a code as well as a message."""
 
-from veizik_manifests.errors import NotAllowedError, UsageError, VeizikError
+from veizik_base.errors import NotAllowedError, UsageError, VeizikError
 
 
 class Problem(VeizikError):

@@ -13,12 +13,12 @@ from urllib.parse import urlsplit
 from joserfc import jwk, jws
 from joserfc.errors import JoseError
 
+from veizik_base.times import HOUR, MINUTE
 from veizik_licensing.daemon.database import Transaction, digest
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.schema import spent_proofs
 from veizik_licensing.daemon.service import Service
 from veizik_manifests.keys import PublicKey
-from veizik_manifests.times import HOUR, MINUTE
 
 ALGORITHMS = ("Ed25519", "EdDSA", "ES256")
 TOKEN_SECONDS = HOUR

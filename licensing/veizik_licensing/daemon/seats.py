@@ -6,6 +6,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from veizik_base.errors import UsageError
+from veizik_base.times import HOUR
 from veizik_licensing.daemon import holding, schema
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.licences import Licence
@@ -14,8 +16,6 @@ from veizik_licensing.daemon.occupancy import DeviceRow, SeatsFull, Shortage, Us
 from veizik_licensing.daemon.problems import NotFound
 from veizik_licensing.daemon.schema import device_keys, devices
 from veizik_licensing.protocol import Description, checked_name
-from veizik_manifests.errors import UsageError
-from veizik_manifests.times import HOUR
 
 _MAX_DEVICES_NAMED = 10
 

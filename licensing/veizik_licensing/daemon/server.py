@@ -12,13 +12,13 @@ from pathlib import Path
 
 import uvicorn
 
+from veizik_base.addresses import is_loopback
+from veizik_base.errors import InputError, MachineError, UsageError
+from veizik_base.http_server import DeadlineProtocol
+from veizik_base.times import iso_time
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.web.app import create_app
 from veizik_licensing.protocol import checked_service_url
-from veizik_manifests.addresses import is_loopback
-from veizik_manifests.errors import InputError, MachineError, UsageError
-from veizik_manifests.http_server import DeadlineProtocol
-from veizik_manifests.times import iso_time
 
 _BACKLOG = 2048
 _STALL_MILLISECONDS = 120_000

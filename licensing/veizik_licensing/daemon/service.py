@@ -13,6 +13,11 @@ from typing import Self
 
 import sqlalchemy as sa
 
+from veizik_base.blobs import BlobStore
+from veizik_base.errors import InputError, UsageError, VeizikError
+from veizik_base.fields import Fields
+from veizik_base.locks import locked
+from veizik_base.times import DAY
 from veizik_licensing.daemon import ephemeral, licences, schema, seats
 from veizik_licensing.daemon.database import Database, Transaction
 from veizik_licensing.daemon.occupancy import SeatsFull
@@ -25,12 +30,7 @@ from veizik_licensing.daemon.state import (
 )
 from veizik_licensing.lease import Signer
 from veizik_licensing.protocol import checked_service_url
-from veizik_manifests.blobs import BlobStore
-from veizik_manifests.errors import InputError, UsageError, VeizikError
-from veizik_manifests.fields import Fields
-from veizik_manifests.locks import locked
 from veizik_manifests.product import Product
-from veizik_manifests.times import DAY
 
 _LOG = logging.getLogger(__name__)
 _FORGET_RECLAIMED_AFTER = 30 * DAY

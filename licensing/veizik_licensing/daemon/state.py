@@ -9,10 +9,10 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from veizik_base.errors import InputError, UsageError, explaining
+from veizik_base.files import read_record, sync, write_record
 from veizik_licensing import protocol
 from veizik_licensing.lease import Signer
-from veizik_manifests.errors import InputError, UsageError, explaining
-from veizik_manifests.files import read_record, sync, write_record
 from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key, save_private_key
 
 SETTINGS, AUTHORITY = "service.json", "authority.json"

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from veizik_base.addresses import is_loopback
+from veizik_base.blobs import BlobStore, FolderStore, S3Store, open_store
+from veizik_base.errors import InputError, UsageError, VeizikError
 from veizik_licensing.daemon import schema
 from veizik_licensing.daemon.service import Service, setting
-from veizik_manifests.addresses import is_loopback
-from veizik_manifests.blobs import BlobStore, FolderStore, S3Store, open_store
-from veizik_manifests.errors import InputError, UsageError, VeizikError
 from veizik_manifests.model_note import ModelNote
 
 _LOG = logging.getLogger(__name__)

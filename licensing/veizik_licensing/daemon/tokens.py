@@ -10,12 +10,12 @@ from typing import Any
 import sqlalchemy as sa
 from cryptography.fernet import Fernet
 
+from veizik_base.errors import UsageError
+from veizik_base.times import DAY, iso_time
 from veizik_licensing.daemon.database import Transaction, digest
 from veizik_licensing.daemon.problems import NotFound, Problem
 from veizik_licensing.daemon.schema import admin_tokens, replies
 from veizik_licensing.protocol import checked_name
-from veizik_manifests.errors import UsageError
-from veizik_manifests.times import DAY, iso_time
 
 _REPLY_SECONDS = 30 * DAY
 

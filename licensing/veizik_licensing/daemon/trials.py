@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from veizik_base.times import iso_time
 from veizik_licensing.daemon import licences
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.licences import Licence
 from veizik_licensing.daemon.problems import Denied
 from veizik_licensing.daemon.schema import trial_devices
-from veizik_manifests.times import iso_time
 
 
 class TrialUsed(Denied):

@@ -8,6 +8,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from veizik_base.errors import UsageError
+from veizik_base.files import producing
+from veizik_base.times import LAST_TIME, format_duration, iso_time
 from veizik_licensing.daemon import (
     air_gaps,
     approvals,
@@ -28,9 +31,6 @@ from veizik_licensing.daemon.service import Service
 from veizik_licensing.lease import Lease
 from veizik_licensing.licence_key import new_key
 from veizik_licensing.protocol import OfflineRequest
-from veizik_manifests.errors import UsageError
-from veizik_manifests.files import producing
-from veizik_manifests.times import LAST_TIME, format_duration, iso_time
 
 _ACTIONS = {"active": "resumed", "suspended": "suspended", "revoked": "revoked"}
 

@@ -10,6 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from veizik_base.errors import IntegrityError, NotActivatedError, UnavailableError
+from veizik_base.fields import Fields
+from veizik_base.files import read_record, read_text, write_output, write_record
 from veizik_licensing import protocol
 from veizik_licensing.device.client import Client, OAuthError, UnknownDeviceError, UnreachableError
 from veizik_licensing.device.keystore import KeyringUnavailableError, KeyStore, Place
@@ -18,9 +21,6 @@ from veizik_licensing.lease import ACTIVATE, Lease, RevokedKeyError, open_statem
 from veizik_licensing.licence_key import parse_key
 from veizik_licensing.standing import NOT_ACTIVATED, Standing
 from veizik_licensing.versions import Versions
-from veizik_manifests.errors import IntegrityError, NotActivatedError, UnavailableError
-from veizik_manifests.fields import Fields
-from veizik_manifests.files import read_record, read_text, write_output, write_record
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.product import UNPRINTABLE
 

@@ -10,9 +10,9 @@ import requests
 from joserfc import jws
 from joserfc.jwk import OKPKey
 
+from veizik_base import errors, https
+from veizik_base.fields import Fields
 from veizik_licensing import protocol
-from veizik_manifests import errors, https
-from veizik_manifests.fields import Fields
 from veizik_manifests.keys import PrivateKey, PublicKey
 
 _MAX_ANSWER_BYTES = 16 << 20

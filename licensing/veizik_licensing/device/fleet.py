@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from veizik_base.errors import UsageError
+from veizik_base.fields import Fields
+from veizik_base.schema import Schema
+from veizik_base.times import parse_expiry
 from veizik_licensing.device.client import Client
-from veizik_manifests.errors import UsageError
-from veizik_manifests.fields import Fields
 from veizik_manifests.keys import PrivateKey
-from veizik_manifests.schema import Schema
-from veizik_manifests.times import parse_expiry
 
 # A request is made with this device's key, or with the licence's key and password.
 Credentials = PrivateKey | tuple[str, str]

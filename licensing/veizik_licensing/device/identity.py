@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from veizik_manifests.errors import NotActivatedError
-from veizik_manifests.files import read_record, write_record
+from veizik_base.errors import NotActivatedError
+from veizik_base.files import read_record, write_record
 
 _MACHINE_ID_FILES = (Path("/etc/machine-id"), Path("/var/lib/dbus/machine-id"))
 _FORMAT = 1
@@ -69,7 +69,7 @@ def _write_salt(folder: Path) -> None:
 
 
 def _create_salt_once(folder: Path) -> str:
-    from veizik_manifests.locks import locked
+    from veizik_base.locks import locked
 
     # Every account must be able to read the salt of a system install, but not to hold its lock.
     with locked(folder / "private"):

@@ -11,10 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-from veizik_manifests.errors import InputError, NotActivatedError, UnavailableError
-from veizik_manifests.files import read_record, write_record
+from veizik_base.errors import InputError, NotActivatedError, UnavailableError
+from veizik_base.files import read_record, write_record
+from veizik_base.timeouts import within
 from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key, save_private_key
-from veizik_manifests.timeouts import within
 
 if TYPE_CHECKING:
     from keyring.backend import KeyringBackend

@@ -7,6 +7,9 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from veizik_base.errors import MachineError, NotActivatedError, VeizikError
+from veizik_base.files import read_record, write_atomically, write_record
+from veizik_base.times import HOUR, MINUTE
 from veizik_licensing.lease import (
     Lease,
     OtherAuthorityError,
@@ -15,10 +18,7 @@ from veizik_licensing.lease import (
     open_statement,
 )
 from veizik_licensing.standing import NOT_ACTIVATED, Standing, judge
-from veizik_manifests.errors import MachineError, NotActivatedError, VeizikError
-from veizik_manifests.files import read_record, write_atomically, write_record
 from veizik_manifests.keys import PublicKey
-from veizik_manifests.times import HOUR, MINUTE
 
 _LOG = logging.getLogger(__name__)
 _FORMAT = 1
@@ -47,7 +47,7 @@ class Records:
         return self.folder / "lease.json"
 
     def lock(self) -> AbstractContextManager[None]:
-        from veizik_manifests.locks import locked
+        from veizik_base.locks import locked
 
         # Whoever can open a lock file can hold it, so a shared lease has its lock out of reach.
         return locked(self.folder / "private" if self.shared else self.folder)

@@ -13,8 +13,8 @@ from tests.support.damage import flip_a_bit
 from tests.support.needs import wait_for
 from tests.support.processes import has_ended
 from veizik.chat import saved
-from veizik.licence.licensee import Licensee
-from veizik.pack.checked import check_engine
+from veizik.device.licensee import Licensee
+from veizik.guard.engine import check_engine
 
 DENSE, MOE = "qwen35_0p8b", "qwen36_35b_a3b"
 WIDE = 250  # A message that holds a temporary path then stays on one line.

@@ -12,8 +12,8 @@ from tests.support.cli import EXECUTABLE
 from veizik.chat import saved
 from veizik.chat.answer_schema import AnswerSchema
 from veizik.cli.chat.command import _means_a_model
-from veizik.host.home import Home
-from veizik_manifests.errors import InputError, MachineError, UsageError
+from veizik.site.home import Home
+from veizik_base.errors import InputError, MachineError, UsageError
 
 DENSE, MOE = "qwen35_0p8b", "qwen36_35b_a3b"
 SHORT = (DENSE, "--max-tokens", 2)

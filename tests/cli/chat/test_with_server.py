@@ -11,9 +11,9 @@ from tests.chat.test_session import Recorder, start
 from tests.support.damage import flip_a_bit
 from tests.support.needs import wait_for
 from tests.support.processes import engine_of
-from veizik.host import control
-from veizik.pack.checked import check_engine
-from veizik_manifests.errors import MachineError
+from veizik.engine import control
+from veizik.guard.engine import check_engine
+from veizik_base.errors import MachineError
 
 DENSE = "qwen35_0p8b"
 ASK = ("chat", DENSE, "Hi", "--max-tokens", 4, "--temperature", 0, "--debug")

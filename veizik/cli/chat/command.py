@@ -19,10 +19,10 @@ from veizik.cli.shared.options import (
     model_names,
 )
 from veizik.cli.shared.text_input import argument_text
-from veizik.host.home import Home
-from veizik.host.paths import user_path
 from veizik.model.context import CHAT_CONTEXT
-from veizik_manifests.errors import UsageError, VeizikError
+from veizik.site.home import Home
+from veizik_base.errors import UsageError, VeizikError
+from veizik_base.files import user_path
 
 if TYPE_CHECKING:
     from veizik.chat.session import Chat
@@ -178,10 +178,10 @@ def chat(
 
 def _means_a_model(argument: str) -> bool:
     """Return whether the only argument of `--continue` is a model's name, and not a question."""
-    from veizik.host.config import Config
-    from veizik.pack.checked import current_catalogue
-    from veizik.weights.library import find_entry
-    from veizik.weights.store import WeightsStore
+    from veizik.guard.engine import current_catalogue
+    from veizik.library.library import find_entry
+    from veizik.library.store import WeightsStore
+    from veizik.site.config import Config
 
     if _LIKE_A_MODEL.fullmatch(argument):  # A mistyped name should get an error, not an answer.
         return True

@@ -17,9 +17,9 @@ from veizik.chat import saved
 from veizik.cli import console
 from veizik.cli.chat.slash_commands import HELP, SETTINGS
 from veizik.cli.shared.options import model_names
-from veizik.host.config import Config
-from veizik.host.home import Home
-from veizik_manifests.errors import VeizikError
+from veizik.site.config import Config
+from veizik.site.home import Home
+from veizik_base.errors import VeizikError
 
 _QUOTES = '"""'
 

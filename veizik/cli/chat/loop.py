@@ -11,8 +11,8 @@ from veizik.cli import console
 from veizik.cli.chat.plain import plain_output
 from veizik.cli.chat.slash_commands import Commands, parse
 from veizik.cli.shared.text_input import stdin_lines
-from veizik.host.home import Home
-from veizik_manifests.errors import VeizikError
+from veizik.site.home import Home
+from veizik_base.errors import VeizikError
 
 
 class Loop:

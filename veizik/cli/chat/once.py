@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from veizik.cli import console
 from veizik.cli.chat.plain import plain_output
 from veizik.cli.shared.text_input import optional_stdin, read_stdin
-from veizik_manifests.errors import InputError, UsageError
+from veizik_base.errors import InputError, UsageError
 
 if TYPE_CHECKING:
     from veizik.chat.answer_schema import AnswerSchema

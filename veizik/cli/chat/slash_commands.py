@@ -14,15 +14,15 @@ from veizik.chat.saved import FileVersion
 from veizik.chat.session import Chat
 from veizik.cli import console
 from veizik.cli.shared.text_input import MAX_TEXT_BYTES
-from veizik.host.config import setting_fault
-from veizik.host.home import Home
-from veizik.model.sampling import SAMPLING_NAMES
-from veizik.weights.library import find_entry, known_models, local_weights
-from veizik.weights.store import WeightsStore
+from veizik.library.library import find_entry, known_models, local_weights
+from veizik.library.store import WeightsStore
+from veizik.prompt.sampling import SAMPLING_NAMES
+from veizik.site.config import setting_fault
+from veizik.site.home import Home
+from veizik_base.errors import InputError, UsageError, VeizikError
+from veizik_base.files import read_text
+from veizik_base.report import plural
 from veizik_manifests.catalogue import Catalogue
-from veizik_manifests.errors import InputError, UsageError, VeizikError
-from veizik_manifests.files import read_text
-from veizik_manifests.report import plural
 
 HELP = {
     "/help": ("", "Show this."),

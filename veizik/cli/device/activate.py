@@ -14,15 +14,15 @@ from veizik.cli.shared.approval import activate_in_browser
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
 from veizik.cli.shared.standing import describe
 from veizik.cli.shared.system import SystemFlag, home_to_change
-from veizik.licence.licensee import Licensee
-from veizik.licence.news import withdrawn
-from veizik.licence.places import TOKEN_FILE
-from veizik.licence.seat import give_up_seat
+from veizik.device.licensee import Licensee
+from veizik.device.news import withdrawn
+from veizik.device.places import TOKEN_FILE
+from veizik.device.seat import give_up_seat
+from veizik_base.errors import UsageError
+from veizik_base.report import plural
+from veizik_base.times import show_time
 from veizik_installer.store import Store
 from veizik_licensing.standing import Standing
-from veizik_manifests.errors import UsageError
-from veizik_manifests.report import plural
-from veizik_manifests.times import show_time
 
 if TYPE_CHECKING:
     from veizik_licensing.device.activation import Device
@@ -146,7 +146,7 @@ def deactivate(
 
 
 def _read_token(file: str | Path) -> str:
-    from veizik.licence.token_file import read_token
+    from veizik.device.token_file import read_token
 
     token = read_token(file)
     if token.ephemeral:
@@ -186,7 +186,7 @@ def _fetch_news(licensee: Licensee, standing: Standing) -> None:
     """Check the source if the renewal calls for that, and say what was found."""
     if not licensee.news.claim_check(standing.lease):
         return
-    from veizik.licence.checking import check_source
+    from veizik.device.checking import check_source
 
     seconds = _TIMER_CHECK_TIMEOUT_SECONDS if licensee.records.shared else _CHECK_TIMEOUT_SECONDS
     check_source(licensee.home, licensee.root_sha256, seconds)

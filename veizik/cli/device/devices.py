@@ -12,11 +12,11 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
 from veizik.cli.shared.system import SystemFlag, home_to_change
-from veizik.host.home import Home
-from veizik.licence.licensee import Licensee
-from veizik_manifests.errors import NotActivatedError, UsageError
-from veizik_manifests.report import plural
-from veizik_manifests.times import iso_time, show_relative, show_time
+from veizik.device.licensee import Licensee
+from veizik.site.home import Home
+from veizik_base.errors import NotActivatedError, UsageError
+from veizik_base.report import plural
+from veizik_base.times import iso_time, show_relative, show_time
 
 if TYPE_CHECKING:
     from veizik_licensing.device.fleet import ListedDevice

@@ -11,12 +11,12 @@ import typer
 
 from veizik.cli import console
 from veizik.cli.shared.credentials import PasswordFlag, read_password
-from veizik.host.home import Home
-from veizik.licence.licensee import Licensee
+from veizik.device.licensee import Licensee
+from veizik.site.home import Home
+from veizik_base.errors import UsageError
+from veizik_base.report import plural
+from veizik_base.times import parse_expiry
 from veizik_licensing.protocol import TOKEN_LIFETIME
-from veizik_manifests.errors import UsageError
-from veizik_manifests.report import plural
-from veizik_manifests.times import parse_expiry
 
 if TYPE_CHECKING:
     from veizik_licensing.device.fleet import EnrolmentToken, EnrolmentTokens
@@ -120,7 +120,7 @@ def revoke(
 
 @contextmanager
 def _tokens(key: str, password_stdin: bool, name: str = "") -> Iterator[EnrolmentTokens]:
-    from veizik.licence.token_file import LIKE_A_TOKEN
+    from veizik.device.token_file import LIKE_A_TOKEN
     from veizik_licensing.device.fleet import EnrolmentTokens
     from veizik_licensing.licence_key import parse_key
 

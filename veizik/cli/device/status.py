@@ -10,13 +10,13 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.standing import describe
 from veizik.cli.shared.system import SystemFlag, home_of_engine, home_to_read
-from veizik.host.home import SYSTEM_FOLDER, Home
+from veizik.site.home import SYSTEM_FOLDER, Home
+from veizik_base.errors import UsageError
+from veizik_base.times import show_relative, show_time
 from veizik_licensing.device.identity import Identity, regenerate_id
-from veizik_manifests.errors import UsageError
-from veizik_manifests.times import show_relative, show_time
 
 if TYPE_CHECKING:
-    from veizik.licence.licensee import Licensee
+    from veizik.device.licensee import Licensee
     from veizik_licensing.standing import Standing
 
 _EXIT_CODES = {"active": 0, "grace": 1, "expired": 70, "inactive": 70, "refused": 74}
@@ -30,9 +30,9 @@ def status(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
 
     Example: `veizik status --json`
     """
-    from veizik.host.config import Config, load_policy
-    from veizik.licence.licensee import Licensee
-    from veizik.licence.places import TOKEN_FILE
+    from veizik.device.licensee import Licensee
+    from veizik.device.places import TOKEN_FILE
+    from veizik.site.config import Config, load_policy
     from veizik_installer.store import HOW_TO_INSTALL, Store
     from veizik_licensing.standing import Standing
 
@@ -95,7 +95,7 @@ def device_id(
     command = "device-id --regenerate" + " --keep-seat" * keep_seat
     home = home_of_engine(system, command) if regenerate else home_to_read(system)
     if regenerate:
-        from veizik.licence.seat import leave_old_id
+        from veizik.device.seat import leave_old_id
 
         leave_old_id(home, console.REPORTER, keep_seat=keep_seat)
     identity = regenerate_id(home.state) if regenerate else _identity(home)

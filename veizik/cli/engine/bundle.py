@@ -12,16 +12,16 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.options import ModeOption, model_names
 from veizik.cli.shared.packs import Backend, read_version
-from veizik.host.home import EMBEDDED_SERVICE, Home
-from veizik.host.paths import user_path
 from veizik.model.modes import find_mode
+from veizik.site.home import EMBEDDED_SERVICE, Home
+from veizik_base.errors import UsageError
+from veizik_base.files import user_path
+from veizik_base.report import format_size
+from veizik_base.times import iso_time, show_time
 from veizik_installer.store import STABLE
-from veizik_manifests.errors import UsageError
-from veizik_manifests.report import format_size
-from veizik_manifests.times import iso_time, show_time
 
 if TYPE_CHECKING:
-    from veizik.bundle.folder import Bundle
+    from veizik.tools.bundle.folder import Bundle
 
 
 def bundle(
@@ -58,7 +58,7 @@ def bundle(
 
     Example: `veizik bundle qwen35_4b --output /media/drive/veizik`
     """
-    from veizik.bundle.folder import Request, write_bundle
+    from veizik.tools.bundle.folder import Request, write_bundle
 
     if mode is not None and not models:
         raise UsageError("--mode needs a model.", "Name the models that it is for.")
@@ -77,7 +77,7 @@ def bundle(
     )
     home, folder = Home.locate(), user_path(output)
     if home.embedded.is_dir():
-        from veizik.quickstart import refresh_metadata_if_due
+        from veizik.vendor.quickstart import refresh_metadata_if_due
 
         refresh_metadata_if_due(home, console.REPORTER)
     made = write_bundle(home, folder, request, console.REPORTER)

@@ -19,7 +19,7 @@ def doctor(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
 
     Example: `veizik doctor`
     """
-    from veizik.doctor.examine import examine
+    from veizik.tools.doctor.examine import examine
 
     checks = []
     for check in examine(home_to_read(system)):

@@ -14,13 +14,13 @@ from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credenti
 from veizik.cli.shared.engine_reports import report, report_json, report_updates
 from veizik.cli.shared.packs import PRODUCT, Backend, read_channel, read_version
 from veizik.cli.shared.system import SystemFlag, home_of_engine, home_to_change
-from veizik.host.config import load_policy
-from veizik.host.home import Home
+from veizik.site.config import load_policy
+from veizik.site.home import Home
+from veizik_base.errors import InputError, UsageError, VeizikError
+from veizik_base.fields import Fields
+from veizik_base.files import read_text
+from veizik_base.report import format_size
 from veizik_installer.store import Origin, Store
-from veizik_manifests.errors import InputError, UsageError, VeizikError
-from veizik_manifests.fields import Fields
-from veizik_manifests.files import read_text
-from veizik_manifests.report import format_size
 
 # A distributor adds this file to its own wheel.
 _DEFAULT_SOURCE = Path(__file__).parents[2] / "default_source.json"
@@ -87,8 +87,8 @@ def install(
     credentials = read_credentials(key, password_stdin)
     outcome = install_engine(_open_store(home), request, policy, _default_origin())
     if home.system:
-        from veizik.host.system import open_to_accounts
-        from veizik.host.systemd import add_timer
+        from veizik.site.system import open_to_accounts
+        from veizik.site.systemd import add_timer
 
         open_to_accounts()
         add_timer(console.REPORTER)
@@ -124,7 +124,7 @@ def update(
     Example: `veizik update`
     """
     from veizik.cli.shared.installing import require_policy_source, update_engine
-    from veizik.weights.packages import Packages
+    from veizik.library.packages import Packages
 
     policy = load_policy()
     home = home_of_engine(system, "update --check" if check else "update")
@@ -169,11 +169,11 @@ def rollback(
             policy.require_rollback(installed, previous.version)
         report(installer.rollback(store, console.REPORTER), as_json, "Rolled back to {} in {}")
         return
+    from veizik.guard.engine import check_engine
+    from veizik.library.library import find_entry
+    from veizik.library.packages import Packages
+    from veizik.library.store import WeightsStore
     from veizik.model.catalogue import names_of
-    from veizik.pack.checked import check_engine
-    from veizik.weights.library import find_entry
-    from veizik.weights.packages import Packages
-    from veizik.weights.store import WeightsStore
 
     found = find_entry(check_engine(home).catalogue, WeightsStore(home), model).model
     if policy:
@@ -200,7 +200,7 @@ def repair(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
     require_policy_source(store, policy)
     outcome = installer.repair(store, console.REPORTER)
     if home.system:
-        from veizik.host.system import open_to_accounts
+        from veizik.site.system import open_to_accounts
 
         open_to_accounts()
     report(outcome, as_json, "Repaired {} in {}", "{} is sound; there was nothing to repair")
@@ -227,19 +227,19 @@ def uninstall(
     home, freed = _home_to_uninstall(system, leftovers=weights or activation), 0
     store = Store(home.data)
     if activation:
-        from veizik.licence.licensee import Licensee
-        from veizik.licence.seat import give_up_seat
+        from veizik.device.licensee import Licensee
+        from veizik.device.seat import give_up_seat
 
         give_up_seat(Licensee.of(home, store.licensor()), console.REPORTER, force=True)
     removed = installer.uninstall(store, console.REPORTER, forget_models=weights)
     if system:
-        from veizik.host.system import close_to_accounts
-        from veizik.host.systemd import remove_timer
+        from veizik.site.system import close_to_accounts
+        from veizik.site.systemd import remove_timer
 
         close_to_accounts()
         remove_timer(console.REPORTER)
     if weights:
-        from veizik.weights.store import remove_all
+        from veizik.library.store import remove_all
 
         freed = remove_all(home)
     if as_json:
@@ -264,14 +264,14 @@ def _home_to_uninstall(system: bool, *, leftovers: bool) -> Home:
         return home_to_change(system, "uninstall")
     own = Home.own()
     if Home.locate().system and not (leftovers and own.data.exists()):
-        from veizik.host.system import left_to_administrator
+        from veizik.site.system import left_to_administrator
 
         raise left_to_administrator("uninstall")
     return own
 
 
 def _activate(home: Home, key: str, password: str) -> None:
-    from veizik.licence.licensee import Licensee
+    from veizik.device.licensee import Licensee
 
     licensee = Licensee.current(home)
     with licensee.connect() as client:
@@ -285,7 +285,7 @@ def _activate(home: Home, key: str, password: str) -> None:
 def _open_store(home: Home) -> Store:
     """Return the store of packs, first re-signing the embedded publisher's metadata if due."""
     if home.embedded.is_dir():
-        from veizik.quickstart import refresh_metadata_if_due
+        from veizik.vendor.quickstart import refresh_metadata_if_due
 
         try:
             refresh_metadata_if_due(home, console.REPORTER)

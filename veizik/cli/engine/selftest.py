@@ -6,10 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from veizik.cli import console
-from veizik.host.home import Home
-from veizik.host.paths import user_path
-from veizik_manifests.files import write_record
-from veizik_manifests.report import format_size
+from veizik.site.home import Home
+from veizik_base.files import user_path, write_record
+from veizik_base.report import format_size
 
 _KINDS = {"software": " (in software)", "integrated": " (integrated)"}
 
@@ -36,8 +35,8 @@ def selftest(
 
     Example: `veizik selftest --output selftest.json`
     """
-    from veizik.guard import guard
-    from veizik.measure import selftest as testing
+    from veizik.guard.verify import guard
+    from veizik.tools.measure import selftest as testing
 
     home = Home.locate()
     verified = guard(

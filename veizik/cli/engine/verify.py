@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from veizik.cli import console
 from veizik.cli.shared.system import SystemFlag, home_to_read
-from veizik.doctor.verify import verify_all
-from veizik_manifests.errors import VeizikError
+from veizik.tools.doctor.verify import verify_all
+from veizik_base.errors import VeizikError
 
 
 def verify(system: SystemFlag = False, as_json: console.JsonFlag = False) -> None:

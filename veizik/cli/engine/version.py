@@ -2,7 +2,7 @@
 
 from veizik import __version__
 from veizik.cli import console
-from veizik.host.home import Home
+from veizik.site.home import Home
 from veizik_installer.store import Store
 
 

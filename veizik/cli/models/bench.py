@@ -6,9 +6,9 @@ import typer
 
 from veizik.cli import console
 from veizik.cli.shared.options import GpuOption, ModelName, ThreadsOption, WeightsOption
-from veizik.host.home import Home
 from veizik.model.modes import MODES
-from veizik_manifests.report import format_size, plural
+from veizik.site.home import Home
+from veizik_base.report import format_size, plural
 
 _MAX_SPREAD = 1.2  # the quickest run's speed divided by the slowest's
 
@@ -34,8 +34,8 @@ def bench(
 
     Example: `veizik bench smollm2_135m --mode balanced --mode ultrafast`
     """
-    from veizik.measure import bench as measuring
-    from veizik.measure.workload import Workload
+    from veizik.tools.measure import bench as measuring
+    from veizik.tools.measure.workload import Workload
 
     workload = Workload(prompt_tokens, tokens)
     options = measuring.BenchOptions(

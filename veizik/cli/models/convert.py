@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from veizik.cli import console
-from veizik.host.home import Home
-from veizik.host.paths import user_path
-from veizik_manifests.report import format_size
+from veizik.site.home import Home
+from veizik_base.files import user_path
+from veizik_base.report import format_size
 
 
 def convert(
@@ -49,7 +49,7 @@ def convert(
 
     Example: `veizik convert ~/Qwen3.5-4B --output qwen35-4b.gguf --type q4_k_m`
     """
-    from veizik.weights.export import export
+    from veizik.library.export import export
 
     source, output = user_path(source), user_path(output)
     wanted = None if type is None else type.strip().lower()

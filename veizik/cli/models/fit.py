@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 import typer
 
 from veizik.cli import console
-from veizik.host.home import Home
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import kind_of
 from veizik.model.modes import DEFAULT_MODE, MODES, find_mode, mode_for
-from veizik_manifests.errors import UsageError
+from veizik.site.home import Home
+from veizik_base.errors import UsageError
 
 _MAX_CONTEXT, _MAX_REQUESTS, _MAX_GPUS = 1 << 24, 1 << 16, 1024
 
@@ -78,11 +78,11 @@ def fit(
     Example: `veizik fit qwen35_9b --gpu "RTX 3060" --context 32768`
     """
     from veizik.cli.models import fit_report
-    from veizik.fit.devices import card_device, catalogue_and_engine, find_device
-    from veizik.fit.estimate import OWN_RUNTIME, Estimate, Scenario
-    from veizik.fit.gpus import CARDS
-    from veizik.fit.model_info import find_model_info
-    from veizik.memory.plan import LoadOptions
+    from veizik.engine.memory.plan import LoadOptions
+    from veizik.tools.fit.devices import card_device, catalogue_and_engine, find_device
+    from veizik.tools.fit.estimate import OWN_RUNTIME, Estimate, Scenario
+    from veizik.tools.fit.gpus import CARDS
+    from veizik.tools.fit.model_info import find_model_info
 
     for flag, given in (("--mode", mode), ("--serve", serve), ("--vision", vision)):
         if given and runtime != OWN_RUNTIME:

@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Sequence
 
 from veizik.cli import console
-from veizik.fit.estimate import OWN_RUNTIME, Estimate
-from veizik.fit.other_runtimes import UTILISATION
-from veizik.memory.footprint import Group, Part, total
-from veizik.memory.placement import describe_offload
-from veizik_manifests.report import format_size, plural
+from veizik.engine.memory.footprint import Group, Part, total
+from veizik.engine.memory.placement import describe_offload
+from veizik.tools.fit.estimate import OWN_RUNTIME, Estimate
+from veizik.tools.fit.other_runtimes import UTILISATION
+from veizik_base.report import format_size, plural
 
 _GROUPS: dict[Group, tuple[str, str]] = {
     "weights": ("Weights", "cyan"),

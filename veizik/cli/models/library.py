@@ -11,18 +11,18 @@ from veizik.cli import console
 from veizik.cli.shared.options import ModelName, ModeOption
 from veizik.cli.shared.pulling import pull_model
 from veizik.cli.shared.system import SystemFlag, home_of_imports, home_to_change
-from veizik.host.config import Config, load_policy
-from veizik.host.home import POLICY_FILE, Home
-from veizik.host.paths import user_path
+from veizik.guard.engine import check_engine, current_catalogue
+from veizik.library.library import find_entry, known_models
+from veizik.library.removal import remove_mode, remove_model
+from veizik.library.store import WeightsStore
+from veizik.library.summary import details, summarise
 from veizik.model.kinds import CHAT, first_command
 from veizik.model.modes import find_mode
-from veizik.pack.checked import check_engine, current_catalogue
-from veizik.weights.library import find_entry, known_models
-from veizik.weights.removal import remove_mode, remove_model
-from veizik.weights.store import WeightsStore
-from veizik.weights.summary import details, summarise
-from veizik_manifests.errors import InputError, IntegrityError, MachineError, UsageError
-from veizik_manifests.report import format_size
+from veizik.site.config import Config, load_policy
+from veizik.site.home import POLICY_FILE, Home
+from veizik_base.errors import InputError, IntegrityError, MachineError, UsageError
+from veizik_base.files import user_path
+from veizik_base.report import format_size
 
 _RemovedMode = Annotated[
     str | None, typer.Option(help="Delete only the weights that this mode runs on.")
@@ -154,7 +154,7 @@ def pull(
 
     Example: `veizik pull qwen35_4b --mode quality`
     """
-    from veizik.weights.pull import require_pullable
+    from veizik.library.pull import require_pullable
 
     if not system:  # No one should ask the administrator for what the policy forbids.
         require_pullable(Home.locate(), model, save_as)
@@ -191,8 +191,8 @@ def import_(
 
     Example: `veizik import my-tune ./my-tune-Q4_K_M.gguf`
     """
-    from veizik.weights.importing import import_weights
-    from veizik.weights.other_programs import import_from
+    from veizik.library.importing import import_weights
+    from veizik.library.other_programs import import_from
 
     home, reporter = home_of_imports(system, "import NAME PATH"), console.REPORTER
     store = WeightsStore(home)
@@ -208,7 +208,7 @@ def import_(
             "Use `veizik import NAME PATH`, or `veizik import --from ollama|lmstudio [FOLDER]`.",
         )
     if store.serves_others:  # Other accounts can't convert a checkpoint for themselves.
-        from veizik.weights.pull import prepare
+        from veizik.library.pull import prepare
 
         for entry in entries:
             prepare(check_engine(home), store, entry, None, reporter)
@@ -249,7 +249,7 @@ def remove(
     else:
         key, freed = remove_model(catalogue, store, model, console.REPORTER)
     if any(each.key == key and each.packaged for each in catalogue.models):
-        from veizik.weights.packages import Packages
+        from veizik.library.packages import Packages
 
         Packages(home, console.REPORTER).forget_removed()
     what = f"{key} in mode {chosen.name}" if chosen else key

@@ -7,13 +7,13 @@ import typer
 
 from veizik.cli import console
 from veizik.cli.shared.options import GpuOption, ModelName, ModeOption, WeightsOption
-from veizik.host.home import Home
 from veizik.model.context import CHAT_CONTEXT
-from veizik_manifests.errors import UsageError
-from veizik_manifests.times import parse_duration
+from veizik.site.home import Home
+from veizik_base.errors import UsageError
+from veizik_base.times import parse_duration
 
 if TYPE_CHECKING:
-    from veizik.measure.search import Trial
+    from veizik.tools.measure.search import Trial
 
 
 _WORDS = {
@@ -52,7 +52,7 @@ def tune(
 
     Example: `veizik tune smollm2_135m --budget 2m`
     """
-    from veizik.measure import tune as tuning
+    from veizik.tools.measure import tune as tuning
 
     options = tuning.TuneOptions(
         model, _seconds(budget), mode=mode, weights=weights, context=context, gpu=gpu

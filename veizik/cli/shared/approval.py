@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from veizik.cli import console
 
 if TYPE_CHECKING:
-    from veizik.licence.licensee import Licensee
+    from veizik.device.licensee import Licensee
     from veizik_licensing.device.activation import Device
     from veizik_licensing.device.keystore import Place
     from veizik_licensing.standing import Standing
@@ -33,7 +33,7 @@ def activate_in_browser(
 
 def _open_browser(link: str) -> bool:
     """Open `link` if there is a display, and return whether a browser was started."""
-    from veizik.host.processes import start_detached
+    from veizik_base.platform.processes import start_detached
 
     display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if not (display or sys.platform == "darwin") or not link.startswith(("https://", "http://")):

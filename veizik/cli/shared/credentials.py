@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from veizik_manifests.errors import UsageError
-from veizik_manifests.files import decode_text
+from veizik_base.errors import UsageError
+from veizik_base.files import decode_text
 
 KeyOption = Annotated[str | None, typer.Option("--key", metavar="KEY", help="The licence key.")]
 PasswordFlag = Annotated[

@@ -10,7 +10,7 @@ from veizik.cli import console
 from veizik_installer.store import Store
 
 if TYPE_CHECKING:
-    from veizik.weights.packages import ModelChange
+    from veizik.library.packages import ModelChange
     from veizik_installer.installer import InstallResult
 
 

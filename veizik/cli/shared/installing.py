@@ -7,16 +7,16 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 from veizik.cli import console
-from veizik.host.home import POLICY_FILE
+from veizik.site.home import POLICY_FILE
+from veizik_base.errors import IntegrityError
 from veizik_installer import install as installer
 from veizik_installer.installer import InstallResult
 from veizik_installer.origins import read_digest
 from veizik_installer.sources import normalise
 from veizik_installer.store import STABLE, Installed, Origin, Store
-from veizik_manifests.errors import IntegrityError
 
 if TYPE_CHECKING:
-    from veizik.host.policy import Policy
+    from veizik.site.policy import Policy
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from veizik.host.config import MAX_THREADS
 from veizik.model.modes import MODES
+from veizik.site.config import MAX_THREADS
 
 
 def model_names() -> list[str]:
-    from veizik.host.home import Home
+    from veizik.library.store import WeightsStore
     from veizik.model.catalogue import BUNDLED_CATALOGUE, read_catalogue
-    from veizik.weights.store import WeightsStore
+    from veizik.site.home import Home
 
     bundled = (model.key for model in read_catalogue(BUNDLED_CATALOGUE).models)
     return sorted({*bundled, *WeightsStore(Home.locate()).models()})

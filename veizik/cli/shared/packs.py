@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from veizik_base.errors import UsageError
 from veizik_installer.store import CHANNEL
-from veizik_manifests.errors import UsageError
 from veizik_manifests.manifest import ENGINE_PRODUCT, VERSION
 
 PRODUCT = ENGINE_PRODUCT

@@ -4,13 +4,13 @@ from functools import partial
 from pathlib import Path
 
 from veizik.cli import console
-from veizik.host.home import Home
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.gguf_header import Header, read_header
 from veizik.model.kinds import CHAT, kind_of
 from veizik.model.modes import DEFAULT_MODE, MODES, Mode, find_mode
-from veizik_manifests.errors import MachineError
-from veizik_manifests.report import format_size
+from veizik.site.home import Home
+from veizik_base.errors import MachineError
+from veizik_base.report import format_size
 
 
 def pull_model(
@@ -22,7 +22,7 @@ def pull_model(
     folder: Path | None = None,
     as_json: bool = False,
 ) -> None:
-    from veizik.weights.pull import pull_by_name
+    from veizik.library.pull import pull_by_name
 
     home, named = home or Home.locate(), None if mode is None else find_mode(mode)
     chosen = named or MODES[DEFAULT_MODE]
@@ -39,10 +39,10 @@ def pull_model(
 
 
 def _warn_if_too_large(home: Home, mode: Mode, name: str, header: Header, projector: int) -> None:
-    from veizik.fit.devices import catalogue_and_engine, find_device
-    from veizik.fit.estimate import Estimate, Scenario
-    from veizik.fit.model_info import from_header
-    from veizik.memory.plan import LoadOptions
+    from veizik.engine.memory.plan import LoadOptions
+    from veizik.tools.fit.devices import catalogue_and_engine, find_device
+    from veizik.tools.fit.estimate import Estimate, Scenario
+    from veizik.tools.fit.model_info import from_header
 
     context = min(DEFAULT_CONTEXT, header.number("context_length") or DEFAULT_CONTEXT)
     load = LoadOptions(context, 1, projector_bytes=projector)

@@ -4,12 +4,12 @@ import sys
 from typing import Any
 
 from veizik.cli import console
-from veizik.host.home import Home
 from veizik.run import runner
 from veizik.run.folders import Folders
 from veizik.run.settings import RunSettings
-from veizik_manifests.errors import MachineError
-from veizik_manifests.report import plural
+from veizik.site.home import Home
+from veizik_base.errors import MachineError
+from veizik_base.report import plural
 
 
 def stream_run(

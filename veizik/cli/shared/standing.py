@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from veizik_manifests.times import iso_time
+from veizik_base.times import iso_time
 
 if TYPE_CHECKING:
-    from veizik.licence.licensee import Licensee
+    from veizik.device.licensee import Licensee
     from veizik_licensing.standing import Standing
 
 

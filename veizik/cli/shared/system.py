@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from veizik.host.home import Home, path_from_environment
+from veizik.site.home import Home, path_from_environment
 
 SystemFlag = Annotated[
     bool, typer.Option("--system", help="Act on the install that every account shares.")
@@ -22,7 +22,7 @@ def home_to_change(system: bool, command: str) -> Home:
         home = Home.locate()
         if not home.system or path_from_environment("VEIZIK_HOME"):
             return home
-    from veizik.host.system import administer
+    from veizik.site.system import administer
 
     return administer(command)
 
@@ -30,7 +30,7 @@ def home_to_change(system: bool, command: str) -> Home:
 def home_of_engine(system: bool, command: str) -> Home:
     """Return the folders for a command that changes the installed engine, and so needs its own."""
     if (home := home_to_change(system, command)).read_only:
-        from veizik.host.system import left_to_administrator
+        from veizik.site.system import left_to_administrator
 
         raise left_to_administrator(command)
     return home

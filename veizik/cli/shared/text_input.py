@@ -10,10 +10,10 @@ import termios
 from collections.abc import Iterator
 
 from veizik.cli import console
-from veizik.host.processes import parent_lacks
-from veizik_manifests.errors import UsageError
-from veizik_manifests.files import decode_text
-from veizik_manifests.report import plural
+from veizik_base.errors import UsageError
+from veizik_base.files import decode_text
+from veizik_base.platform.processes import parent_lacks
+from veizik_base.report import plural
 
 MAX_TEXT_BYTES = 8 << 20
 _WAIT_SECONDS = 2

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Query, Request
 from fastapi.responses import JSONResponse
 
+from veizik_base.errors import UsageError, VeizikError
+from veizik_base.times import iso_time, parse_duration
 from veizik_licensing.daemon import air_gaps, licences, owners, password_links, seats, vendor
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.web import admin_forms as forms
 from veizik_licensing.daemon.web import context, replies
 from veizik_licensing.daemon.web.admin import PREFIX, Caller, Count, LicenceName, answers
 from veizik_licensing.protocol import OfflineRequest
-from veizik_manifests.errors import UsageError, VeizikError
-from veizik_manifests.times import iso_time, parse_duration
 
 After = Annotated[str, Query(pattern="^[a-z0-9_]{0,16}$", description="The last id of a page")]
 

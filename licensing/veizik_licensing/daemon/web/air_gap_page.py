@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 from fastapi import Response
 
+from veizik_base.errors import InputError, IntegrityError, UsageError, VeizikError
+from veizik_base.files import decode_text
+from veizik_base.times import DAY
 from veizik_licensing.daemon import air_gaps, seats
 from veizik_licensing.daemon.problems import Denied
 from veizik_licensing.daemon.web.browser import MAX_UPLOADS, BrowserRequest
 from veizik_licensing.protocol import MAX_FILE_BYTES, MAX_NAME, OfflineRequest
-from veizik_manifests.errors import InputError, IntegrityError, UsageError, VeizikError
-from veizik_manifests.files import decode_text
-from veizik_manifests.times import DAY
 
 _DAYS = (air_gaps.DEFAULT_SECONDS // DAY, 180, 90, 30)
 _NO_SEAT = "No seat is free. Free one, or ask the vendor for more. Then send this file again."

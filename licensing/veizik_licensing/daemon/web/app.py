@@ -15,6 +15,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from veizik_base.errors import UsageError, VeizikError
+from veizik_base.times import MINUTE
 from veizik_licensing.daemon import events, stock
 from veizik_licensing.daemon.hints import HintCache
 from veizik_licensing.daemon.problems import Problem
@@ -35,8 +37,6 @@ from veizik_licensing.daemon.web import (
 )
 from veizik_licensing.daemon.web.metrics import Metrics
 from veizik_licensing.daemon.web.middleware import DPOP_ALGS, RequestMiddleware
-from veizik_manifests.errors import UsageError, VeizikError
-from veizik_manifests.times import MINUTE
 
 _LOG = logging.getLogger(__name__)
 _SWEEP_SECONDS = 5 * MINUTE

@@ -11,16 +11,16 @@ import jinja2
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
+from veizik_base import times
+from veizik_base.errors import VeizikError
+from veizik_base.report import plural
 from veizik_licensing.daemon import approvals, owners
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.licences import Licence
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.web import context
 from veizik_licensing.protocol import DEVICE_ID
-from veizik_manifests import times
-from veizik_manifests.errors import VeizikError
 from veizik_manifests.product import refers_to_vendor
-from veizik_manifests.report import plural
 
 MAX_UPLOADS = 250
 _TOKEN = re.compile("[A-Za-z0-9_-]{32,43}")

@@ -6,9 +6,9 @@ from typing import TypeVar
 from anyio import to_thread
 from fastapi import Request
 
+from veizik_base.errors import UsageError
 from veizik_licensing.daemon import proofs
 from veizik_licensing.daemon.service import Service
-from veizik_manifests.errors import UsageError
 
 _T = TypeVar("_T")
 

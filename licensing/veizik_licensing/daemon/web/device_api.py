@@ -7,12 +7,12 @@ from fastapi.responses import JSONResponse
 from msgspec.structs import replace
 from pydantic import BaseModel, Field
 
+from veizik_base.times import LAST_TIME
 from veizik_licensing import protocol
 from veizik_licensing.daemon import enrolment, leases, owners, versions
 from veizik_licensing.daemon.proofs import Proof
 from veizik_licensing.daemon.web import context, replies
 from veizik_licensing.lease import Lease, Refusal
-from veizik_manifests.times import LAST_TIME
 
 _BY_KEY: dict[str, Any] = {"security": [{"deviceKey": []}]}
 

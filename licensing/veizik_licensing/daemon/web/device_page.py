@@ -2,6 +2,8 @@
 
 from fastapi import Response
 
+from veizik_base.errors import UsageError
+from veizik_base.times import show_time
 from veizik_licensing.daemon import seats
 from veizik_licensing.daemon.database import Transaction
 from veizik_licensing.daemon.licences import Licence
@@ -9,9 +11,7 @@ from veizik_licensing.daemon.occupancy import DeviceRow
 from veizik_licensing.daemon.problems import Denied
 from veizik_licensing.daemon.web.browser import BrowserRequest, Notice
 from veizik_licensing.protocol import MAX_NAME
-from veizik_manifests.errors import UsageError
 from veizik_manifests.product import UNPRINTABLE
-from veizik_manifests.times import show_time
 
 _PAGE_SIZE = 25
 

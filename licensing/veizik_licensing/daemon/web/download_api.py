@@ -11,12 +11,11 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
+from veizik_base.blobs import FolderStore
+from veizik_base.schema import DIGEST, MODEL_KEY
 from veizik_licensing.daemon import downloads
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.web import context, replies
-from veizik_manifests.blobs import FolderStore
-from veizik_manifests.catalogue import MODEL_KEY
-from veizik_manifests.fields import DIGEST
 
 MAX_TRANSFERS = 100  # Each holds two file descriptors, and up to two chunks in memory.
 _CHUNK_BYTES = 256 << 10

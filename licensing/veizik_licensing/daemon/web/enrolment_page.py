@@ -6,10 +6,10 @@ from typing import Any
 
 from fastapi import Response
 
+from veizik_base.errors import UsageError
+from veizik_base.report import plural
 from veizik_licensing.daemon import enrolment
 from veizik_licensing.daemon.web.browser import BrowserRequest, Notice
-from veizik_manifests.errors import UsageError
-from veizik_manifests.report import plural
 
 _PATH, _PAGE_SIZE = "/enrolment", 25
 

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
 
+from veizik_base.errors import UsageError
 from veizik_licensing.daemon import owners, password_links
 from veizik_licensing.daemon.web import context
 from veizik_licensing.daemon.web.browser import BrowserRequest, Notice, read_get, read_post
-from veizik_manifests.errors import UsageError
 
 _DONE = Notice("The password is set. Sign in with it and the licence key.")
 

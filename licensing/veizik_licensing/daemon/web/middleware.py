@@ -8,11 +8,11 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from veizik_base.addresses import is_loopback
 from veizik_licensing.daemon import proofs
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.web.metrics import Metrics
-from veizik_manifests.addresses import is_loopback
 
 MAX_BODY_BYTES = 64 << 10
 MAX_UPLOAD_BYTES = 1 << 20  # for the page that takes many air-gap requests at once

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import FileResponse
 
+from veizik_base.errors import UsageError
 from veizik_licensing.daemon import approvals, licences, owners
 from veizik_licensing.daemon.licences import Licence
 from veizik_licensing.daemon.problems import NotFound, Problem
@@ -25,7 +26,6 @@ from veizik_licensing.daemon.web.browser import (
     read_upload,
 )
 from veizik_licensing.protocol import DEVICE_ID
-from veizik_manifests.errors import UsageError
 
 PageRequest = Annotated[BrowserRequest, Depends(read_get)]
 FormRequest = Annotated[BrowserRequest, Depends(read_post)]

@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import JSONResponse
 
+from veizik_base.times import parse_duration
 from veizik_licensing.daemon import events, plans, vendor, versions
 from veizik_licensing.daemon.web import replies
 from veizik_licensing.daemon.web.admin import PREFIX, Caller, Count, answers
 from veizik_licensing.daemon.web.admin_forms import PlanTerms
-from veizik_manifests.times import parse_duration
 
 Cursor = Annotated[
     int,

@@ -1,0 +1,1 @@
+"""Plumbing that every other package shares: errors, hints, files, times, HTTPS and the system."""

@@ -1,0 +1,255 @@
+"""Runs a child process that inherits no environment and dies with its parent."""
+
+import fcntl
+import logging
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from veizik_base import disk
+from veizik_base.errors import MachineError
+from veizik_base.locks import mark_in_use
+from veizik_base.platform.processes import die_with_parent
+
+_LOG = logging.getLogger(__name__)
+_PREFIX = "veizik-engine-"
+_MAX_BASE_BYTES = 60  # A Unix socket's whole path has about 100 bytes.
+STALL_SECONDS = 120
+_CHECK_SECONDS = 1
+_EXIT_TIMEOUT_SECONDS = 30  # A process that is stuck in a driver outlasts even SIGKILL.
+_CHECK_THE_MACHINE = "`veizik doctor` checks this machine, and `veizik verify` the files."
+_FIND_THE_SENDER = "Find what sent the signal, such as a job's time limit, and try again."
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV, signal.SIGSYS)
+# llama-server's handler for these signals can deadlock, and its health route then still answers.
+_BLOCKED = (signal.SIGINT, signal.SIGTERM)
+
+
+class Child:
+    """A process in an empty private folder, which is also its HOME and its whole PATH.
+
+    It is killed if it stalls, which means that for STALL_SECONDS it uses no processor time, reads
+    and writes nothing, and `note_activity` is not called. SIGTERM and SIGINT never reach it: it is
+    killed within a second when one is sent.
+    """
+
+    def __init__(self) -> None:
+        self.folder, self._folder_lock = _private_folder()
+        self.log: deque[str] = deque(maxlen=40)
+        self.ended = threading.Event()
+        self.idle_seconds = 0.0
+        self._process: subprocess.Popen[bytes] | None = None
+        self._listener_error: Exception | None = None
+        self._stalled = False
+        self._sent: signal.Signals | None = None
+
+    def start(
+        self,
+        command: Sequence[str],
+        settings: Mapping[str, str],
+        on_line: Callable[[str], None] = lambda line: None,
+    ) -> None:
+        """Start the process. Another thread passes `on_line` each line, and "" at the end.
+
+        If `on_line` raises, the process is killed, and `failure` raises that error.
+        """
+        own = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "TMPDIR", "PATH"), str(self.folder))
+        environment = {**own, "LC_ALL": "C.UTF-8", "GGML_NO_BACKTRACE": "1", **settings}
+        _LOG.debug("Starting %s in %s.", shlex.join(command), self.folder)
+        started = threading.Event()
+        failures: list[OSError] = []
+
+        def tell(line: str) -> None:
+            try:
+                on_line(line)
+            except Exception as error:
+                self._listener_error = self._listener_error or error
+                assert self._process is not None
+                self._process.kill()
+
+        # Linux ties a child to the thread that started it, so this one lives as long as the child.
+        def watch() -> None:
+            signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # The child inherits this.
+            try:
+                process = self._process = subprocess.Popen(
+                    command,
+                    cwd=self.folder,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    process_group=0,  # Ctrl-C is for the parent to interpret.
+                    preexec_fn=die_with_parent(signal.SIGKILL),
+                )
+            except OSError as failure:
+                failures.append(failure)
+                return
+            finally:
+                started.set()
+            assert process.stdout is not None
+            with process.stdout:
+                for raw in process.stdout:
+                    if line := raw.decode(errors="replace").rstrip():
+                        self.log.append(line[:500])
+                        self.note_activity()
+                        tell(line)
+            process.wait()
+            self.ended.set()
+            tell("")
+
+        threading.Thread(target=watch, daemon=True).start()
+        started.wait()
+        if failures:
+            raise _start_failure(command[0], failures[0]) from failures[0]
+        threading.Thread(target=self._kill_if_due, args=(tell,), daemon=True).start()
+        _remove_abandoned_folders(self.folder.parent)
+
+    def note_activity(self) -> None:
+        """Record a sign that the process is not stalled, such as an answer from it."""
+        self.idle_seconds = 0
+
+    def _kill_if_due(self, tell: Callable[[str], None]) -> None:
+        # Checks are counted instead of time, so that time in which veizik was paused is left out.
+        before: list[bytes] = []
+        while not self.ended.wait(_CHECK_SECONDS):
+            now = _work_counters(self.pid)
+            self.idle_seconds = self.idle_seconds + _CHECK_SECONDS if now == before else 0
+            before = now
+            self._stalled = self.idle_seconds >= STALL_SECONDS
+            pending = int(self._status("ShdPnd:"), 16)
+            self._sent = next((each for each in _BLOCKED if pending >> (each - 1) & 1), None)
+            if self._stalled or self._sent:
+                self.kill()
+                tell("")
+
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.returncode if self._process else None
+
+    def peak_memory(self) -> int | None:
+        """Return the most memory that the process has had resident, in bytes."""
+        return int(self._status("VmHWM:")) * 1024 or None
+
+    def private_memory(self) -> int:
+        """Return the process's resident bytes, apart from the files that it has mapped."""
+        return (int(self._status("RssAnon:")) + int(self._status("RssShmem:"))) * 1024
+
+    def _status(self, name: str) -> str:
+        """Return a number from the process's status, which is "0" once the process has ended."""
+        with suppress(OSError):
+            for line in Path(f"/proc/{self.pid}/status").read_text().splitlines():
+                if line.startswith(name):
+                    return line.split()[1]
+        return "0"
+
+    def failure(self, doing: str) -> MachineError:
+        """Return an error that explains why the process ended unexpectedly."""
+        self.ended.wait(2)
+        if self._listener_error:
+            raise self._listener_error
+        code = -self._sent if self._sent else self.exit_code
+        if self._stalled:
+            return MachineError(
+                f"The engine did nothing for {STALL_SECONDS} seconds while {doing}, "
+                "so it was stopped.",
+                "Check that the disk with the weights answers, and that nothing pauses the engine.",
+            )
+        if code == -signal.SIGILL:
+            return MachineError(
+                "The engine uses instructions that this processor lacks.",
+                "Install a portable pack, or build one here with `veizik quickstart --build`.",
+            )
+        if code == -signal.SIGKILL:
+            return MachineError(
+                f"The engine was killed while {doing}, by SIGKILL, most likely for want of memory.",
+                "Try a smaller --context or `--mode low-memory`; `veizik fit` shows what fits.",
+            )
+        lines = "".join(f"\n  {line}" for line in list(self.log)[-8:])
+        last_words = f" Its last words:{lines or ' none.'}"
+        if code is None or code >= 0:
+            return MachineError(f"The engine failed while {doing}.{last_words}", _CHECK_THE_MACHINE)
+        name = next((each.name for each in signal.Signals if each == -code), "a signal")
+        # The engine logs a reason before it aborts. Any other signal comes without one.
+        return MachineError(
+            f"The engine was ended by {name} ({signal.strsignal(-code)}) while {doing}."
+            f"{last_words if -code == signal.SIGABRT else ''}",
+            _CHECK_THE_MACHINE if -code in _CRASHES else _FIND_THE_SENDER,
+        )
+
+    def kill(self) -> None:
+        """Kill the process, which holds nothing that needs saving. Any thread may call this."""
+        if self._process is not None:
+            self._process.kill()
+            self.ended.wait(_EXIT_TIMEOUT_SECONDS)
+            self.ended.set()
+
+    def close(self) -> None:
+        self.kill()
+        if self._folder_lock >= 0:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            os.close(self._folder_lock)
+            self._folder_lock = -1
+
+
+def _work_counters(pid: int) -> list[bytes]:
+    """Return values that change whenever a process computes, reads, writes or maps in a page."""
+    counters: list[bytes] = []
+    with suppress(OSError):
+        status = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        faults_and_times, resident_pages = status[7:13], status[21]
+        counters += [*faults_and_times, resident_pages]
+        counters.append(Path(f"/proc/{pid}/io").read_bytes())
+    return counters
+
+
+def _private_folder() -> tuple[Path, int]:
+    bases = (os.environ.get("XDG_RUNTIME_DIR"), os.environ.get("TMPDIR"), "/tmp", "/dev/shm")
+    for base in bases:
+        # The engine reads a comma in an address as a separator.
+        if (
+            base
+            and base.startswith("/")
+            and len(os.fsencode(base)) <= _MAX_BASE_BYTES
+            and "," not in base
+        ):
+            folder = Path(base, f"{_PREFIX}{os.urandom(6).hex()}")
+            with suppress(OSError):
+                folder.mkdir(0o700)
+                return folder, mark_in_use(folder)
+    raise MachineError(
+        "There is no writable temporary folder for the engine.", "Set TMPDIR to a short path."
+    )
+
+
+def _remove_abandoned_folders(base: Path) -> None:
+    """Remove the folders that killed parents left. A live parent marks its folder as in use."""
+    for folder in base.glob(f"{_PREFIX}*"):
+        with suppress(OSError), ExitStack() as stack:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, descriptor)
+            status = os.fstat(descriptor)
+            if status.st_uid == os.getuid() and status.st_mtime < time.time() - 60:
+                # Where flock is unsupported this raises too, since the parent may be alive.
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+
+
+def _start_failure(program: str, cause: OSError) -> MachineError:
+    if isinstance(cause, PermissionError) and disk.forbids_programs(Path(program)):
+        return MachineError(
+            f"{program} is on a disk that is mounted noexec.",
+            "Set VEIZIK_HOME to a folder on another disk, and install again.",
+        )
+    return MachineError(f"Could not start {program}: {cause.strerror}.", "Run `veizik doctor`.")

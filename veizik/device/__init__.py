@@ -1,0 +1,1 @@
+"""Changes this device's engine and licence: installs, updates, enrols and renews."""

@@ -1,0 +1,53 @@
+"""Renews a lease and checks the source in a process of its own, so that no start waits for them."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import astuple
+from pathlib import Path
+
+from veizik.device.licensee import Licensee
+from veizik.site.home import Home
+from veizik_base.platform.processes import python_command, start_detached
+from veizik_installer.store import Store
+
+_LOG = logging.getLogger(__name__)
+_TIMEOUT_SECONDS = 60
+
+
+def renew_in_background(licensee: Licensee) -> None:
+    _LOG.debug("The lease is due for renewal, which a background process will do.")
+    _start(_renew, licensee)
+
+
+def check_in_background(licensee: Licensee) -> None:
+    _LOG.debug("The index may have changed, so a background process will check the source.")
+    _start(_check, licensee)
+
+
+def _start(function: Callable[..., None], licensee: Licensee) -> None:
+    arguments = (licensee.root_sha256, *(str(each.absolute()) for each in astuple(licensee.home)))
+    if licensee.ephemeral:  # No other process has this seat, and none may outlive it.
+        threading.Thread(target=function, args=arguments, daemon=True).start()
+        return
+    try:
+        start_detached(python_command(function, *arguments))
+    except OSError as cause:
+        _LOG.debug("That process did not start, so a later start will try again: %s", cause)
+
+
+def _renew(root_sha256: str, *folders: str) -> None:
+    home = Home(*map(Path, folders))
+    if publisher := Store(home.data).publisher(root_sha256).licensor():
+        licensee = Licensee.of(home, publisher)
+        standing = licensee.records.standing()
+        if standing.wants_renewal:
+            standing, _ = licensee.try_renewal(standing, _TIMEOUT_SECONDS)
+        if licensee.news.claim_check(standing.lease):
+            _check(root_sha256, *folders)
+
+
+def _check(root_sha256: str, *folders: str) -> None:
+    from veizik.device.checking import check_source
+
+    check_source(Home(*map(Path, folders)), root_sha256, _TIMEOUT_SECONDS)

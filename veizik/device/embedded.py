@@ -1,0 +1,75 @@
+"""Runs the embedded publisher's licence service, and issues its one licence."""
+
+import getpass
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from veizik_base.errors import InputError, UnavailableError
+from veizik_base.files import read_record, write_record
+from veizik_licensing.daemon.state import SETTINGS, State
+from veizik_licensing.licence_key import new_key, parse_key
+from veizik_manifests.keys import PublicKey
+
+_FORMAT = 1
+_TERMS = {"plan": "local", "seats": 5, "lease": "30d", "grace": "30d"}
+
+
+def prepare(folder: Path) -> PublicKey:
+    """Make the service's state if there is none, and return its authority key."""
+    if (folder / SETTINGS).exists():
+        return State.load(folder).authority
+    from veizik_licensing.daemon.service import initialise
+
+    return initialise(folder).authority
+
+
+def issue(folder: Path, credentials: Path) -> tuple[str, str]:
+    """Issue the licence if need be, and return its key and password.
+
+    They are saved before the licence is issued, so that a kill loses no licence.
+    """
+    from veizik_base.locks import locked
+    from veizik_licensing.daemon import licences, owners
+    from veizik_licensing.daemon.service import Service
+
+    _require_state(folder)
+    with locked(folder), Service(folder) as service, service.writing("quickstart") as tx:
+        if record := read_record(credentials, _FORMAT, InputError, "Delete it and try again."):
+            key, password = parse_key(record.text("key")), record.text("password")
+        else:
+            key, password = new_key(), secrets.token_urlsafe(12)
+            write_record(credentials, _FORMAT, {"key": key, "password": password}, 0o600)
+        licence = licences.with_key(tx, key)
+        if licence is None:
+            terms = licences.Terms().changed(tx.now, {"owner": _user_name(), **_TERMS})
+            licences.issue(tx, terms, key, owners.hash_password(password))
+        elif not owners.matches(licence.password_hash, password):
+            owners.set_password(tx, licence, owners.hash_password(password))
+    return key, password
+
+
+@contextmanager
+def running_daemon(folder: Path) -> Iterator[str]:
+    from veizik_licensing.daemon.server import serving
+    from veizik_licensing.daemon.service import Service
+
+    _require_state(folder)
+    with Service(folder) as service, serving(service) as url:
+        yield url
+
+
+def _require_state(folder: Path) -> None:
+    if not (folder / SETTINGS).exists():
+        raise UnavailableError(
+            f"This engine is self-signed, and its licence service is missing from {folder}.",
+            "Run `veizik quickstart`. If another machine or account signed this engine, ask that "
+            "one for a lease with `veizik activate --offline-request FILE`.",
+        )
+
+
+def _user_name() -> str:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return "local user"

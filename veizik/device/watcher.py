@@ -1,0 +1,106 @@
+"""Keeps the lease of a long-running command renewed, and notices when it stops holding."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from veizik.device.lease import renew_if_due, require_lease
+from veizik.device.licensee import Licensee
+from veizik.device.news import withdrawn
+from veizik.site.home import Home
+from veizik_base.errors import VeizikError
+from veizik_base.report import Reporter
+from veizik_installer.store import Installed, Store
+from veizik_licensing.lease import Lease
+from veizik_manifests.catalogue import Model
+
+_SECONDS_BETWEEN_CHECKS = 2
+_SECONDS_BETWEEN_RENEWALS = 30  # while there is no usable lease
+_SECONDS_BETWEEN_REMINDERS = 3600
+
+
+class LeaseWatcher:
+    """Watches the lease that covers `models`. It calls `warn` at most once an hour."""
+
+    def __init__(
+        self, home: Home, installed: Installed, models: tuple[str, ...], warn: Callable[[str], None]
+    ) -> None:
+        self._home, self._reporter = home, _Reminders(warn)
+        self._closed = threading.Event()
+        self.error: VeizikError | None = None  # why the lease did not hold at the last check
+        self.held: Lease | None = None  # the stored lease at the last check
+        self.follow(installed, models)
+
+    def follow(self, installed: Installed, models: tuple[str, ...]) -> None:
+        """Watch the lease for an engine that has just been started."""
+        self._running, self._models = installed, models
+
+    def require(self) -> None:
+        """Check now, and raise as `require_lease` does. A valid lease needs no network."""
+        if not self._holds():
+            require_lease(self._home, self._latest_install(), self._models, self._reporter)
+
+    def require_running(self, model: Model) -> None:
+        """Do as `require` does, and raise UnavailableError if the engine or model is withdrawn."""
+        if error := withdrawn(self._home, self._running, model):
+            raise error
+        self.require()
+
+    def watch(self, on_change: Callable[[VeizikError | None], None] = lambda error: None) -> None:
+        """Renew, fetch news and check the lease until closed.
+
+        It calls `on_change` when the lease stops or starts holding.
+        """
+        ask_at = 0.0
+        while not self._closed.wait(_SECONDS_BETWEEN_CHECKS):
+            before = self.error
+            try:
+                renew_if_due(self._home, self._latest_install(), self._reporter)
+                if not self._holds():
+                    if before and time.monotonic() < ask_at:
+                        continue
+                    ask_at = time.monotonic() + _SECONDS_BETWEEN_RENEWALS
+                    self.require()
+                self.error = None
+            except VeizikError as error:
+                self.error = error
+            if (before is None) != (self.error is None):
+                on_change(self.error)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _holds(self) -> bool:
+        return self.covers(self._models)
+
+    def covers(self, models: tuple[str, ...]) -> bool:
+        """Return whether the stored lease is usable and covers those names. It needs no network."""
+        # It is read each time, since another command may have renewed it or heard a refusal.
+        standing = Licensee.of(self._home, self._latest_install()).records.standing()
+        self.held = standing.lease
+        return standing.usable and all(map(standing.require().covers, models))
+
+    def _latest_install(self) -> Installed:
+        """Return the newest install from the running engine's publisher.
+
+        An update can change the licence service's address, but another publisher's engine must not.
+        """
+        with suppress(VeizikError):
+            installed = Store(self._home.data).installed()
+            if installed and installed.root_sha256 == self._running.root_sha256:
+                return installed
+        return self._running
+
+
+class _Reminders(Reporter):
+    """Passes on at most one warning an hour."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._quiet_until = 0.0
+
+    def warn(self, message: str) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _SECONDS_BETWEEN_REMINDERS
+            self._warn(message)

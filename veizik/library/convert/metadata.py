@@ -1,0 +1,134 @@
+"""Builds the GGUF keys that tell the engine a model's shape."""
+
+from collections.abc import Sequence
+from math import isqrt
+from typing import Any
+
+from veizik.library.convert.checkpoint import Checkpoint
+from veizik.library.convert.config import Config
+from veizik.library.convert.inputs import read_float
+from veizik.library.convert.layout import Shape, is_linear
+
+# A value's Python type gives its GGUF type, so a float must be written as one.
+Metadata = dict[str, Any]
+
+_COUNTS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "full_attention_interval": "full_attention_interval",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+_SAMPLING = {
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+}
+# Qwen's values are the default for checkpoints that were saved without their image processor.
+QWEN_PIXEL_SCALING = ([0.5] * 3, [0.5] * 3)
+
+
+def describe_model(config: Config, mtp_layers: int) -> Metadata:
+    shape = config.shape
+    values: Metadata = {key: shape[source] for key, source in _COUNTS.items() if source in shape}
+    values["block_count"] = shape["num_hidden_layers"] + mtp_layers
+    values["attention.layer_norm_rms_epsilon"] = float(shape["rms_norm_eps"])
+    values["rope.freq_base"] = float(config.rope_theta)
+    if scaling := config.rope_scaling:
+        values["rope.scaling.type"] = scaling.type
+        values["rope.scaling.factor"] = float(scaling.factor)
+        if scaling.type == "yarn":
+            values["rope.scaling.original_context_length"] = scaling.original_context
+    if config.architecture == "llama":
+        values |= {"vocab_size": shape["vocab_size"], "rope.dimension_count": shape["head_dim"]}
+    else:
+        values |= _describe_qwen(shape, mtp_layers)
+    return {
+        "general.architecture": config.architecture,
+        "general.type": "model",
+        **{f"{config.architecture}.{key}": value for key, value in values.items()},
+    }
+
+
+def _describe_qwen(shape: Shape, mtp_layers: int) -> Metadata:
+    rope, blocks = shape["rope"], shape["num_hidden_layers"] + mtp_layers
+    values: Metadata = {
+        "rope.dimension_count": int(shape["head_dim"] * rope["partial_rotary_factor"]),
+        "rope.dimension_sections": [*rope["mrope_section"], 0, 0, 0][:4],
+        "ssm.inner_size": shape["linear_num_value_heads"] * shape["linear_value_head_dim"],
+        "attention.recurrent_layers": [is_linear(shape, block) for block in range(blocks)],
+    }
+    if mtp_layers:
+        values["nextn_predict_layers"] = mtp_layers
+    return values
+
+
+def describe_sampling(checkpoint: Checkpoint) -> Metadata:
+    """Return the sampling settings that the model's maker recommends."""
+    advice = checkpoint.json("generation_config.json")
+    values: Metadata = {
+        key: float(read_float(advice, source))
+        for key, source in _SAMPLING.items()
+        if advice.has(source)
+    }
+    if advice.has("top_k"):
+        # Tools write -1 for "no limit", which is 0 to the engine.
+        values["top_k"] = min(max(advice.integer("top_k", minimum=-1), 0), 1 << 30)
+    return {f"general.sampling.{key}": value for key, value in values.items()}
+
+
+def read_pixel_scaling(checkpoint: Checkpoint) -> Sequence[list[float]]:
+    """Return the mean and deviation of each colour, with which the vision tower was trained."""
+    newer = checkpoint.json("processor_config.json").child("image_processor")
+    processor = newer if newer.has("image_mean") else checkpoint.json("preprocessor_config.json")
+    if not processor.has("image_mean"):
+        return QWEN_PIXEL_SCALING
+    scaling = []
+    for key in ("image_mean", "image_std"):
+        match processor.raw.get(key):
+            case [*colours] if len(colours) == 3 and all(
+                type(colour) in (int, float) and 0 <= colour <= 255 for colour in colours
+            ):
+                scaling.append([float(colour) for colour in colours])
+            case _:
+                processor.fail(f"'{key}' is not a list of three numbers")
+    return scaling
+
+
+def describe_projector(config: Config, pixel_scaling: Sequence[list[float]]) -> Metadata:
+    vision = config.shape["vision"]
+    mean, deviation = pixel_scaling
+    values = {
+        "projection_dim": config.shape["hidden_size"],
+        "image_size": isqrt(vision["num_position_embeddings"]) * vision["patch_size"],
+        "patch_size": vision["patch_size"],
+        "embedding_length": vision["hidden_size"],
+        "feed_forward_length": vision["intermediate_size"],
+        "block_count": vision["depth"],
+        "attention.head_count": vision["num_heads"],
+        "attention.layer_norm_epsilon": float(config.shape["rms_norm_eps"]),
+        "spatial_merge_size": vision["spatial_merge_size"],
+        "is_deepstack_layers": [False] * vision["depth"],
+        "image_mean": mean,
+        "image_std": deviation,
+    }
+    return {
+        "general.architecture": "clip",
+        "general.type": "mmproj",
+        "clip.has_vision_encoder": True,
+        "clip.projector_type": "qwen3vl_merger",
+        "clip.use_gelu": True,
+        **{f"clip.vision.{key}": value for key, value in values.items()},
+    }

@@ -1,1 +1,0 @@
-"""Decodes images and video, so that the engine only ever sees plain PNG pictures."""

@@ -1,1 +1,0 @@
-"""The installed engine pack: checking its files, importing its bindings, and quantising."""

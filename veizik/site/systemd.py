@@ -1,0 +1,111 @@
+"""Writes and removes the systemd timer that renews the system install's lease."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import veizik
+from veizik.site.home import SYSTEM_CONFIG
+from veizik_base.errors import explaining
+from veizik_base.files import write_atomically
+from veizik_base.report import Reporter
+
+_UNITS = Path("/etc/systemd/system")
+_SERVICE, _TIMER = _UNITS / "veizik-renew.service", _UNITS / "veizik-renew.timer"
+_ENABLED = _UNITS / "timers.target.wants" / _TIMER.name
+_TIMEOUT_SECONDS = 60
+# -P keeps the working folder out of the places that root imports from.
+_RENEW = ("-P", "-m", "veizik", "activate", "--refresh", "--system")
+_SERVICE_TEXT = """\
+# `veizik install --system` replaces this file. Change it with `systemctl edit`.
+[Unit]
+Description=Renew this machine's veizik lease
+Wants=network-online.target
+After=network-online.target
+
+[Service]
+Type=oneshot
+EnvironmentFile=-{environment}
+ExecStart="{python}" {arguments}
+TimeoutStartSec=10min
+NoNewPrivileges=true
+"""
+_TIMER_TEXT = """\
+# `veizik install --system` replaces this file. Change it with `systemctl edit`.
+[Unit]
+Description=Renew this machine's veizik lease every hour
+
+[Timer]
+OnCalendar=hourly
+OnBootSec=1min
+RandomizedDelaySec=10min
+Persistent=true
+
+[Install]
+WantedBy=timers.target
+"""
+
+
+def add_timer(reporter: Reporter) -> None:
+    """Write and enable the units. Start the timer if systemd runs, and else say what to do."""
+    service = _SERVICE_TEXT.format(
+        environment=SYSTEM_CONFIG / "environment",
+        python=sys.executable.replace("%", "%%"),
+        arguments=" ".join(_RENEW),
+    )
+    write_atomically(_SERVICE, service.encode(errors="surrogateescape"))
+    write_atomically(_TIMER, _TIMER_TEXT.encode())
+    # This is all that `systemctl enable` does, and it also works while an image is being built.
+    with explaining(f"write {_ENABLED}"):
+        _ENABLED.parent.mkdir(exist_ok=True)
+        _ENABLED.unlink(missing_ok=True)
+        _ENABLED.symlink_to(_TIMER)
+    if folder := _changeable_by_others():
+        reporter.warn(
+            f"Root will run the code in {folder} every hour, and another account can change it. "
+            "Install veizik in a folder that only root can write to, such as /opt/veizik."
+        )
+    if _is_running():
+        _systemctl(reporter, "daemon-reload")
+        _systemctl(reporter, "start", _TIMER.name)
+    else:
+        reporter.note(
+            f"systemd is not running, so {_TIMER.name} starts at the next boot. On a machine with "
+            f"no systemd, have cron run this as root every hour: "
+            f"{shlex.join([sys.executable, *_RENEW])}"
+        )
+
+
+def remove_timer(reporter: Reporter) -> None:
+    if running := _is_running() and _TIMER.exists():
+        _systemctl(reporter, "stop", _TIMER.name, _SERVICE.name)
+    for path in (_ENABLED, _TIMER, _SERVICE):
+        with explaining(f"remove {path}"):
+            path.unlink(missing_ok=True)
+    if running:
+        _systemctl(reporter, "daemon-reload")
+
+
+def timer_is_enabled() -> bool:
+    return _ENABLED.exists() and _SERVICE.exists()
+
+
+def _is_running() -> bool:
+    return Path("/run/systemd/system").is_dir()
+
+
+def _changeable_by_others() -> Path | None:
+    for folder in (Path(sys.prefix), Path(veizik.__file__).parent):
+        status = folder.stat()
+        if status.st_uid != 0 or status.st_mode & 0o002:
+            return folder
+    return None
+
+
+def _systemctl(reporter: Reporter, *arguments: str) -> None:
+    command = ["systemctl", *arguments]
+    try:
+        subprocess.run(command, check=True, capture_output=True, timeout=_TIMEOUT_SECONDS)
+    except (OSError, subprocess.SubprocessError):
+        reporter.warn(f"`{shlex.join(command)}` failed. Run it by hand to see why.")

@@ -1,0 +1,145 @@
+"""Chooses the engines, catalogues and weights of a bundle, and says where each comes from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from veizik.device.downloads import private_file
+from veizik.library.choice import choose_download, nearest
+from veizik.library.library import downloads
+from veizik.library.originals import CHECKPOINT, PinnedWeights
+from veizik.library.store import WeightsStore
+from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
+from veizik.site.home import Home
+from veizik_base.errors import UnavailableError, UsageError
+from veizik_installer import machine
+from veizik_installer.download import LocalFile, Remote
+from veizik_installer.index import Index, IndexEntry
+from veizik_installer.model_records import AcceptedModel
+from veizik_installer.parts import Slice
+from veizik_installer.sources import Source
+from veizik_installer.store import Installed, Store
+from veizik_installer.weights.digest_cache import Pin
+from veizik_installer.weights.hub_client import HubClient
+from veizik_manifests.catalogue import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Item:
+    """One file of a bundle."""
+
+    name: str  # its name in the folder
+    pin: Pin
+    remote: Callable[[], Remote]
+    local: Path | None = None  # where this machine may have its bytes already
+    whole: Pin | None = None  # the pin of `local`, if the item is only a part of that file
+    start: int = 0
+
+    def local_copy(self, is_sound: Callable[[Path, Pin], bool]) -> Remote | None:
+        if self.local and is_sound(self.local, self.whole or self.pin):
+            return Slice(LocalFile(self.local), self.start, self.pin.size)
+        return None
+
+
+def choose_engines(index: Index, version: str | None, backends: Sequence[str]) -> list[IndexEntry]:
+    """Return, newest first, each pack that `install` might choose on a machine of this platform.
+
+    The other machine's CPU and GPU are unknown, so that is the newest for each set of requirements.
+    """
+    offered = [
+        entry
+        for entry in index.offered
+        if entry.pack.is_engine and entry.pack.platform == machine.platform()
+    ]
+    offered.sort(key=lambda it: machine.version_key(it.pack.version))
+    newest = {
+        (entry.pack.backend, entry.requires): entry
+        for entry in offered
+        if version in (None, entry.pack.version)
+        and entry.pack.backend in (backends or [entry.pack.backend])
+    }
+    if not offered:
+        raise UnavailableError(
+            f"The publisher offers no engine for {machine.platform()}.", "Ask the publisher."
+        )
+    lacking = sorted({*backends} - {backend for backend, _ in newest})
+    if lacking or not newest:
+        names = dict.fromkeys(f"{it.pack.version} ({it.pack.backend})" for it in reversed(offered))
+        raise UsageError(
+            f"The publisher offers no engine {' '.join(filter(None, (version, *lacking[:1])))}.",
+            f"It offers: {', '.join(list(names)[:8])}.",
+        )
+    return [entry for entry in reversed(offered) if entry in newest.values()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    home: Home
+    installed: Installed
+    source: Source
+    hub: HubClient
+    weights: WeightsStore
+
+    def engine(self, entry: IndexEntry) -> Item:
+        name = entry.pack.file_name
+        return Item(
+            name=name,
+            pin=Pin(name, entry.size, entry.sha256),
+            remote=partial(self.source.file, name, entry.tag),
+            local=Store(self.home.data).publisher(self.installed.root_sha256).archive(entry.sha256),
+        )
+
+    def catalogue(self, model: AcceptedModel) -> Item:
+        return Item(
+            name=model.file_name,
+            pin=Pin(model.file_name, model.size, model.sha256),
+            remote=partial(self.source.file, model.file_name, model.tag),
+        )
+
+    def weights_of(
+        self, model: Model, own: AcceptedModel | None, mode: Mode | None
+    ) -> Iterator[Item]:
+        """Yield what `pull` would fetch on a new machine. `own` is a publisher's own model."""
+        for original in _wanted(model, downloads(model, self.weights), mode):
+            for number, (path, pin) in enumerate(original.files):
+                remote: Callable[[], Remote]
+                if own and not own.private:
+                    yield from self._as_released(own, path, pin)
+                    continue
+                if own:
+                    named = (own.key, own.version, pin.sha256)
+                    remote = partial(private_file, self.home, self.installed, *named)
+                else:
+                    file = original.hub[number]
+                    remote = partial(self.hub.file, file.repo, file.revision, file.name)
+                name = pin.sha256 + Path(pin.name).suffix
+                yield Item(name=name, pin=pin, remote=remote, local=path)
+
+    def _as_released(self, model: AcceptedModel, path: Path, pin: Pin) -> Iterator[Item]:
+        """Keep the release's names and parts, so that `update` finds them too."""
+        blob, start = next(blob for blob in model.blobs if blob.sha256 == pin.sha256), 0
+        for name, part in blob.released_as.items():
+            yield Item(
+                name=name,
+                pin=Pin(pin.name, part.size, part.sha256),
+                remote=partial(self.source.file, name, model.tag),
+                local=path,
+                whole=pin,
+                start=start,
+            )
+            start += part.size
+
+
+def _wanted(model: Model, offered: list[PinnedWeights], mode: Mode | None) -> list[PinnedWeights]:
+    choose = nearest if model.packaged and mode is None else choose_download
+    found = choose(mode_for(mode or MODES[DEFAULT_MODE], model.kind), offered)
+    if found is None:
+        raise UnavailableError(
+            f"The catalogue pins no weights for {model.key}.",
+            "Carry your own weights across, and run `veizik import` there.",
+        )
+    projectors = [each for each in offered if each.role == "projector"]
+    if model.packaged:
+        return [found, *projectors]
+    return [found] if found.type == CHECKPOINT else [found, *projectors[:1]]

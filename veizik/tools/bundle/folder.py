@@ -1,0 +1,246 @@
+"""Writes a bundle's folder, or brings it up to date.
+
+A file appears only once it is whole, and the signed metadata is written after all that it names.
+So after a kill the folder still serves what it served before, and the next run resumes.
+"""
+
+import errno
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from veizik.guard.engine import check_engine
+from veizik.library.store import WeightsStore
+from veizik.model.catalogue import find_model, names_of, read_catalogue
+from veizik.model.modes import Mode, find_mode
+from veizik.site.config import load_policy
+from veizik.site.home import Home
+from veizik.tools.bundle import wheels
+from veizik.tools.bundle.contents import Contents, Item, choose_engines
+from veizik_base import disk
+from veizik_base.errors import InputError, MachineError, UsageError
+from veizik_base.files import read_record, sync, write_atomically, write_record
+from veizik_base.report import SILENT, Reporter, format_size
+from veizik_base.schema import Digest, Schema
+from veizik_installer import catalogues
+from veizik_installer.archive import unpack
+from veizik_installer.download import download, partial_path
+from veizik_installer.index import SUMS_NAME, Index, IndexEntry, write_sums
+from veizik_installer.metadata_copy import MetadataCopy, copy_metadata, write_metadata
+from veizik_installer.sources import open_source
+from veizik_installer.store import Origin, Store
+from veizik_installer.trust import FIRST_ROOT
+from veizik_installer.verify import verify_model
+from veizik_installer.weights.digest_cache import DigestCache, Pin
+from veizik_installer.weights.hub_client import HubClient
+from veizik_manifests.catalogue import CATALOGUE_NAME, Model
+
+WHEELS = "wheels"
+_RECORD, _FORMAT = "bundle.json", 1
+_ANOTHER_FOLDER = "Give --output a new or empty folder."
+
+
+class BundledModel(Schema, frozen=True):
+    key: str
+    mode: str = ""  # empty for what `pull` fetches with no --mode
+
+
+class Record(Schema, frozen=True, kw_only=True):
+    """The contents of bundle.json: what was asked for, so that a later run can refresh it."""
+
+    root_sha256: Digest
+    models: tuple[BundledModel, ...] = ()
+    backends: tuple[str, ...] = ()  # empty for all of them
+    python: str = wheels.THIS_PYTHON  # empty if there are no wheels
+    files: tuple[str, ...] = ()  # the only ones that a later run may delete
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What to add or change. Whatever is empty or None stays as the folder has it."""
+
+    models: Sequence[str] = ()
+    mode: Mode | None = None
+    backends: Sequence[str] = ()
+    version: str | None = None
+    python: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bundle:
+    record: Record
+    channel: str
+    licence_service: str
+    engines: list[IndexEntry]
+    version: str | None  # set if `install` must be told it
+    expires_at: int
+    size: int
+    added_bytes: int  # of engines, catalogues and weights
+
+
+def write_bundle(home: Home, path: Path, request: Request, reporter: Reporter) -> Bundle:
+    """Copy from the installed engine's source, following its channel, any hold and the policy."""
+    store, weights = Store(home.data), WeightsStore(home)
+    installed = store.installed() or store.require()  # A withdrawal must reach the folder too.
+    origin = Origin(installed.source, installed.root_sha256)
+    version = request.version or (installed.pack.version if installed.held else None)
+    if policy := load_policy():
+        policy.require_source(installed)
+        version = policy.choose("version", version)
+    _read_record(path, origin)  # Refuse a wrong folder before making anything in it.
+    with (
+        open_source(origin.source) as source,
+        closing(HubClient(reporter)) as hub,
+        disk.changing(path, reporter),
+    ):
+        folder = _Folder(path, _read_record(path, origin), weights.digest_cache(reporter), reporter)
+        metadata = copy_metadata(source, origin, store.publisher(origin.root_sha256).trust)
+        index = metadata.index.in_channel(installed.channel)
+        contents = Contents(home=home, installed=installed, source=source, hub=hub, weights=weights)
+        backends = tuple(request.backends or folder.record.backends)
+        if folder.record.files and not index.offered:
+            reporter.warn(f"Every engine is withdrawn, and {path} now says so.")
+            folder.add_metadata(metadata)
+        engines = choose_engines(index, version, backends)
+        python = folder.record.python if request.python is None else request.python
+
+        known = _known_models(folder, contents, index, engines)
+        models = _choose_models(known, folder.record, request, reporter)
+        own = catalogues.newest(index, engines[0].pack.version)
+        items = [contents.engine(entry) for entry in engines]
+        for model in models:
+            if policy:
+                policy.require_model(model.key, names_of(known[model.key]))
+            mode = find_mode(model.mode) if model.mode else None
+            items += contents.weights_of(known[model.key], own.get(model.key), mode)
+        folder.add(items, wheels.ROOM_BYTES if python and not (path / WHEELS).exists() else 0)
+        folder.save(models=models, backends=backends, python=python)
+        if python:
+            wheels.collect(path / WHEELS, python, reporter)
+
+        folder.claim([SUMS_NAME])
+        write_atomically(path / SUMS_NAME, write_sums(engines))
+        folder.add_metadata(metadata)
+        folder.delete_unneeded()
+        files = [*(path / name for name in folder.record.files), *disk.entries(path / WHEELS)]
+    return Bundle(
+        record=folder.record,
+        channel=installed.channel,
+        licence_service=index.licence_service,
+        engines=engines,
+        version=version,
+        expires_at=metadata.expires_at,
+        size=sum(map(disk.size_of, files)),
+        added_bytes=folder.added_bytes,
+    )
+
+
+def _read_record(path: Path, origin: Origin) -> Record:
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{path} is not a folder.", _ANOTHER_FOLDER)
+    if origin.source.startswith("/") and path.resolve() == Path(origin.source).resolve():
+        raise UsageError(f"{path} is the source that this machine installs from.", _ANOTHER_FOLDER)
+    fields = read_record(path / _RECORD, _FORMAT, InputError, _ANOTHER_FOLDER)
+    if fields is None:
+        for name in (FIRST_ROOT, SUMS_NAME, WHEELS):
+            if (path / name).exists():
+                raise UsageError(f"{path} has a {name} that is not a bundle's.", _ANOTHER_FOLDER)
+        return Record(root_sha256=origin.root_sha256)
+    record = Record.read(fields)
+    if record.root_sha256 != origin.root_sha256:
+        raise UsageError(f"{path} is a bundle from another publisher.", _ANOTHER_FOLDER)
+    return record
+
+
+class _Folder:
+    def __init__(
+        self, path: Path, record: Record, digests: DigestCache, reporter: Reporter
+    ) -> None:
+        self.path, self.record, self.added_bytes = path, record, 0
+        self._digests, self._reporter = digests, reporter
+        self._needed: set[str] = set()
+
+    def save(self, **changes: object) -> None:
+        self.record = replace(self.record, **changes)
+        write_record(self.path / _RECORD, _FORMAT, self.record.to_json())
+
+    def claim(self, names: Iterable[str]) -> None:
+        """Record files before they are made, so that a kill leaves none that is never deleted."""
+        self._needed.update(names)
+        self.save(files=tuple(sorted({*self.record.files, *self._needed})))
+
+    def add(self, items: Sequence[Item], spare: int = 0) -> None:
+        """Fetch the items that are missing or damaged, if they all fit with `spare` bytes more."""
+        new = {item.name: item for item in items if item.name not in self._needed}.values()
+        absent = [item for item in new if not self._is_sound(self.path / item.name, item.pin)]
+        for item in absent:
+            (self.path / item.name).unlink(missing_ok=True)
+        begun = sum(disk.size_of(partial_path(self.path / item.name)) for item in absent)
+        disk.require_space(self.path, sum(item.pin.size for item in absent) - begun + spare)
+        remotes = [item.local_copy(self._is_sound) or item.remote() for item in absent]
+        self.claim(item.name for item in new)
+        for item, remote in zip(absent, remotes, strict=True):
+            path, pin = self.path / item.name, item.pin
+            try:
+                download(remote, path, pin.size, pin.sha256, self._reporter, f"Adding {pin.name}")
+            except OSError as cause:
+                if cause.errno != errno.EFBIG:
+                    raise
+                raise MachineError(
+                    f"{self.path} can't hold a file of {format_size(pin.size)}.",
+                    "FAT32 stops at 4 GB. Use a drive with exFAT or ext4.",
+                ) from cause
+            sync(path)
+            self.added_bytes += pin.size
+
+    def add_metadata(self, metadata: MetadataCopy) -> None:
+        self.claim(metadata.files)
+        write_metadata(metadata.files, self.path)
+
+    def delete_unneeded(self) -> None:
+        for path in disk.entries(self.path):
+            name = path.name.removesuffix(".partial")
+            if name in self.record.files and path.name not in self._needed:
+                path.unlink()
+        self.save(files=tuple(sorted(self._needed)))
+
+    def _is_sound(self, path: Path, pin: Pin) -> bool:
+        return path.is_file() and self._digests.matches(path, pin)
+
+
+def _known_models(
+    folder: _Folder, contents: Contents, index: Index, engines: list[IndexEntry]
+) -> dict[str, Model]:
+    """Add the catalogues to the folder, and return the models of the newest engine."""
+    offered = [catalogues.newest(index, entry.pack.version).values() for entry in engines]
+    folder.add([contents.catalogue(model) for models in offered for model in models])
+    own = [verify_model(folder.path / model.file_name, model).model for model in offered[0]]
+    newest = [entry for entry in engines if entry.pack.version == engines[0].pack.version]
+    if any(entry.manifest_sha256 == contents.installed.manifest_sha256 for entry in newest):
+        base = read_catalogue(check_engine(contents.home).installed.path / CATALOGUE_NAME)
+    else:
+        smallest = min(newest, key=lambda entry: entry.size)
+        folder.add([contents.engine(smallest)])
+        with tempfile.TemporaryDirectory() as scratch:
+            unpacked = Path(scratch, "pack")
+            unpack(folder.path / smallest.pack.file_name, smallest.accepted, unpacked, SILENT)
+            base = read_catalogue(unpacked / CATALOGUE_NAME)
+    return {model.key: model for model in (*base.models, *own)}
+
+
+def _choose_models(
+    known: dict[str, Model], record: Record, request: Request, reporter: Reporter
+) -> tuple[BundledModel, ...]:
+    mode = request.mode.name if request.mode else ""
+    try:
+        added = [BundledModel(find_model(known.values(), it).key, mode) for it in request.models]
+    except UsageError as unknown:
+        hint = f"{unknown.hint} A bundle takes catalogue models only, and no imported ones."
+        raise UsageError(unknown.message, hint) from None
+    for key in sorted({model.key for model in record.models} - set(known)):
+        reporter.warn(f"{key} is no longer on offer, so it is taken out of the bundle.")
+    return tuple(dict.fromkeys(it for it in (*record.models, *added) if it.key in known))

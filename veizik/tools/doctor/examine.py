@@ -1,0 +1,179 @@
+"""Examines this machine and its install. It changes nothing, and needs no network."""
+
+import base64
+import csv
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+
+import veizik
+from veizik.device.licensee import Licensee
+from veizik.engine.server import check_system_config
+from veizik.site.config import Config
+from veizik.site.home import Home
+from veizik.tools.doctor.administration import check_administration
+from veizik.tools.doctor.check import Check
+from veizik.tools.doctor.gpus import check_gpus
+from veizik.tools.doctor.licence import check_licence
+from veizik_base import disk
+from veizik_base.errors import VeizikError
+from veizik_base.platform import hardware
+from veizik_base.report import format_size
+from veizik_installer import machine
+from veizik_installer.machine import cpu_name
+from veizik_installer.store import HOW_TO_INSTALL, Installed, Store
+from veizik_installer.verify import verify_models, verify_pack
+from veizik_installer.weights.cache import hub_cache
+from veizik_manifests.manifest import Requirements
+
+_LOW_DISK_BYTES = 5_000_000_000  # This is about one mid-sized model.
+_NO_REQUIREMENTS = Requirements()
+
+
+def examine(home: Home) -> Iterator[Check]:
+    yield _install_root(home)
+    installed, requires = None, _NO_REQUIREMENTS
+    try:
+        store = Store(home.data)
+        if (installed := store.installed()) is None:
+            yield Check("engine", "failure", "none is installed", HOW_TO_INSTALL)
+        else:
+            with store.reading(installed):
+                manifest = verify_pack(installed)
+                verify_models(store, installed)
+            requires = manifest.requires
+            store.require()
+            pack = installed.pack
+            detail = f"{pack.version} ({pack.backend}), all {len(manifest.files)} files as signed"
+            yield Check("engine", "pass", detail)
+            yield from _withdrawn_models(installed)
+    except VeizikError as error:
+        yield Check("engine", "failure", error.message, error.hint)
+    yield _catching_errors("settings", lambda: _settings(home))
+    yield from check_administration(home, installed)
+    yield _own_files()
+    if installed:
+        try:
+            licensee = Licensee.of(home, installed)
+        except VeizikError as error:
+            yield Check("device id", "failure", error.message, error.hint)
+        else:
+            yield from check_licence(licensee)
+    yield _catching_errors("disk", lambda: _disk(home))
+    yield _cpu(requires)
+    yield _catching_errors("GPU", lambda: check_gpus(home))
+
+
+def _catching_errors(name: str, check: Callable[[], Check]) -> Check:
+    try:
+        return check()
+    except VeizikError as error:
+        return Check(name, "failure", error.message, error.hint)
+    except OSError as error:
+        detail = f"{error.strerror}: {error.filename}"
+        return Check(name, "failure", detail, "Check its owner and permissions.")
+
+
+def _withdrawn_models(installed: Installed) -> Iterator[Check]:
+    for key, version in installed.model_versions.items():
+        try:
+            installed.require_model(key, version)
+        except VeizikError as error:
+            yield Check("model", "failure", error.message, error.hint)
+
+
+def _install_root(home: Home) -> Check:
+    folder = home.data
+    name, existing = "install root", _nearest_existing(folder)
+    move = "Set VEIZIK_HOME to a folder on another disk, and install again."
+    if not existing.is_dir():
+        return Check(name, "failure", f"{existing} is not a folder", "Move that file away.")
+    if disk.forbids_programs(existing):
+        return Check(name, "failure", f"{folder} is on a disk that is mounted noexec", move)
+    if existing == folder and folder.stat().st_mode & 0o002:
+        return Check(name, "warning", f"every user can write to {folder}", f"chmod o-w {folder}")
+    if home.system:
+        return Check(name, "pass", f"{folder}, which every account shares")
+    if not os.access(existing, os.W_OK):
+        return Check(name, "warning", f"{folder} is read-only, so updates will fail", move)
+    return Check(name, "pass", str(folder))
+
+
+def _settings(home: Home) -> Check:
+    check_system_config()
+    path = home.config / "config.toml"
+    if Config.load(home).weights_check == "quick":
+        return Check(
+            "settings",
+            "warning",
+            "weights are checked by size and times alone",
+            f"Remove weights_check from {path}, unless a model is larger than memory.",
+        )
+    return Check("settings", "pass", str(path) if path.exists() else "the defaults")
+
+
+def _own_files() -> Check:
+    name, again = "veizik's files", "Install veizik again, with pip's --force-reinstall."
+    try:
+        package = metadata.distribution("veizik")
+    except metadata.PackageNotFoundError:
+        return Check(name, "warning", "not an installed package", "Install it with pip.")
+    if json.loads(package.read_text("direct_url.json") or "{}").get("dir_info", {}).get("editable"):
+        checkout = Path(veizik.__file__).parent.parent
+        detail = f"run from the checkout {checkout}, of which pip keeps no digests"
+        return Check(name, "warning", detail, "`git status` there shows any change.")
+    # Read by hand, because newer Pythons leave missing files out of `package.files`.
+    rows = csv.reader((package.read_text("RECORD") or "").splitlines())
+    recorded = {Path(str(package.locate_file(row[0]))): row[1] for row in rows if row[1:2] != [""]}
+    if not recorded:
+        return Check(name, "warning", "the package has no record of its files", again)
+    faults = [
+        f"{path}: {why}" for path, digest in recorded.items() if (why := _fault(path, digest))
+    ]
+    folders = {path.parent for path in recorded if path.name == "__init__.py"}
+    faults += [f"{p}: added" for f in sorted(folders) for p in f.glob("*.py") if p not in recorded]
+    if faults:
+        return Check(name, "failure", "\n".join(["not as installed:", *faults]), again)
+    return Check(name, "pass", f"all {len(recorded)} match the package's record")
+
+
+def _fault(path: Path, recorded: str) -> str:
+    algorithm, _, expected = recorded.partition("=")
+    try:
+        digest = hashlib.new(algorithm, path.read_bytes()).digest()
+    except OSError:
+        return "missing"
+    return "" if base64.urlsafe_b64encode(digest).decode().rstrip("=") == expected else "changed"
+
+
+def _disk(home: Home) -> Check:
+    folders = (home.data, home.cache, hub_cache())
+    if blocked := next(
+        (each for each in map(_nearest_existing, folders) if not each.is_dir()), None
+    ):
+        return Check("disk", "failure", f"{blocked} is not a folder", "Move that file away.")
+    room = [(disk.free_space(_nearest_existing(each)), each) for each in folders]
+    known = [(free, folder) for free, folder in room if free is not None]
+    if not known:
+        return Check("disk", "pass", f"the disk of {home.data} does not report its size")
+    free, folder = min(known)
+    detail = f"{format_size(free)} free for {folder}"
+    if free < _LOW_DISK_BYTES:
+        return Check("disk", "warning", detail, "Free some space; `veizik remove` deletes a model.")
+    return Check("disk", "pass", detail)
+
+
+def _cpu(requires: Requirements) -> Check:
+    if obstacles := machine.obstacles(requires):
+        detail = f"the engine can't run here: {'; '.join(obstacles)}"
+        return Check("CPU", "failure", detail, "Run `veizik install` for a pack that fits.")
+    memory = format_size(hardware.available_memory())
+    return Check("CPU", "pass", f"{cpu_name()}, {hardware.default_threads()} cores, {memory} free")
+
+
+def _nearest_existing(path: Path) -> Path:
+    """Return the path, or else the closest of its parents that exists."""
+    return next(each for each in (path, *path.parents) if os.path.exists(each))  # noqa: PTH110

@@ -1,1 +1,0 @@
-"""Finds, checks and prepares the weights that a model runs on."""
