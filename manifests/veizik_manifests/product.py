@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from veizik_base.errors import UsageError, VeizikError
+from veizik_base.hints import Hint, Support, parts_of
 from veizik_base.schema import Schema
 from veizik_manifests.manifest import ENGINE_PRODUCT, ENGINE_SUFFIX
 
@@ -64,6 +65,15 @@ class Product(Schema, frozen=True):
         if re.fullmatch(rf"(?i)https://[^\s/\\]\S*|mailto:{_EMAIL}(\?\S*)?", self.support):
             return self.support
         return f"mailto:{self.support}" if re.fullmatch(_EMAIL, self.support) else ""
+
+    def with_support(self, hint: str) -> str:
+        """Add the name and support address to a hint from `ask_vendor`, unless it has them."""
+        contact = f"{self.name} ({self.support})" if self.name and self.support else ""
+        contact = contact or self.name or self.support
+        asks = any(isinstance(part, Support) for part in parts_of(hint))
+        if not (contact and asks) or _SUPPORT_LABEL in hint:
+            return hint
+        return Hint(hint, f" {_SUPPORT_LABEL}{contact}")
 
     def with_contact(self, advice: str) -> str:
         """Add the name and support address to advice that sends its reader to the vendor."""

@@ -4,6 +4,7 @@ import pytest
 
 from veizik_base.errors import UsageError
 from veizik_base.fields import Fields
+from veizik_base.hints import InstallCommand, ask_vendor
 from veizik_manifests.manifest import PackId
 from veizik_manifests.product import Product
 
@@ -70,3 +71,13 @@ def test_advice_that_sends_the_reader_to_the_vendor_gets_the_contact_once(advice
 def test_other_text_is_left_alone():
     for text in ("Run `veizik update`.", "The publisher has withdrawn engine 1.0.0.", "In vendor/"):
         assert Product("Acme", "help@example.com").with_contact(text) == text
+
+
+def test_only_a_marked_hint_gets_the_support_address_and_it_keeps_its_commands():
+    product, update = Product("Acme", "help@example.com"), InstallCommand("update")
+    hint = ask_vendor("Run ", update, ", or tell the vendor.")
+    once = product.with_support(hint)
+    assert once == product.with_support(once) == f"{hint} Support: Acme (help@example.com)"
+    assert any(part is update for part in once.parts)
+    assert Product().with_support(hint) == hint
+    assert product.with_support("Tell the vendor.") == "Tell the vendor."
