@@ -3,8 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
 from veizik_base import disk
 from veizik_base.errors import IntegrityError
 from veizik_base.files import write_atomically
@@ -12,23 +10,11 @@ from veizik_base.report import Reporter
 from veizik_installer.download import TELL_PUBLISHER, MissingError, read
 from veizik_installer.index import Index
 from veizik_installer.machine import version_key
-from veizik_installer.model_records import AcceptedModel, ModelRecords
+from veizik_installer.model_records import AcceptedModel
+from veizik_installer.slots import Slot
 from veizik_installer.sources import Source
-from veizik_installer.store import PublisherFolder
+from veizik_installer.store import PublisherFolder, PublisherRecord
 from veizik_installer.verify import verify_model
-
-
-def with_withdrawals(records: ModelRecords, index: Index) -> ModelRecords:
-    """Record what the index withdraws, and what it has stopped listing after a theft of keys."""
-    listed = {entry.accepted for entry in index.models}
-    usable = {entry.accepted for entry in index.offered_models}
-    for slot in records.slots:
-        if slot.previous not in usable:
-            records = records.with_slot(replace(slot, previous=None))
-    # One that an update has replaced stays on record, since a server may still be running it.
-    delisted = set(records.delisted) - {model.sha256 for model in listed}
-    delisted |= {model.sha256 for model in records.kept if model not in listed}
-    return replace(records, withdrawn=index.withdrawn_models, delisted=tuple(sorted(delisted)))
 
 
 def newest(index: Index, engine: str) -> dict[str, AcceptedModel]:
@@ -47,11 +33,11 @@ def is_intact(publisher: PublisherFolder, model: AcceptedModel) -> bool:
 def fetch(
     publisher: PublisherFolder,
     release: Source,
-    records: ModelRecords,
+    record: PublisherRecord,
     offered: Mapping[str, AcceptedModel],
     reporter: Reporter,
-) -> ModelRecords:
-    """Fetch the catalogues that are new or damaged, and return records that name only sound ones.
+) -> PublisherRecord:
+    """Fetch the catalogues that are new or damaged, and return a record that names only sound ones.
 
     One that the source lacks is left out with a warning, so that it stops no other update.
     """
@@ -66,16 +52,13 @@ def fetch(
             return None
         return model
 
-    for key in sorted({*offered, *(slot.key for slot in records.slots)}):
-        slot = records.slot(key)
+    for key in sorted({*offered, *record.models}):
+        slot = record.slot(key)
         # A withdrawn version that was never pulled stays, so that asking for it says why it fails.
-        withdrawn = slot.offered and not slot.current and not records.is_usable(slot.offered)
+        withdrawn = slot.offered and not slot.current and record.withdrawals.reason(slot.offered.id)
         wanted = offered.get(key, slot.offered if withdrawn else None)
-        slot = replace(
-            slot, offered=have(wanted), current=have(slot.current), previous=have(slot.previous)
-        )
-        records = records.with_slot(slot)
-    return records
+        record = record.with_slot(key, Slot(have(wanted), have(slot.current), have(slot.previous)))
+    return record
 
 
 def _download(publisher: PublisherFolder, release: Source, model: AcceptedModel) -> None:

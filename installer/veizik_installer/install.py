@@ -15,10 +15,12 @@ from veizik_base.errors import (
     IntegrityError,
     UnavailableError,
 )
+from veizik_base.hints import Hint, InstallCommand
 from veizik_base.report import SILENT, Reporter
 from veizik_installer.choose import choose, label, replaces
 from veizik_installer.installer import LET_GO, Installer, InstallResult, changing, open_installer
 from veizik_installer.origins import choose_origin, read_digest
+from veizik_installer.slots import Slot
 from veizik_installer.sources import normalise
 from veizik_installer.store import (
     STABLE,
@@ -54,8 +56,9 @@ def install(
         origin = choose_origin(store, given, digest, replace_source, default)
         installer = Installer(store, origin, reporter)
         with installer.connect() as (release, index):
-            record = installer.follow(index, channel, hold)
-            current = installer.current.pack if installer.current else None
+            installer.follow(index, channel, hold)
+            record = installer.record
+            current = record.engine.current.pack if record.engine.current else None
             offered = index.in_channel(record.channel)
             if version is None and current and record.held:
                 # The hold outlasts a change of channel.
@@ -76,16 +79,13 @@ def update(store: Store, reporter: Reporter = SILENT) -> InstallResult:
     new models, but fetches no weights.
     """
     with open_installer(store, reporter) as installer:
-        store.installed()  # This raises if the record is damaged, which only `repair` mends.
-        current = installer.require_current().pack
+        current = installer.installed().pack
         with installer.connect() as (release, index):
-            installed = installer.describe(installer.require_current())
-            if current.version in index.withdrawn:
-                reporter.warn(f"The publisher has withdrawn engine {current.version}.")
-            elif installed.withdrawn:
-                reporter.warn(f"The publisher no longer lists this engine {label(current)}.")
+            installed = installer.installed()
+            if reason := installed.withdrawals.reason(installed.accepted.id):
+                reporter.warn(reason)
             if installed.held:
-                reporter.note(f"Engine {installer.held_version()} is held. {LET_GO}")
+                reporter.note(Hint(f"Engine {installer.held_version()} is held. ", LET_GO))
             else:
                 choice = choose(index.in_channel(installed.channel), prefer=current.backend)
                 if replaces(choice, installed):
@@ -101,20 +101,16 @@ def update(store: Store, reporter: Reporter = SILENT) -> InstallResult:
 def rollback(store: Store, reporter: Reporter = SILENT) -> InstallResult:
     """Swap the current and previous versions, without using the network."""
     with open_installer(store, reporter) as installer:
-        store.installed()
-        installer.require_current()
-        previous = installer.record.previous if installer.record else None
-        choose_one = "`veizik install --version X.Y.Z` installs another version."
-        if previous is None:
-            raise UnavailableError("There is no earlier version to go back to.", choose_one)
-        if installer.describe(previous).withdrawn:
+        if (previous := installer.installed().engine.previous) is None:
             raise UnavailableError(
-                f"The publisher has withdrawn engine {previous.pack.version}.", choose_one
+                "There is no earlier version to go back to. A withdrawn version is never kept.",
+                Hint(InstallCommand("install --version X.Y.Z"), " installs another version."),
             )
         if not installer.is_intact(previous) and not installer.restore(previous):
+            again = InstallCommand(f"install --version {previous.pack.version}")
             raise IntegrityError(
                 f"The kept copy of engine {label(previous.pack)} is damaged.",
-                f"`veizik install --version {previous.pack.version}` downloads it again.",
+                Hint(again, " downloads it again."),
             )
         return installer.switch(previous, changed=True)
 
@@ -122,19 +118,18 @@ def rollback(store: Store, reporter: Reporter = SILENT) -> InstallResult:
 def forget_previous(store: Store, reporter: Reporter = SILENT) -> None:
     """Delete the version that `rollback` would go back to."""
     with open_installer(store, reporter) as installer:
-        if installer.record:
-            installer.record = replace(installer.record, previous=None)
-            installer.save()
+        record = installer.record
+        installer.save(replace(record, engine=replace(record.engine, previous=None)))
 
 
 def repair(store: Store, reporter: Reporter = SILENT) -> InstallResult:
     """Restore a damaged pack from its kept archive, or from the source if that is not possible."""
     with open_installer(store, reporter) as installer:
-        if installer.record is None:
+        if installer.saved is None:
             reporter.warn("The record of the install is lost, so the engine is installed anew.")
             with installer.connect() as (release, index):
                 return installer.install(choose(index.in_channel(STABLE)), release, index)
-        current = installer.require_current()
+        current = installer.installed().accepted
         intact = installer.is_intact(current)
         if not intact and not installer.restore(current):
             reporter.note("The kept archive is damaged or missing, so it is fetched again.")
@@ -164,12 +159,10 @@ def uninstall(
             except IntegrityError:
                 publisher.delete_record()
                 continue
-            if record and (record.kept or forget_models):
-                models = replace(record.models, slots=()) if forget_models else record.models
-                publisher.write(
-                    replace(record, current=None, previous=None, held=False, models=models)
-                )
-                removed += [accepted.pack for accepted in record.kept]
+            if record and (record.engine.kept or forget_models):
+                models = {} if forget_models else record.models
+                publisher.write(replace(record, engine=Slot(), held=False, models=models))
+                removed += [accepted.pack for accepted in record.engine.kept]
     for folder in (
         path for publisher in store.publishers() for path in disk.entries(publisher.packs)
     ):

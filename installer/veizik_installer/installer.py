@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -17,32 +18,33 @@ from veizik_base.errors import (
     MachineError,
     UnavailableError,
     UsageError,
+    VeizikError,
 )
 from veizik_base.files import decode_text, sync
+from veizik_base.hints import Hint, InstallCommand
 from veizik_base.report import Reporter
 from veizik_installer import catalogues
 from veizik_installer.archive import unpack
 from veizik_installer.choose import Choice, label
 from veizik_installer.download import TELL_PUBLISHER, MissingError, download, partial_path, read
 from veizik_installer.index import MAX_INDEX_BYTES, SUMS_NAME, Index, IndexEntry, listed_digests
-from veizik_installer.model_records import ModelRecords
 from veizik_installer.sources import Source, open_source
 from veizik_installer.store import (
     STABLE,
     AcceptedPack,
     Installed,
-    InstallRecord,
     Origin,
+    PublisherFolder,
+    PublisherRecord,
     Store,
 )
-from veizik_installer.tidy import tidy
 from veizik_installer.trust import fetch_index
 from veizik_installer.verify import verify_pack
 from veizik_manifests.manifest import PackId
 from veizik_manifests.product import Product
 
 _LOG = logging.getLogger(__name__)
-LET_GO = "`veizik install --no-hold` lets it go."
+LET_GO = Hint(InstallCommand("install --no-hold"), " lets it go.")
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,41 @@ def changing(store: Store, reporter: Reporter, *, keep_downloads: bool = False) 
     """Lock the store and tidy it before and after, keeping any download that can be resumed."""
     with disk.changing(store.folder, reporter):
         resumable = keep_downloads
-        tidy(store, keep_downloads=True)
+        _tidy(store, keep_downloads=True)
         try:
             yield
         except (UnavailableError, UsageError, KeyboardInterrupt, SystemExit):
             resumable = True
             raise
         finally:
-            tidy(store, keep_downloads=resumable)
+            _tidy(store, keep_downloads=resumable)
+
+
+def _tidy(store: Store, *, keep_downloads: bool) -> None:
+    """Remove the files that no record names, skipping any that can't be removed."""
+    unused = list(store.folder.glob(".*.partial"))
+    for publisher in store.publishers():
+        with suppress(VeizikError, OSError):
+            unused += _unused_paths(publisher, keep_downloads)
+    for path in unused:
+        with suppress(OSError):
+            disk.remove_unless_in_use(path)
+
+
+def _unused_paths(publisher: PublisherFolder, keep_downloads: bool) -> list[Path]:
+    named = set()
+    if record := publisher.read():
+        named = {publisher.catalogue(model) for model in record.kept_models}
+        for pack in record.engine.kept:
+            named |= {publisher.pack_folder(pack), publisher.archive(pack.sha256)}
+    found = [
+        *publisher.path.glob(".*.partial"),
+        *publisher.trust.glob("tmp*"),
+        *disk.entries(publisher.packs),
+        *disk.entries(publisher.models),
+        *([] if keep_downloads else disk.entries(publisher.archives)),
+    ]
+    return [path for path in found if path not in named]
 
 
 @contextmanager
@@ -87,17 +116,22 @@ class Installer:
     def __init__(self, store: Store, origin: Origin, reporter: Reporter) -> None:
         self._store, self._origin, self._reporter = store, origin, reporter
         self._publisher = store.publisher(origin.root_sha256)
-        self.record: InstallRecord | None = None
+        self.saved: PublisherRecord | None = None  # None if the record is absent or damaged
         with suppress(IntegrityError):
-            self.record = self._publisher.read()
-        self._saved = self.record
-        self.current = self.record.current if self.record else None
-        self._listed: set[AcceptedPack] | None = None
+            self.saved = self._publisher.read()
+        self._record = self.saved
 
-    def require_current(self) -> AcceptedPack:
-        if self.current is None:
-            raise self._store.nothing_installed()
-        return self.current
+    @property
+    def record(self) -> PublisherRecord:
+        """The record with its unsaved changes. If there is none, only `connect` makes one."""
+        if record := self._record or self._publisher.read():  # A damaged record raises.
+            return record
+        raise self._store.nothing_installed()
+
+    def installed(self) -> Installed:
+        if current := self.record.engine.current:
+            return self._describe(current)
+        raise self._store.nothing_installed()
 
     @contextmanager
     def connect(self) -> Iterator[tuple[Source, Index]]:
@@ -107,40 +141,25 @@ class Installer:
         """
         with open_source(self._origin.source) as release:
             index = fetch_index(release, self._origin, self._publisher.trust)
-            engines = tuple(entry for entry in index.packs if entry.pack.is_engine)
-            index, old = replace(index, packs=engines), self.record
-            self._listed = {entry.accepted for entry in index.packs}
-            previous = old.previous if old and not self.is_delisted(old.previous) else None
-            # One that an update has replaced stays on record, as a server may still be running it.
-            known = filter(None, (self.current, old.delisted if old else None))
-            self.record = InstallRecord(
-                licence_service=index.licence_service,
-                licence_key=index.licence_key,
-                revoked_signing_keys=index.revoked_signing_keys,
-                withdrawn=index.withdrawn,
-                current=self.current,
-                previous=previous,
-                delisted=next(filter(self.is_delisted, known), None),
-                channel=old.channel if old else STABLE,
-                held=bool(old and old.held),
-                models=catalogues.with_withdrawals(old.models if old else ModelRecords(), index),
-                allow_import=index.allow_import,
-                product=index.product or Product(),
-            )
-            if old:
+            index = replace(index, packs=tuple(it for it in index.packs if it.pack.is_engine))
+            self._record = _with_index(self._record, index, self._origin)
+            if self.saved:
                 self.save()
-            with self.record.product.adding_contact():
+            try:
                 yield release, index
+            except VeizikError as error:
+                # Until a first install succeeds, no stored record holds this publisher's address.
+                error.hint = self.record.product.with_support(error.hint)
+                raise
 
-    def save(self) -> None:
-        assert self.record
-        if self.record != self._saved:
-            self._publisher.write(self.record)
-            self._saved = self.record
+    def save(self, record: PublisherRecord | None = None) -> None:
+        self._record = record or self.record
+        if self._record != self.saved:
+            self._publisher.write(self._record)
+            self.saved = self._record
 
-    def follow(self, index: Index, channel: str | None, hold: bool | None) -> InstallRecord:
+    def follow(self, index: Index, channel: str | None, hold: bool | None) -> None:
         """Set the channel and the hold, which are saved at the next switch. None keeps each."""
-        assert self.record
         used = {name for it in index.packs for name in it.channels}
         used |= {name for it in index.models for name in it.channels}
         if channel not in (None, STABLE, *used):
@@ -149,12 +168,10 @@ class Installer:
                 f"Its channels are: {', '.join(sorted({STABLE, *used}))}."
             )
         held = self.record.held if hold is None else hold
-        self.record = replace(self.record, channel=channel or self.record.channel, held=held)
-        return self.record
+        self._record = replace(self.record, channel=channel or self.record.channel, held=held)
 
     def held_version(self) -> str:
-        installed = self.describe(self.require_current())
-        if installed.withdrawn:
+        if (installed := self.installed()).withdrawn:
             raise UnavailableError(
                 f"Engine {installed.pack.version} is held, but no longer on offer.", LET_GO
             )
@@ -162,28 +179,17 @@ class Installer:
 
     def fetch_catalogues(self, release: Source, index: Index, engine: PackId) -> None:
         """Fetch the catalogue of the newest version of each model, for the next `save`."""
-        assert self.record
         offered = catalogues.newest(index.in_channel(self.record.channel), engine.version)
-        models = catalogues.fetch(
-            self._publisher, release, self.record.models, offered, self._reporter
+        self._record = catalogues.fetch(
+            self._publisher, release, self.record, offered, self._reporter
         )
-        self.record = replace(self.record, models=models)
 
     def models_are_intact(self) -> bool:
-        assert self.record
-        return all(catalogues.is_intact(self._publisher, it) for it in self.record.models.kept)
-
-    def is_delisted(self, accepted: AcceptedPack | None) -> bool:
-        """Return True if the fetched index lacks the pack, as when a stolen key had signed it."""
-        return self._listed is not None and accepted not in self._listed
-
-    def describe(self, accepted: AcceptedPack) -> Installed:
-        assert self.record
-        return self._store.describe(self._origin, self.record, accepted)
+        return all(catalogues.is_intact(self._publisher, it) for it in self.record.kept_models)
 
     def is_intact(self, accepted: AcceptedPack) -> bool:
         try:
-            verify_pack(self.describe(accepted))
+            verify_pack(self._describe(accepted))
         except IntegrityError as error:
             _LOG.debug("Engine %s has no usable copy here. %s", label(accepted.pack), error.message)
             return False
@@ -196,7 +202,7 @@ class Installer:
         accepted = choice.entry.accepted
         self.fetch_catalogues(release, index, accepted.pack)
         if self.is_intact(accepted):
-            return self.switch(accepted, changed=accepted != self.current)
+            return self.switch(accepted, changed=accepted != self.record.engine.current)
         if not self.restore(accepted):
             self._fetch(choice.entry, release)
         return self.switch(accepted, changed=True)
@@ -212,12 +218,9 @@ class Installer:
         return True
 
     def switch(self, accepted: AcceptedPack, *, changed: bool) -> InstallResult:
-        assert self.record
-        if accepted != self.current:
-            previous = self.record.previous if self.is_delisted(self.current) else self.current
-            previous = None if previous == accepted else previous
-            self.record = replace(self.record, current=accepted, previous=previous)
-        self.save()
+        before = self.record.engine
+        engine = before.switched_to(accepted, self.record.withdrawals)
+        self.save(replace(self.record, engine=engine))
         in_use = None
         with suppress(IntegrityError):
             in_use = self._store.origin()
@@ -225,8 +228,11 @@ class Installer:
             self._store.set_origin(self._origin)
         changed |= in_use is None or in_use.root_sha256 != self._origin.root_sha256
         return InstallResult(
-            self.describe(accepted), changed, self.current.pack if self.current else None
+            self._describe(accepted), changed, before.current.pack if before.current else None
         )
+
+    def _describe(self, accepted: AcceptedPack) -> Installed:
+        return self._store.describe(self._origin, self.record, accepted)
 
     def _fetch(self, entry: IndexEntry, release: Source) -> None:
         archive, name = self._publisher.archive(entry.sha256), entry.pack.file_name
@@ -256,6 +262,29 @@ class Installer:
                 "from it.",
                 "Set VEIZIK_HOME to a folder on another file system, then install again.",
             )
+
+
+def _with_index(record: PublisherRecord | None, index: Index, origin: Origin) -> PublisherRecord:
+    """Return the record with the index's licence service, product and withdrawals."""
+    service, key = index.licence_service, index.licence_key
+    record = record or PublisherRecord(licence_service=service, licence_key=key)
+    withdrawals = record.withdrawals.after_index(
+        (*index.withdrawn, *index.withdrawn_models),
+        listed=(*index.packs, *index.models),
+        kept=(*record.engine.kept, *record.kept_models),
+    )
+    return replace(
+        record,
+        root_sha256=origin.root_sha256,
+        licence_service=service,
+        licence_key=key,
+        revoked_signing_keys=index.revoked_signing_keys,
+        product=index.product or Product(),
+        allow_import=index.allow_import,
+        withdrawals=withdrawals,
+        engine=record.engine.without_withdrawn(withdrawals),
+        models={key: slot.without_withdrawn(withdrawals) for key, slot in record.models.items()},
+    )
 
 
 def _check_sums(entry: IndexEntry, release: Source) -> None:

@@ -2,7 +2,7 @@
 
     source.json             the publisher in use: where its releases are, and its root's digest
     publishers/DIGEST/
-        installed.json      the current and previous packs; replacing it switches versions
+        installed.json      the versions of the engine and the models; replacing it switches them
         packs/NAME/         one unpacked version
         archives/           the archives that they came from
         models/             the signed catalogues of the publisher's own models
@@ -11,23 +11,31 @@
 No record holds the store's own path, so the whole folder can be moved or copied.
 """
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
-from veizik_base.errors import IntegrityError, UnavailableError, VeizikError, explaining
-from veizik_base.files import read_record, write_record
+from msgspec import field
+from msgspec.structs import asdict, replace
+
+from veizik_base.errors import UnavailableError, VeizikError, explaining
+from veizik_base.hints import Hint, InstallCommand, ask_vendor, run
 from veizik_base.locks import mark_in_use
+from veizik_base.records import RecordFormat
 from veizik_base.schema import Digest, Schema
-from veizik_installer.model_records import AcceptedModel, ModelRecords
+from veizik_installer.model_records import AcceptedModel
+from veizik_installer.slots import Slot, VersionId, Withdrawals
 from veizik_manifests.keys import PublicKey
 from veizik_manifests.manifest import PackId
+from veizik_manifests.model_package import ModelKey
 from veizik_manifests.product import Product
 
-REPAIR = "Run `veizik repair` to restore it."
+REPAIR = run(InstallCommand("repair"), " to restore it.")
 HOW_TO_INSTALL = (
     "Run `veizik install --source SOURCE --root-sha256 HEX` with the values from your publisher, "
     "or `veizik quickstart` to get and sign an engine here."
@@ -36,15 +44,12 @@ HOW_TO_INSTALL = (
 STABLE = "stable"
 CHANNEL = re.compile(r"[a-z][a-z0-9-]{0,31}")
 
-_FORMAT = 1
 
-
-@dataclass(frozen=True)
-class Origin:
+class Origin(Schema, frozen=True):
     """A source, and the SHA-256 of the `1.root.json` that it must serve."""
 
     source: str
-    root_sha256: str
+    root_sha256: Digest
 
 
 class AcceptedPack(Schema, frozen=True):
@@ -55,65 +60,141 @@ class AcceptedPack(Schema, frozen=True):
     manifest_sha256: Digest
     signer: PublicKey
 
+    @property
+    def id(self) -> VersionId:
+        return VersionId("", self.pack.version, self.manifest_sha256)
 
-class InstallRecord(Schema, frozen=True):
-    """The contents of installed.json: all that a start needs to know of one publisher."""
 
+class Licensor(Schema, frozen=True, kw_only=True):
+    """What licensing needs to know of a publisher."""
+
+    root_sha256: str = ""  # always read from the name of the publisher's folder
     licence_service: str
     licence_key: PublicKey
-    withdrawn: tuple[str, ...] = ()
-    current: AcceptedPack | None = None
-    previous: AcceptedPack | None = None
     revoked_signing_keys: tuple[str, ...] = ()
-    delisted: AcceptedPack | None = None  # a pack, once in use, that the index does not list
     product: Product = Product()
+
+
+class PublisherRecord(Licensor, frozen=True, kw_only=True):
+    """The contents of installed.json: all that a start needs to know of one publisher."""
+
+    engine: Slot[AcceptedPack] = Slot()
+    models: dict[ModelKey, Slot[AcceptedModel]] = field(default_factory=dict, name="model_slots")
+    withdrawals: Withdrawals = Withdrawals()
     channel: str = STABLE
     held: bool = False  # whether `update` leaves the engine as it is
-    models: ModelRecords = ModelRecords()
     allow_import: bool = True
 
     @property
-    def kept(self) -> list[AcceptedPack]:
-        return [accepted for accepted in (self.current, self.previous) if accepted]
+    def kept_models(self) -> list[AcceptedModel]:
+        return [model for slot in self.models.values() for model in slot.kept]
 
-
-@dataclass(frozen=True)
-class Licensor:
-    """What licensing needs to know of a publisher."""
-
-    root_sha256: str
-    licence_service: str
-    licence_key: PublicKey
-    revoked_signing_keys: tuple[str, ...] = ()
-    product: Product = field(default_factory=Product)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Installed(Licensor):
-    """An unpacked pack, with what is needed to verify and license it."""
-
-    path: Path
-    pack: PackId
-    source: str
-    withdrawn: bool  # also true if it is delisted
-    delisted: bool = False
-    manifest_sha256: str
-    signer: PublicKey
-    channel: str = STABLE
-    held: bool = False
-    models: ModelRecords = field(default_factory=ModelRecords)
-    allow_import: bool = True
+    @property
+    def models_in_use(self) -> list[AcceptedModel]:
+        """The version of each of the publisher's own models that a start or a listing means."""
+        return [slot.in_use for slot in self.models.values() if slot.in_use]
 
     @property
     def model_versions(self) -> dict[str, str]:
         """The version of each of the publisher's own models that has been pulled."""
-        return {slot.key: slot.current.version for slot in self.models.slots if slot.current}
+        return {key: slot.current.version for key, slot in self.models.items() if slot.current}
+
+    def slot(self, key: str) -> Slot[AcceptedModel]:
+        return self.models.get(key, Slot())
+
+    def with_slot(self, key: str, slot: Slot[AcceptedModel]) -> Self:
+        slots = sorted({**self.models, key: slot}.items())
+        return replace(self, models={name: each for name, each in slots if each.kept})
+
+    def model_id(self, key: str, version: str) -> VersionId:
+        """Name a version of a model, with its digest if this machine has its catalogue."""
+        kept = (it.id for it in self.slot(key).kept if it.version == version)
+        return next(kept, VersionId(key, version))
 
     def require_model(self, key: str, version: str) -> None:
         """Raise UnavailableError if the publisher has withdrawn that version of its model."""
-        if self.models.is_withdrawn(key, version):
-            hint = _after_withdrawal(f" {key}", bool(self.models.slot(key).previous))
-            raise UnavailableError(f"The publisher has withdrawn {key} {version}.", hint)
+        self.refuse_withdrawn(self.model_id(key, version))
+
+    def refuse_withdrawn(self, version: VersionId) -> None:
+        update = InstallCommand("update")
+        hint = ask_vendor("Run ", update, ". If nothing replaces it, ask the vendor.")
+        if (self.slot(version.key) if version.key else self.engine).previous:
+            rollback = InstallCommand(f"rollback {version.key}".rstrip())
+            hint = Hint("Run ", update, ", or ", rollback, " for the version before it.")
+        self.withdrawals.refuse(version, hint)
+
+
+class Installed(PublisherRecord, frozen=True, kw_only=True):
+    """A publisher's record, and one unpacked pack with what is needed to verify it."""
+
+    source: str
+    accepted: AcceptedPack
+    path: Path
+
+    @property
+    def pack(self) -> PackId:
+        return self.accepted.pack
+
+    @property
+    def manifest_sha256(self) -> str:
+        return self.accepted.manifest_sha256
+
+    @property
+    def withdrawn(self) -> bool:
+        return bool(self.withdrawals.reason(self.accepted.id))
+
+    def catalogue(self, model: AcceptedModel) -> Path:
+        return PublisherFolder(self.path.parents[1]).catalogue(model)
+
+
+class _ListedSlot(Slot[AcceptedModel], frozen=True, kw_only=True):
+    key: ModelKey
+
+
+class _ListedModels(Schema, frozen=True):
+    slots: tuple[_ListedSlot, ...] = ()
+    withdrawn: tuple[str, ...] = ()
+    delisted: tuple[Digest, ...] = ()
+
+
+class _StoredRecord(PublisherRecord, frozen=True, kw_only=True):
+    """installed.json as it is read. Format 1 has these keys, in place of slots and withdrawals."""
+
+    format: int
+    current: AcceptedPack | None = None
+    previous: AcceptedPack | None = None
+    withdrawn: tuple[str, ...] = ()
+    delisted: AcceptedPack | None = None
+    listed: _ListedModels = field(default=_ListedModels(), name="models")
+
+    def record(self) -> PublisherRecord:
+        record = PublisherRecord(
+            **{it: getattr(self, it) for it in PublisherRecord.__struct_fields__}
+        )
+        if self.format > 1:
+            return record
+        delisted = [self.delisted.manifest_sha256] if self.delisted else []
+        withdrawals = Withdrawals(
+            (*self.withdrawn, *self.listed.withdrawn), (*delisted, *self.listed.delisted)
+        )
+        return replace(
+            record,
+            engine=Slot(None, self.current, self.previous).without_withdrawn(withdrawals),
+            models={it.key: Slot(it.offered, it.current, it.previous) for it in self.listed.slots},
+            withdrawals=withdrawals,
+        )
+
+
+_ORIGIN = RecordFormat(Origin, hint=HOW_TO_INSTALL)
+_RECORD = RecordFormat(PublisherRecord, 2)
+_STORED_RECORD = RecordFormat(_StoredRecord, 2, hint=REPAIR)
+
+
+def InstallRecord(
+    service: str, key: PublicKey, withdrawn: tuple[()], current: AcceptedPack
+) -> PublisherRecord:
+    """Only tests/support/daemon.py calls this. Delete it once that builds a PublisherRecord."""
+    return PublisherRecord(licence_service=service, licence_key=key, engine=Slot(current=current))
 
 
 class PublisherFolder:
@@ -137,20 +218,12 @@ class PublisherFolder:
     def catalogue(self, model: AcceptedModel) -> Path:
         return self.models / f"{model.sha256}.json"
 
-    def read(self) -> InstallRecord | None:
-        fields = read_record(self._record, _FORMAT, IntegrityError, REPAIR)
-        return InstallRecord.read(fields) if fields else None
+    def read(self) -> PublisherRecord | None:
+        stored = _STORED_RECORD.read(self._record)
+        return replace(stored.record(), root_sha256=self.path.name) if stored else None
 
-    def write(self, record: InstallRecord) -> None:
-        write_record(self._record, _FORMAT, record.to_json())
-
-    def licensor(self) -> Licensor | None:
-        if (record := self.read()) is None:
-            return None
-        revoked = record.revoked_signing_keys
-        return Licensor(
-            self.path.name, record.licence_service, record.licence_key, revoked, record.product
-        )
+    def write(self, record: PublisherRecord) -> None:
+        _RECORD.write(self._record, record)
 
     def delete_record(self) -> None:
         self._record.unlink(missing_ok=True)
@@ -170,77 +243,41 @@ class Store:
 
     def origin(self) -> Origin | None:
         """Return the source in use, which is remembered after an uninstall."""
-        fields = read_record(self._origin, _FORMAT, IntegrityError, HOW_TO_INSTALL)
-        if fields is None:
-            return None
-        source = fields.text("source")
-        if source.startswith("."):
-            source = os.path.normpath(self.folder / source)
-        return Origin(source, fields.digest("root_sha256"))
+        origin = _ORIGIN.read(self._origin)
+        if origin and origin.source.startswith("."):
+            return replace(origin, source=os.path.normpath(self.folder / origin.source))
+        return origin
 
     def set_origin(self, origin: Origin) -> None:
-        source = origin.source
         # A folder that sits beside the store moves with it.
-        if Path(source).is_relative_to(self.folder.parent):
-            source = f"./{os.path.relpath(source, self.folder)}"
-        write_record(self._origin, _FORMAT, {"source": source, "root_sha256": origin.root_sha256})
+        if Path(origin.source).is_relative_to(self.folder.parent):
+            origin = replace(origin, source=f"./{os.path.relpath(origin.source, self.folder)}")
+        _ORIGIN.write(self._origin, origin)
 
     def installed(self) -> Installed | None:
         origin = self.origin()
         record = origin and self.publisher(origin.root_sha256).read()
-        if not (origin and record and record.current):
+        if not (origin and record and record.engine.current):
             return None
-        return self.describe(origin, record, record.current)
-
-    def previous(self) -> PackId | None:
-        """Return the pack that a rollback would go back to."""
-        origin = self.origin()
-        record = origin and self.publisher(origin.root_sha256).read()
-        return record.previous.pack if record and record.previous else None
+        return self.describe(origin, record, record.engine.current)
 
     def licensor(self) -> Licensor:
         """Return the publisher in use. An uninstall keeps it, so that a seat can be given back."""
         origin = self.origin()
-        licensor = origin and self.publisher(origin.root_sha256).licensor()
-        if not licensor:
-            raise self.nothing_installed()
-        return licensor
+        if record := origin and self.publisher(origin.root_sha256).read():
+            return record
+        raise self.nothing_installed()
 
-    def describe(self, origin: Origin, record: InstallRecord, accepted: AcceptedPack) -> Installed:
-        return Installed(
-            root_sha256=origin.root_sha256,
-            licence_service=record.licence_service,
-            licence_key=record.licence_key,
-            revoked_signing_keys=record.revoked_signing_keys,
-            product=record.product,
-            path=self.publisher(origin.root_sha256).pack_folder(accepted),
-            pack=accepted.pack,
-            source=origin.source,
-            withdrawn=accepted.pack.version in record.withdrawn or accepted == record.delisted,
-            delisted=accepted == record.delisted,
-            manifest_sha256=accepted.manifest_sha256,
-            signer=accepted.signer,
-            channel=record.channel,
-            held=record.held,
-            models=record.models,
-            allow_import=record.allow_import,
-        )
+    def describe(self, origin: Origin, record: PublisherRecord, pack: AcceptedPack) -> Installed:
+        path = self.publisher(origin.root_sha256).pack_folder(pack)
+        return Installed(**asdict(record), source=origin.source, accepted=pack, path=path)
 
     def require(self) -> Installed:
         """Return the installed pack. Raises UnavailableError if it is absent or withdrawn."""
-        installed = self.installed()
-        if installed is None:
+        if (installed := self.installed()) is None:
             raise self.nothing_installed()
-        if not installed.withdrawn:
-            return installed
-        message = f"The publisher has withdrawn engine {installed.pack.version}."
-        if installed.delisted:
-            message = (
-                f"The publisher no longer lists this copy of engine {installed.pack.version}, "
-                "which may have been signed with a stolen key."
-            )
-        record = self.publisher(installed.root_sha256).read()
-        raise UnavailableError(message, _after_withdrawal("", bool(record and record.previous)))
+        installed.refuse_withdrawn(installed.accepted.id)
+        return installed
 
     @contextmanager
     def reading(self, installed: Installed) -> Iterator[None]:
@@ -257,9 +294,11 @@ class Store:
             raise
 
     def nothing_installed(self) -> UnavailableError:
-        origin = self.origin()
-        again = f"`veizik install` installs it again from {origin.source}.\n" if origin else ""
-        return UnavailableError("No engine is installed.", again + HOW_TO_INSTALL)
+        hint: str = HOW_TO_INSTALL
+        if origin := self.origin():
+            again = f" installs it again from {origin.source}.\n"
+            hint = Hint(InstallCommand("install"), again, HOW_TO_INSTALL)
+        return UnavailableError("No engine is installed.", hint)
 
 
 def hold(installed: Installed) -> int:
@@ -276,9 +315,3 @@ def hold(installed: Installed) -> int:
             os.close(descriptor)
             raise
         return descriptor
-
-
-def _after_withdrawal(argument: str, can_roll_back: bool) -> str:
-    if can_roll_back:
-        return f"Run `veizik update`, or `veizik rollback{argument}` for the version before it."
-    return "Run `veizik update`. If nothing replaces it, ask the vendor."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from veizik_base.errors import IntegrityError
 from veizik_installer.model_records import AcceptedModel
-from veizik_installer.store import REPAIR, Installed, Store
+from veizik_installer.store import REPAIR, Installed
 from veizik_manifests.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest
 from veizik_manifests.model_package import MAX_PACKAGE_BYTES, ModelPackage
 from veizik_manifests.tree import Difference, compare_tree
@@ -24,13 +24,6 @@ def verify_pack(installed: Installed, *, sha256: bool = False) -> Manifest:
     if differences:
         raise _damaged(installed, differences)
     return manifest
-
-
-def verify_models(store: Store, installed: Installed) -> list[ModelPackage]:
-    """Check the catalogue of each of the publisher's own models, in the version that is in use."""
-    folder = store.publisher(installed.root_sha256)
-    in_use = (slot.in_use for slot in installed.models.slots)
-    return [verify_model(folder.catalogue(model), model) for model in in_use if model]
 
 
 def verify_model(path: Path, accepted: AcceptedModel) -> ModelPackage:
@@ -71,7 +64,7 @@ def _open_manifest(installed: Installed) -> Manifest:
     if hashlib.sha256(data).hexdigest() != installed.manifest_sha256:
         raise refuse("changed")
     try:
-        manifest, _ = Manifest.open(data, [installed.signer])
+        manifest, _ = Manifest.open(data, [installed.accepted.signer])
     except IntegrityError as cause:
         raise refuse("not signed by the key that was accepted at install") from cause
     if manifest.pack != installed.pack:

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from tests.support.cli import Cli
 from tests.support.daemon import PASSWORD, Daemon
@@ -108,7 +109,7 @@ def test_a_service_that_drips_its_answer_does_not_hold_up_a_start(simple, monkey
     monkeypatch.setattr(licence, "_START_TIMEOUT_SECONDS", 1)
     starter = Starter(simple, age=8 * DAY)
     with dripping() as service:
-        starter.installed = replace(starter.installed, licence_service=service.url)
+        starter.installed = structs.replace(starter.installed, licence_service=service.url)
         assert starter.start() == starter.first
         assert not service.gave_up.is_set()
     assert "did not answer in time" in starter.warnings[0]

@@ -15,7 +15,7 @@ from veizik_manifests.catalogue import Model
 
 
 def offered(store):
-    return {slot.key: slot.offered.version for slot in store.installed().models.slots}
+    return {key: slot.offered.version for key, slot in store.installed().models.items()}
 
 
 def release_beta(vendor, to=None):
@@ -114,7 +114,7 @@ def test_a_held_version_stays_until_it_is_let_go(vendor, customer):
     assert not installer.update(customer).changed
     assert not vendor.install(customer).changed
     found = updates.check(customer)
-    assert (found.engine.version, found.held, found.waiting) == ("1.1.0", True, False)
+    assert (found.engine, found.held, found.waiting) == ("1.1.0", True, False)
     assert offered(customer) == {"acme": "1.0.0"}
     with pytest.raises(UnavailableError) as too_old:
         require_new_enough(customer.require(), Model("new", "New", min_engine="1.1.0"))

@@ -96,7 +96,7 @@ def test_a_withdrawn_version_is_not_installed_or_rolled_back_to(customer, vendor
     vendor.release("1.1.0")
     vendor.publisher.withdraw("1.0.0")
     installer.update(customer)
-    with refused(customer, UnavailableError, "withdrawn engine 1.0.0"):
+    with refused(customer, UnavailableError, "withdrawn version is never kept"):
         installer.rollback(customer)
     with refused(customer, UnavailableError, "withdrawn engine 1.0.0"):
         installer.install(customer, version="1.0.0")
@@ -108,6 +108,15 @@ def test_update_steps_back_from_a_withdrawn_version(customer, vendor):
     vendor.publisher.withdraw("1.1.0")
     installer.update(customer)
     assert running_version(customer) == "1.0.0"
+
+
+def test_a_rollback_skips_a_withdrawn_version(customer, vendor):
+    vendor.release("1.1.0")
+    installer.update(customer)
+    vendor.release("1.2.0")
+    vendor.publisher.withdraw("1.1.0")
+    installer.update(customer)
+    assert installer.rollback(customer).installed.pack.version == "1.0.0"
 
 
 def test_update_never_steps_back_from_a_version_that_is_on_offer(customer, vendor, monkeypatch):

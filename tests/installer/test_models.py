@@ -19,7 +19,7 @@ from veizik_installer.verify import verify_model
 
 
 def slot(store):
-    return store.installed().models.slot("acme")
+    return store.installed().slot("acme")
 
 
 def catalogue(store):
@@ -41,7 +41,7 @@ def test_a_check_reports_updates_and_changes_no_version(vendor, owner):
     vendor.add_model("1.1.0")
     vendor.release("1.0.1")
     found = updates.check(owner)
-    assert found.engine.version == "1.0.1"
+    assert found.engine == "1.0.1"
     assert found.models == (
         ModelUpdate(key="acme", installed="1.0.0", offered="1.1.0", withdrawn=False),
     )
@@ -54,7 +54,11 @@ def test_a_check_records_withdrawals(vendor, owner):
     vendor.publisher.withdraw_model("acme", "1.0.0")
     vendor.publisher.withdraw("1.0.0")
     found = updates.check(owner)
-    assert (found.engine_withdrawn, found.models[0].withdrawn, found.waiting) == (True, True, False)
+    assert (found.installed.withdrawn, found.models[0].withdrawn, found.waiting) == (
+        True,
+        True,
+        False,
+    )
     with pytest.raises(UnavailableError, match=r"withdrawn acme 1\.0\.0") as refusal:
         owner.installed().require_model("acme", "1.0.0")
     assert "rollback" not in refusal.value.hint
@@ -75,7 +79,7 @@ def test_a_model_that_the_index_stops_listing_is_refused(vendor, customer, tmp_p
     updates.use_model(customer, slot(customer).offered)
     honest.refresh()
     installer.update(customer)
-    with pytest.raises(UnavailableError, match="withdrawn"):
+    with pytest.raises(UnavailableError, match=r"no longer lists this copy of acme 6\.6\.6"):
         customer.installed().require_model("acme", "6.6.6")
 
 

@@ -58,10 +58,10 @@ def test_clients_follow_a_rotation_and_their_packs_still_start(customer, vendor,
     old_key.unlink()
     assert not installer.update(customer).changed
     assert running_version(customer) == "1.0.0"
-    signer = customer.require().signer
+    signer = customer.require().accepted.signer
 
     vendor.release("1.1.0")
-    assert (installer.update(customer).installed.signer != signer) == (role == "pack")
+    assert (installer.update(customer).installed.accepted.signer != signer) == (role == "pack")
     installer.rollback(customer)
     assert running_version(customer) == "1.0.0"
     assert vendor.install(Store(tmp_path / "newcomer"), version="1.0.0").changed

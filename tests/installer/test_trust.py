@@ -4,10 +4,10 @@ import json
 import random
 import re
 import shutil
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from msgspec import structs
 from securesystemslib.signer import CryptoSigner
 from tuf.api.metadata import Metadata
 
@@ -119,15 +119,18 @@ def test_another_build_of_the_same_version_by_the_same_key_is_refused(customer, 
 
 def test_a_start_trusts_only_the_pack_key_that_was_recorded(customer):
     installed = customer.require()
-    swapped = replace(installed, signer=installed.licence_key, licence_key=installed.signer)
+    accepted = structs.replace(installed.accepted, signer=installed.licence_key)
+    swapped = structs.replace(installed, accepted=accepted, licence_key=installed.accepted.signer)
     with pytest.raises(IntegrityError, match="not signed by the key that was accepted"):
         verify_pack(swapped)
 
 
 def test_a_record_cannot_give_a_pack_another_version(customer):
     """Otherwise editing one number would start a withdrawn engine."""
+    installed = customer.require()
+    accepted = structs.replace(installed.accepted, pack=pack_id("1.1.0"))
     with pytest.raises(IntegrityError, match="made for another pack"):
-        verify_pack(replace(customer.require(), pack=pack_id("1.1.0")))
+        verify_pack(structs.replace(installed, accepted=accepted))
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from veizik.device.licensee import Licensee
+from veizik.device.update_check import UpdateCheck
 from veizik.site.home import Home
 from veizik_base.platform.processes import python_command, start_detached
 from veizik_installer.store import Store
@@ -21,7 +22,7 @@ def renew_in_background(licensee: Licensee) -> None:
 
 
 def check_in_background(licensee: Licensee) -> None:
-    _LOG.debug("The index may have changed, so a background process will check the source.")
+    _LOG.debug("An update check is due, which a background process will make.")
     _start(_check, licensee)
 
 
@@ -38,16 +39,14 @@ def _start(function: Callable[..., None], licensee: Licensee) -> None:
 
 def _renew(root_sha256: str, *folders: str) -> None:
     home = Home(*map(Path, folders))
-    if publisher := Store(home.data).publisher(root_sha256).licensor():
+    if publisher := Store(home.data).publisher(root_sha256).read():
         licensee = Licensee.of(home, publisher)
         standing = licensee.records.standing()
         if standing.wants_renewal:
             standing, _ = licensee.try_renewal(standing, _TIMEOUT_SECONDS)
-        if licensee.news.claim_check(standing.lease):
+        if licensee.update_check.claim(standing.lease):
             _check(root_sha256, *folders)
 
 
 def _check(root_sha256: str, *folders: str) -> None:
-    from veizik.device.checking import check_source
-
-    check_source(Home(*map(Path, folders)), root_sha256, _TIMEOUT_SECONDS)
+    UpdateCheck(Home(*map(Path, folders)), root_sha256).run(_TIMEOUT_SECONDS)

@@ -73,7 +73,7 @@ def renew_if_due(home: Home, installed: Installed, reporter: Reporter = SILENT) 
 
 
 def _check_source_if_due(licensee: Licensee, standing: Standing) -> None:
-    if not licensee.read_only and licensee.news.claim_check(standing.lease):
+    if not licensee.read_only and licensee.update_check.claim(standing.lease):
         from veizik.device.background import check_in_background
 
         check_in_background(licensee)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from veizik.device.news import News
 from veizik.device.places import TOKEN_FILE, ephemeral_state, licence_state
+from veizik.device.update_check import UpdateCheck
 from veizik.site.home import EMBEDDED_SERVICE, Home
 from veizik_base.errors import (
     InputError,
@@ -77,8 +77,8 @@ class Licensee:
         return self.service == EMBEDDED_SERVICE
 
     @property
-    def news(self) -> News:
-        return News(self.home, self.root_sha256)
+    def update_check(self) -> UpdateCheck:
+        return UpdateCheck(self.home, self.root_sha256)
 
     @property
     def read_only(self) -> bool:
@@ -133,7 +133,7 @@ class Licensee:
         # The embedded publisher changes its index only when this machine tells it to.
         if self.self_signed:
             return Device(self.records)
-        return Device(self.records, self.versions, self.news.expect)
+        return Device(self.records, self.versions, lambda _: self.update_check.request())
 
     def versions(self) -> Versions | None:
         """Return what this device reports to the service, or None if it is to report nothing."""

@@ -59,7 +59,7 @@ def leave_old_id(home: Home, reporter: Reporter, *, keep_seat: bool) -> None:
     """
     store = Store(home.data)
     origin = store.origin()
-    for licensor in filter(None, (folder.licensor() for folder in store.publishers())):
+    for licensor in filter(None, (folder.read() for folder in store.publishers())):
         licensee = Licensee.of(home, licensor)
         if keep_seat:
             licensee.device().deactivate(None)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from veizik.device.lease import renew_if_due, require_lease
 from veizik.device.licensee import Licensee
-from veizik.device.news import withdrawn
+from veizik.guard.withdrawals import require_not_withdrawn
 from veizik.site.home import Home
 from veizik_base.errors import VeizikError
 from veizik_base.report import Reporter
@@ -43,12 +43,11 @@ class LeaseWatcher:
 
     def require_running(self, model: Model) -> None:
         """Do as `require` does, and raise UnavailableError if the engine or model is withdrawn."""
-        if error := withdrawn(self._home, self._running, model):
-            raise error
+        require_not_withdrawn(self._home, self._running, model.key, model.version)
         self.require()
 
     def watch(self, on_change: Callable[[VeizikError | None], None] = lambda error: None) -> None:
-        """Renew, fetch news and check the lease until closed.
+        """Renew, check for updates and check the lease until closed.
 
         It calls `on_change` when the lease stops or starts holding.
         """

@@ -10,7 +10,7 @@ from veizik.model.catalogue import BUNDLED_CATALOGUE, read_catalogue
 from veizik.site.home import Home
 from veizik_base.errors import UnavailableError
 from veizik_installer.store import Installed, Store
-from veizik_installer.verify import verify_models, verify_pack
+from veizik_installer.verify import verify_model, verify_pack
 from veizik_manifests.catalogue import CATALOGUE_NAME, Catalogue, Model
 from veizik_manifests.manifest import NEWEST_INTERFACE, Manifest
 
@@ -61,7 +61,7 @@ def checked_catalogue(store: Store, installed: Installed) -> Catalogue:
     Raises IntegrityError if one of those has changed.
     """
     base = read_catalogue(installed.path / CATALOGUE_NAME)
-    own = (package.model for package in verify_models(store, installed))
+    own = (verify_model(installed.catalogue(it), it).model for it in installed.models_in_use)
     models = {model.key: model for model in (*base.models, *own)}
     allow_import = base.allow_import and installed.allow_import
     return replace(base, models=tuple(models.values()), allow_import=allow_import)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from veizik.device.lease import require_lease
-from veizik.device.news import News, withdrawn
+from veizik.device.update_check import UpdateCheck
 from veizik.guard.engine import CheckedEngine, check_engine, require_runnable
+from veizik.guard.withdrawals import require_not_withdrawn
 from veizik.library.library import Entry, find_entry
 from veizik.library.resolve import Resolver, Vision, Weights
 from veizik.library.store import WeightsStore
@@ -180,11 +181,10 @@ def _check_licensed(
 
     licensed_as = entry.licensed_as(engine.catalogue)
     require_lease(home, engine.installed, licensed_as, reporter)
-    # It follows the lease, so that a device that can't record a withdrawal still gets later news.
-    if error := withdrawn(home, engine.installed, entry.model):
-        raise error
-    news, pinned = News(home, engine.installed.root_sha256), bool(policy and policy.version)
-    news.mention_updates(engine.installed, reporter, pinned=pinned)
+    # It follows the lease, so that a device that can't record a withdrawal still checks again.
+    require_not_withdrawn(home, engine.installed, entry.model.key, entry.model.version)
+    check, pinned = UpdateCheck(home, engine.installed.root_sha256), bool(policy and policy.version)
+    check.mention_updates(engine.installed, reporter, pinned=pinned)
     stopwatch.lap("check_lease")
 
     return LicensedModel(

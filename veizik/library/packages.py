@@ -76,7 +76,7 @@ class Packages:
         An account that may not write to the data folder gets the version that is in use.
         """
         with self._changing(key) as installed:
-            slot, may_switch = installed.models.slot(key), self._may_change_records()
+            slot, may_switch = installed.slot(key), self._may_change_records()
             target = (slot.offered or slot.current) if may_switch else slot.in_use
             if target is None:
                 raise UnavailableError(f"{key} is no longer on offer.", "Ask the publisher.")
@@ -95,24 +95,23 @@ class Packages:
         """Bring each model that is here to its newest version. One failure stops no other."""
         changes, failures = [], []
         policy = load_policy()
-        for slot in (each for each in self._store.require().models.slots if each.current):
+        for key, slot in self._store.require().models.items():
+            if slot.current is None:
+                continue
             try:
-                with self._changing(slot.key) as installed:
-                    assert slot.current
+                with self._changing(key) as installed:
                     if policy and not policy.allows(names_of(self._model(installed, slot.current))):
-                        self._reporter.note(f"The policy forbids {slot.key}, so it stays as it is.")
+                        self._reporter.note(f"The policy forbids {key}, so it stays as it is.")
                         continue
-                    changes += self._update(installed, slot.key)
+                    changes += self._update(installed, key)
             except VeizikError as error:
-                failures.append(
-                    type(error)(f"{slot.key} was not updated. {error.message}", error.hint)
-                )
+                failures.append(type(error)(f"{key} was not updated. {error.message}", error.hint))
         return changes, failures
 
     def rollback(self, key: str) -> ModelChange:
         """Swap the current and previous versions, without using the network."""
         with self._changing(key) as installed:
-            slot = installed.models.slot(key)
+            slot = installed.slot(key)
             if not slot.current or not slot.previous:
                 raise UnavailableError(
                     f"There is no earlier version of {key} to go back to.",
@@ -132,10 +131,9 @@ class Packages:
     def forget_removed(self) -> None:
         """Stop following the models whose weights have all been removed."""
         installed = self._store.installed()
-        for slot in installed.models.slots if installed else ():
-            removed = slot.current and not self._weights.packaged_files(slot.key)
-            if removed and self._may_change_records():
-                updates.forget_model(self._store, slot.key, self._reporter)
+        for key in installed.model_versions if installed else ():
+            if not self._weights.packaged_files(key) and self._may_change_records():
+                updates.forget_model(self._store, key, self._reporter)
 
     def _may_change_records(self) -> bool:
         if self._home.read_only:
@@ -145,7 +143,7 @@ class Packages:
         return False
 
     def _update(self, installed: Installed, key: str) -> list[ModelChange]:
-        slot = installed.models.slot(key)
+        slot = installed.slot(key)
         current, offered = slot.current, slot.offered
         if current is None or current == offered:
             return []
@@ -153,9 +151,9 @@ class Packages:
         if not self._present(old):
             updates.forget_model(self._store, key, self._reporter)
             return []
-        if not installed.models.is_usable(current):
+        if reason := installed.withdrawals.reason(current.id):
             rest = "" if offered else " Nothing replaces it, and it won't start."
-            self._reporter.warn(f"The publisher has withdrawn {current.label}.{rest}")
+            self._reporter.warn(reason + rest)
         if offered is None:
             return []
         new = self._model(installed, offered)
@@ -190,9 +188,7 @@ class Packages:
         folder: WeightsFolder | None = None,
     ) -> list[tuple[Path, Pin]]:
         model = self._model(installed, target)
-        # A forged copy in use may have the version number of the true one that replaces it.
-        if not installed.models.is_usable(target):
-            installed.require_model(target.key, target.version)
+        installed.refuse_withdrawn(target.id)
         require_new_enough(installed, model)
         projectors = [each for each in self._weights.packaged(model) if each.role == "projector"]
         files = list(dict.fromkeys(file for each in (*wanted, *projectors) for file in each.files))
@@ -239,8 +235,7 @@ class Packages:
 
     def _model(self, installed: Installed, accepted: AcceptedModel) -> Model:
         with self._store.reading(installed):
-            path = self._store.publisher(installed.root_sha256).catalogue(accepted)
-            return verify_model(path, accepted).model
+            return verify_model(installed.catalogue(accepted), accepted).model
 
     def _present(self, model: Model) -> list[PinnedWeights]:
         return [it for it in self._weights.packaged(model) if it.role == "model" and it.present]
@@ -257,7 +252,7 @@ class Packages:
         needed: set[str] = set()
         for publisher in self._store.publishers():  # Two publishers may use one key.
             record = publisher.read()
-            for accepted in record.models.slot(key).kept if record else ():
+            for accepted in record.slot(key).kept if record else ():
                 model = verify_model(publisher.catalogue(accepted), accepted).model
                 needed |= {each.id for each in self._weights.packaged(model)}
         derived = self._weights.derived(key)

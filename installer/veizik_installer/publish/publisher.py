@@ -13,12 +13,12 @@ from veizik_base.fields import Fields
 from veizik_base.files import sync
 from veizik_base.schema import DIGEST
 from veizik_installer.index import Index, IndexEntry, ModelEntry
-from veizik_installer.model_records import model_label
 from veizik_installer.publish import releases
 from veizik_installer.publish.draft import Draft
 from veizik_installer.publish.keys import ONLINE_ROLES, ROLES
 from veizik_installer.publish.metadata import Signer, keys_of, parse
 from veizik_installer.publish.state import DestinationName, PublisherState, refuse_served
+from veizik_installer.slots import VersionId
 from veizik_installer.store import STABLE
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.manifest import PackId, Requirements
@@ -82,7 +82,7 @@ class Publisher(PublisherState):
 
     def prepare_model(self, key: str, version: str) -> PrivateKey:
         """Check that this version of a model can be signed, and return the key."""
-        index, label = self.index, model_label(key, version)
+        index, label = self.index, VersionId(key, version).withdrawn_as
         if index.find_model(key, version) or label in index.withdrawn_models:
             raise UsageError(f"{label} has been released or withdrawn.", "Choose a new --version.")
         return self._keys.open("pack", [index.pack_key])[0]
@@ -162,7 +162,7 @@ class Publisher(PublisherState):
         return list(destinations)
 
     def withdraw_model(self, key: str, version: str, to: DestinationName = None) -> list[str]:
-        label = model_label(key, version)
+        label = VersionId(key, version).withdrawn_as
         with self._publishing(to) as (draft, destinations):
             index = draft.index
             known = dict.fromkeys(it.label for it in (*index.models, *self.models.entries()))

@@ -15,10 +15,11 @@ from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credenti
 from veizik.cli.shared.standing import describe
 from veizik.cli.shared.system import SystemFlag, home_to_change
 from veizik.device.licensee import Licensee
-from veizik.device.news import withdrawn
 from veizik.device.places import TOKEN_FILE
 from veizik.device.seat import give_up_seat
-from veizik_base.errors import UsageError
+from veizik.guard.withdrawals import require_not_withdrawn
+from veizik_base.errors import UnavailableError, UsageError
+from veizik_base.hints import sentences
 from veizik_base.report import plural
 from veizik_base.times import show_time
 from veizik_installer.store import Store
@@ -158,14 +159,14 @@ def _read_token(file: str | Path) -> str:
 
 
 def _refresh(licensee: Licensee, device: Device) -> tuple[Standing, str]:
-    """Renew the lease and fetch news. Return the standing, and the word for what was done."""
+    """Renew the lease and check for updates. Return the standing, and a word for what was done."""
     standing = licensee.records.standing()
     # The timer runs this command, and must not swap an air-gap lease for a shorter one.
     if licensee.records.shared and standing.lease and standing.lease.offline:
         return standing, "Active"
     with licensee.connect() as client:
         standing = device.renew(client)
-    _fetch_news(licensee, standing)
+    _check_for_updates(licensee)
     return standing, "Renewed"
 
 
@@ -182,17 +183,17 @@ def _report(licensee: Licensee, standing: Standing, verb: str, as_json: bool) ->
         console.warn(warning)
 
 
-def _fetch_news(licensee: Licensee, standing: Standing) -> None:
-    """Check the source if the renewal calls for that, and say what was found."""
-    if not licensee.news.claim_check(standing.lease):
+def _check_for_updates(licensee: Licensee) -> None:
+    """Check the source at once, even within an hour of the last check, and warn of a withdrawal."""
+    if licensee.update_check.due is None:
         return
-    from veizik.device.checking import check_source
-
     seconds = _TIMER_CHECK_TIMEOUT_SECONDS if licensee.records.shared else _CHECK_TIMEOUT_SECONDS
-    check_source(licensee.home, licensee.root_sha256, seconds)
-    installed = Store(licensee.home.data).installed()
-    if installed and (error := withdrawn(licensee.home, installed, None)):
-        console.warn(f"{error.message} {error.hint}")
+    licensee.update_check.run(seconds)
+    if installed := Store(licensee.home.data).installed():
+        try:
+            require_not_withdrawn(licensee.home, installed)
+        except UnavailableError as error:
+            console.warn(sentences(error.message, error.hint))
 
 
 def _report_request(licensee: Licensee, path: Path, as_json: bool) -> None:

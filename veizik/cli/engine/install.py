@@ -103,7 +103,7 @@ def install(
             pull_model(what, home=home)
     if as_json:
         report_json(outcome)
-    elif what.lower() == PRODUCT and model_updates(outcome.installed.models):
+    elif what.lower() == PRODUCT and model_updates(outcome.installed):
         console.note("`veizik update` brings this machine's models up to date.", "dim")
     elif outcome.before is None and not credentials:
         step = "veizik activate --system" if home.system else "veizik activate"
@@ -165,8 +165,8 @@ def rollback(
     home = home_of_engine(system, shlex.join(filter(None, ("rollback", model))))
     if model is None:
         store = Store(home.data)
-        if policy and (installed := store.installed()) and (previous := store.previous()):
-            policy.require_rollback(installed, previous.version)
+        if policy and (installed := store.installed()) and (previous := installed.engine.previous):
+            policy.require_rollback(installed, previous.pack.version)
         report(installer.rollback(store, console.REPORTER), as_json, "Rolled back to {} in {}")
         return
     from veizik.guard.engine import check_engine

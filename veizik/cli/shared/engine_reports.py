@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-from msgspec import structs
-
 from veizik.cli import console
 from veizik_installer.store import Store
 
@@ -46,20 +44,20 @@ def report_updates(store: Store, as_json: bool, required: str | None) -> None:
     """Say what is new. `required` is the engine version that the policy names."""
     from veizik_installer.updates import check
 
-    found, installed = check(store, console.REPORTER), store.installed()
-    assert installed
+    found = check(store, console.REPORTER)
+    installed = found.installed
     if required == installed.pack.version:
         found = replace(found, held=True)
     elif required:
-        found = replace(found, engine=structs.replace(installed.pack, version=required), held=False)
-    version, newer = installed.pack.version, found.engine.version if found.engine else None
+        found = replace(found, engine=required, held=False)
+    version, newer = installed.pack.version, found.engine
     if as_json:
         console.say_json(
             {
                 "waiting": found.waiting,
                 "engine_version": version,
                 "engine_offered": newer,
-                "engine_withdrawn": found.engine_withdrawn,
+                "engine_withdrawn": installed.withdrawn,
                 "channel": installed.channel,
                 "held": found.held,
                 "models": [asdict(model) for model in found.models],
@@ -67,9 +65,9 @@ def report_updates(store: Store, as_json: bool, required: str | None) -> None:
         )
         return
     rows = [(it.key, it.installed, it.offered, it.withdrawn) for it in found.models]
-    if found.engine or found.engine_withdrawn:
+    if found.engine or installed.withdrawn:
         name = "The held engine" if found.held else "Engine"
-        rows.insert(0, (name, version, newer, found.engine_withdrawn))
+        rows.insert(0, (name, version, newer, installed.withdrawn))
     for name, here, offered, withdrawn in rows:
         news = f"can be replaced by {offered}" if offered else "nothing replaces it"
         console.say(f"{name} {here}{' is withdrawn, and' if withdrawn else ''} {news}.")

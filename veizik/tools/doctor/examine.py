@@ -25,7 +25,7 @@ from veizik_base.report import format_size
 from veizik_installer import machine
 from veizik_installer.machine import cpu_name
 from veizik_installer.store import HOW_TO_INSTALL, Installed, Store
-from veizik_installer.verify import verify_models, verify_pack
+from veizik_installer.verify import verify_model, verify_pack
 from veizik_installer.weights.cache import hub_cache
 from veizik_manifests.manifest import Requirements
 
@@ -43,7 +43,8 @@ def examine(home: Home) -> Iterator[Check]:
         else:
             with store.reading(installed):
                 manifest = verify_pack(installed)
-                verify_models(store, installed)
+                for model in installed.models_in_use:
+                    verify_model(installed.catalogue(model), model)
             requires = manifest.requires
             store.require()
             pack = installed.pack

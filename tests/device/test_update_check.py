@@ -5,9 +5,7 @@ import hashlib
 import json
 import re
 import shutil
-import threading
-import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -19,12 +17,11 @@ from tests.support.daemon import PASSWORD
 from tests.support.drip import dripping
 from tests.support.github import Reply, Server
 from tests.support.needs import wait_for
-from tests.support.released import RELEASED, export
 from veizik import __version__
-from veizik.device import background, checking, downloads, lease
+from veizik.device import background, downloads, lease
 from veizik.device.licensee import Licensee
-from veizik.device.news import withdrawn
-from veizik_base.blobs import open_store
+from veizik.device.update_check import Due
+from veizik.guard.withdrawals import require_not_withdrawn
 from veizik_base.errors import UnavailableError
 from veizik_base.report import SILENT
 from veizik_base.times import DAY, HOUR
@@ -37,9 +34,16 @@ from veizik_licensing.device.activation import Device
 from veizik_licensing.device.client import Client, UnreachableError
 from veizik_licensing.protocol import OfflineRequest
 from veizik_manifests.catalogue import Model
-from veizik_manifests.index_hint import IndexHint
 
 PAGE = Path(__file__).parents[2] / "docs/reference/device-data.md"
+
+
+def withdrawn(home, running, model):
+    try:
+        require_not_withdrawn(home, running, *((model.key, model.version) if model else ()))
+    except UnavailableError as error:
+        return error
+    return None
 
 
 class Site:
@@ -56,7 +60,7 @@ class Site:
         self.store = Store(self.home.data)
         self.first = self.vendor.install(self.store, self.mirror.url).installed
         self.licensee, self.key = Licensee.of(self.home, self.first), daemon.issue()
-        self.news = self.licensee.news
+        self.check = self.licensee.update_check
         self.activate()
 
     def activate(self, ago=0):
@@ -66,8 +70,9 @@ class Site:
             device.activate(client, self.key, PASSWORD, "file").require()
         self.daemon.clock.now += ago
 
-    def renew(self):
-        """Renew and start, and return whether the source was asked."""
+    def renew(self, after=HOUR):
+        """Renew and start, `after` the last check. Return whether the source was asked."""
+        self.age("latest.json", "checked_at", after)
         self.daemon.clock.now += 1
         standing, failure = self.licensee.try_renewal(self.licensee.records.standing(), 60)
         assert (standing.state, failure) == ("active", "")
@@ -78,13 +83,16 @@ class Site:
         lease.require_lease(self.home, self.first, ())
         return len(self.mirror.requests) > before
 
-    def wait(self, seconds):
-        """Make the last attempt at a check that much older."""
-        self.news._write("due", replace(self.news.due, tried_at=self.news.due.tried_at - seconds))
+    def age(self, name, key, seconds):
+        """Make a stored time that much older, if its file can be read."""
+        path = self.check.folder / name
+        with suppress(OSError, ValueError):
+            values = json.loads(path.read_bytes())
+            path.write_text(json.dumps({**values, key: values[key] - seconds}))
 
     def notes(self, **options):
         heard = RecordingReporter()
-        self.news.mention_updates(self.store.installed(), heard, **options)
+        self.check.mention_updates(self.store.installed(), heard, **options)
         return heard.notes
 
     def refusal(self, model=None):
@@ -96,7 +104,7 @@ class Site:
 
     def pull(self):
         updates.check(self.store)
-        updates.use_model(self.store, self.store.require().models.slot("acme").offered)
+        updates.use_model(self.store, self.store.require().slot("acme").offered)
 
 
 @pytest.fixture
@@ -111,10 +119,7 @@ def detached(simple, tmp_path, monkeypatch):
 def site(detached, monkeypatch):
     """Checks run in the foreground, so that a test knows when there was none."""
 
-    def check(licensee):
-        checking.check_source(licensee.home, licensee.root_sha256, 60)
-
-    monkeypatch.setattr(background, "check_in_background", check)
+    monkeypatch.setattr(background, "check_in_background", lambda it: it.update_check.run(60))
     return detached
 
 
@@ -123,12 +128,12 @@ def test_a_start_past_half_the_lease_sets_off_what_stops_a_withdrawn_engine(deta
     detached.publisher.withdraw("1.0.0")
     assert detached.refusal() is None
     detached.start()
-    wait_for(lambda: detached.news.latest.checked_at, "the check")
+    wait_for(lambda: detached.check.latest.checked_at, "the check")
     with pytest.raises(UnavailableError, match=r"withdrawn engine 1\.0\.0"):
         detached.store.require()
 
 
-def test_a_device_that_only_ever_activates_again_still_gets_news(site):
+def test_a_device_that_only_ever_activates_again_still_checks(site):
     site.publisher.withdraw("1.0.0")
     with site.licensee.connect() as client:
         site.licensee.device().activate(client, site.key, PASSWORD, "file")
@@ -136,70 +141,65 @@ def test_a_device_that_only_ever_activates_again_still_gets_news(site):
     assert site.refusal()
 
 
-def test_the_index_is_fetched_only_when_it_has_changed(site):
-    assert [site.start(), site.renew(), site.renew()] == [False, True, False]
-    site.publisher.refresh()
-    assert not site.renew()
+def test_a_renewal_leads_to_one_check_and_at_most_one_an_hour(site):
     site.vendor.release("1.1.0")
-    assert [site.renew(), site.renew()] == [True, False]
+    assert [site.start(), site.renew(), site.start()] == [False, True, False]
     assert [it for it in site.mirror.requests if "1.1.0" in it.path] == []
-    site.news._write("latest", replace(site.news.latest, checked_at=int(time.time()) - 31 * DAY))
-    assert site.renew()
+    assert not site.renew(after=HOUR - 300)
+    site.age("latest.json", "checked_at", 300)
+    assert site.start(), "the check that was put off is still due"
+    site.age("latest.json", "checked_at", HOUR)
+    assert not site.start()
 
 
-@pytest.mark.parametrize("fault", ["no store", "no hint", "damaged", "another publisher's", "old"])
-def test_without_a_usable_hint_each_renewal_checks(site, fault):
-    store = open_store(str(site.weights))
-    hint = IndexHint.read_from(store)
-    site.renew()
-    if fault == "no store":
-        site.daemon.service.weights = None
-    elif fault == "no hint":
-        shutil.rmtree(site.weights)
-    elif fault == "damaged":
-        store.write_note("index.json", b"\xff{")
-    elif fault == "old":
-        replace(hint, version=1).write_to(store)
-    else:
-        replace(hint, root_sha256="b" * 64).write_to(store)
-    assert [site.renew(), site.start(), site.renew()] == [True, False, True]
+@pytest.mark.parametrize("kind", ["engines", "delisted", "models", "delisted_models"])
+def test_the_files_of_format_1_are_read(site, kind):
+    site.release_model("1.0.0")
+    site.pull()
+    running = site.store.require()
+    unrecorded = {"engines": [], "delisted": "", "models": [], "delisted_models": []}
+    unrecorded[kind] = {
+        "engines": ["1.0.0"],
+        "delisted": running.manifest_sha256,
+        "models": ["acme 1.0.0"],
+        "delisted_models": [running.slot("acme").current.sha256],
+    }[kind]
+    update = {"model": "", "installed": "1.0.0", "offered": "1.1.0"}
+    files = {
+        "due": {"nonce": "abc", "index_version": 3, "tried_at": 7},
+        "latest": {
+            "index_version": 2,
+            "checked_at": 5,
+            "updates": [update],
+            "unrecorded": unrecorded,
+        },
+    }
+    site.check.folder.mkdir(parents=True)
+    for name, values in files.items():
+        (site.check.folder / f"{name}.json").write_text(json.dumps({"format": 1, **values}))
+    assert (site.check.due, site.check.latest.checked_at) == (Due(7), 5)
+    assert "engine 1.1.0" in site.notes()[0]
+    with pytest.raises(
+        UnavailableError, match="acme 1.0.0" if "models" in kind else "engine 1.0.0"
+    ):
+        require_not_withdrawn(site.home, running, "acme", "1.0.0")
 
 
-def test_a_store_that_hangs_holds_up_no_renewal(site, monkeypatch):
-    let_go = threading.Event()
-    monkeypatch.setattr(
-        site.daemon.service.weights, "read_note", lambda name: let_go.wait() and None
-    )
-    try:
-        assert [site.renew(), site.renew()] == [True, True]
-    finally:
-        let_go.set()
-
-
-def test_a_publisher_that_cannot_write_the_hint_still_withdraws(site):
-    shutil.rmtree(site.weights)
-    site.publisher.withdraw("1.0.0")
-    assert "up to 30 days" in site.vendor.heard.warnings[-1]
-    assert not site.weights.exists()
-    assert site.renew()
-    assert site.refusal()
-
-
-@pytest.mark.parametrize("fault", ["down", "stale", "forged"])
+@pytest.mark.parametrize("fault", ["down", "forged"])
 def test_a_bad_source_stops_nothing_and_is_tried_again_later(site, fault, tmp_path):
     site.mirror.folder = shutil.copytree(site.vendor.release_folder, tmp_path / "mirror")
     site.publisher.withdraw("1.0.0")
     if fault == "down":
         shutil.rmtree(site.mirror.folder)
-    elif fault == "forged":
+    else:
         timestamp = site.mirror.folder / "timestamp.json"
         timestamp.write_text(re.sub(r'"version": ?\d+', '"version": 99', timestamp.read_text()))
     assert site.renew()
     site.mirror.folder = site.vendor.release_folder
     assert (site.start(), site.refusal()) == (False, None)
-    site.wait(HOUR)
+    site.age("due.json", "tried_at", HOUR)
     assert site.start()
-    assert (site.refusal().message, site.news.due) == (
+    assert (site.refusal().message, site.check.due) == (
         "The publisher has withdrawn engine 1.0.0.",
         None,
     )
@@ -210,9 +210,9 @@ def test_a_source_that_never_finishes_is_given_up(site):
         site.licensee.device().renew(client)
     with dripping() as source:
         site.store.set_origin(Origin(source.url, site.vendor.root))
-        checking.check_source(site.home, site.vendor.root, 0.2)
+        site.check.run(0.2)
         assert not source.gave_up.is_set()
-        assert site.news.due
+        assert site.check.due
 
 
 def test_each_update_is_mentioned_once_and_only_while_it_waits(site):
@@ -220,7 +220,7 @@ def test_each_update_is_mentioned_once_and_only_while_it_waits(site):
     site.pull()
     site.vendor.release("1.1.0")
     site.renew()
-    site.news.mention_updates(site.first, SILENT)
+    site.check.mention_updates(site.first, SILENT)
     assert site.notes(pinned=True) == []
     assert site.notes() == ["An update is waiting: engine 1.1.0. `veizik update` installs it."]
     assert site.notes() == []
@@ -302,23 +302,23 @@ def test_a_data_folder_that_cannot_be_changed_still_hears_of_a_withdrawal(site):
     assert site.renew()
     assert "engine 1.1.0" in site.notes()[0]
     site.publisher.withdraw("1.0.0")
-    assert [site.renew(), site.renew()] == [True, False]
+    assert site.renew()
     assert f"an account that may write to {site.home.data}" in site.refusal().hint
 
-    site.mirror.folder, site.daemon.service.weights = stale, None
+    site.mirror.folder = stale
     assert site.renew()
     assert site.refusal(), "a replay must not undo it"
     assert {path: path.read_bytes() for path in site.home.data.rglob("*.json")} == before
 
 
-def test_damaged_or_unwritable_news_stops_nothing(site):
+def test_damaged_or_unwritable_files_stop_nothing(site):
     site.renew()
     for name in ("due", "latest", "mentioned"):
-        (site.news.folder / f"{name}.json").write_text('{"format": 1, "updates": 3, "nonce": 3')
+        (site.check.folder / f"{name}.json").write_text('{"format": 1, "updates": 3, "nonce": 3')
     assert (site.start(), site.notes(), site.refusal()) == (False, [], None)
     assert site.renew()
-    shutil.rmtree(site.news.folder)
-    site.news.folder.write_text("")
+    shutil.rmtree(site.check.folder)
+    site.check.folder.write_text("")
     assert (site.renew(), site.notes(), site.refusal()) == (False, [], None)
 
 
@@ -330,20 +330,15 @@ def test_an_air_gapped_device_asks_no_source(site, tmp_path):
     asked = OfflineRequest.load(request)
     operations.answer_request(site.daemon.service, site.key, asked, 300 * DAY, answer)
     device.import_lease(answer)
-    assert site.news.due
+    assert site.check.due
     assert not site.start()
 
 
 def test_refreshing_by_hand_tells_of_a_withdrawal_at_once(site):
+    assert site.renew()
     site.publisher.withdraw("1.0.0")
     assert "withdrawn engine 1.0.0" in site.cli("activate", "--refresh").err
     site.cli("run", "acme", "Hello", code=6)
-
-
-def test_a_released_client_accepts_a_lease_that_names_the_index(site, tmp_path):
-    old = Cli(site.cli.folder, program=export(RELEASED[0], tmp_path).program)
-    assert old("activate", "--refresh", "--json").json()["state"] == "active"
-    assert site.licensee.records.statement().index.root_sha256 == site.vendor.root
 
 
 def test_the_docs_list_exactly_what_a_device_sends(site):

@@ -1,0 +1,67 @@
+"""Decides whether an engine or a model that is about to run, or is running, has been withdrawn."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from veizik.device.places import ephemeral_state, licence_state
+from veizik.site.home import Home
+from veizik_base.errors import VeizikError
+from veizik_base.hints import InstallCommand, run
+from veizik_base.records import RecordFormat
+from veizik_base.schema import Schema
+from veizik_installer.slots import Withdrawals
+from veizik_installer.store import Installed, PublisherRecord, Store
+
+LATEST_FORMAT = 2  # of latest.json, in which an update check leaves what it found
+
+
+class _Unrecorded(Schema, frozen=True):
+    """Withdrawals as latest.json holds them. Format 1 has the engine's apart from the models'."""
+
+    versions: tuple[str, ...] = ()
+    delisted: tuple[str, ...] | str = ()
+    engines: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    delisted_models: tuple[str, ...] = ()
+
+    @property
+    def withdrawals(self) -> Withdrawals:
+        delisted = self.delisted.split() if isinstance(self.delisted, str) else self.delisted
+        versions = (*self.versions, *self.engines, *self.models)
+        return Withdrawals(versions, (*delisted, *self.delisted_models))
+
+
+class _Latest(Schema, frozen=True):
+    unrecorded: _Unrecorded = _Unrecorded()
+
+
+_LATEST = RecordFormat(_Latest, LATEST_FORMAT)
+
+
+def update_check_folder(home: Home, root_sha256: str) -> Path:
+    return licence_state(home) / "news" / root_sha256
+
+
+def require_not_withdrawn(home: Home, running: Installed, key: str = "", version: str = "") -> None:
+    """Raise UnavailableError if the engine, or this version of the model `key`, is withdrawn.
+
+    It reads the publisher's record anew, since `running` may have been replaced, and then what an
+    update check could not write to that record. A model with no version can't be withdrawn.
+    """
+    record: PublisherRecord = running
+    latest = None
+    with suppress(VeizikError):
+        record = Store(home.data).publisher(running.root_sha256).read() or running
+    with suppress(VeizikError):
+        latest = _LATEST.read(update_check_folder(home, running.root_sha256) / "latest.json")
+    for each in (running.accepted.id, *([running.model_id(key, version)] if version else [])):
+        record.withdrawals.refuse(each, run(InstallCommand("update"), ", then start it again."))
+        if latest:
+            latest.unrecorded.withdrawals.refuse(each, _ask_owner(home))
+
+
+def _ask_owner(home: Home) -> str:
+    if ephemeral_state():
+        return "Build the image again with a newer one."
+    rest = f" as an account that may write to {home.data}, then start it again."
+    return run(InstallCommand("update"), rest)
