@@ -21,6 +21,7 @@ from blake3 import blake3
 from veizik_base import disk
 from veizik_base.errors import InputError, IntegrityError
 from veizik_base.files import sync
+from veizik_base.hints import ask_vendor
 from veizik_base.report import SILENT, Reporter
 from veizik_installer.store import AcceptedPack
 from veizik_manifests.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest
@@ -31,7 +32,7 @@ _CHUNK_BYTES = 256 << 10
 _ZSTD_LEVEL = 9
 _MAX_WINDOW_BYTES = 32 << 20
 _MAX_THREADS = 8
-_HINT = "Nothing was installed. Tell the publisher."
+_HINT = ask_vendor("Nothing was installed. Tell the publisher.")
 
 
 def write_archive(

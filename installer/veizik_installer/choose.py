@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from veizik_base.errors import MachineError, UnavailableError, UsageError
+from veizik_base.hints import Hint, InstallCommand, ask_vendor
 from veizik_installer import libraries, machine
 from veizik_installer.backends import BACKENDS
 from veizik_installer.index import Index, IndexEntry
@@ -43,8 +44,10 @@ def choose(
         raise MachineError(
             f"No pack can run on this machine, so none was downloaded:{''.join(lines)}",
             _library_advice(wanted)
-            or "Ask the publisher for one that suits it (`veizik publish pack --portable` runs on "
-            "any x86-64 CPU).",
+            or ask_vendor(
+                "Ask the publisher for one that suits it (`veizik publish pack --portable` runs "
+                "on any x86-64 CPU)."
+            ),
         )
     for entry in filter(blocked.get, wanted):
         _LOG.debug("Skipped engine %s, because %s.", label(entry.pack), "; ".join(blocked[entry]))
@@ -103,7 +106,9 @@ def _matching(index: Index, version: str | None, backend: str | None) -> list[In
         index.offered, key=lambda it: machine.version_key(it.pack.version), reverse=True
     )
     if not offered:
-        raise UnavailableError("The publisher offers no engine at present.", "Ask the publisher.")
+        raise UnavailableError(
+            "The publisher offers no engine at present.", ask_vendor("Ask the publisher.")
+        )
     wanted = [
         entry
         for entry in offered
@@ -113,7 +118,10 @@ def _matching(index: Index, version: str | None, backend: str | None) -> list[In
         names = list(dict.fromkeys(label(entry.pack) for entry in offered))
         raise UsageError(
             f"The publisher offers no engine {' '.join(filter(None, (version, backend)))}.",
-            f"`veizik install --version` can choose: {', '.join(names[:_MAX_LISTED])}.",
+            Hint(
+                InstallCommand("install --version"),
+                f" can choose: {', '.join(names[:_MAX_LISTED])}.",
+            ),
         )
     return wanted
 

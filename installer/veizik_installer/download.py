@@ -1,5 +1,6 @@
 """Fetches files from the web or a folder, and never takes more bytes than were expected."""
 
+import hashlib
 import logging
 import re
 import time
@@ -14,13 +15,14 @@ import requests
 
 from veizik_base import disk, https, pace
 from veizik_base.errors import IntegrityError, UnavailableError, explaining
+from veizik_base.hints import ask_vendor
 from veizik_base.report import SILENT, Reporter
 from veizik_installer import web
 from veizik_installer.web import Client, TransientError
 from veizik_manifests.digests import Digester, Digests
 
 _LOG = logging.getLogger(__name__)
-TELL_PUBLISHER = (
+TELL_PUBLISHER = ask_vendor(
     "Nothing was installed. Try again or use another mirror; if it persists, tell the publisher."
 )
 _CHUNK_BYTES = 256 << 10
@@ -161,6 +163,14 @@ def read_once(remote: Remote, limit: int) -> bytes:
             if time.monotonic() > deadline:
                 raise UnavailableError(f"{remote.address} is too slow.", web.CHECK_NETWORK)
     return bytes(data)
+
+
+def sha256_of(remote: Remote) -> str:
+    hasher = hashlib.sha256()
+    with remote.open(0) as body:
+        for chunk in body.chunks:
+            hasher.update(chunk)
+    return hasher.hexdigest()
 
 
 def download(

@@ -10,11 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
+
+from msgspec import field
 
 from veizik_base import https
 from veizik_base.errors import UnavailableError, UsageError
-from veizik_base.fields import Fields
+from veizik_base.hints import ask_vendor
+from veizik_base.schema import JsonReader, Natural, Schema
 from veizik_installer import web
 from veizik_installer.download import MissingError, WebFile
 
@@ -24,6 +27,8 @@ _MAX_REPLY_BYTES = 64 << 20
 _MAX_PAGES = 100
 _MAX_PROBLEMS = 5
 _RATE_LIMIT_SECONDS = 60  # GitHub asks for at least this long when it names no time
+_READER = JsonReader("GitHub's reply", UnavailableError, web.CHECK_NETWORK)
+_Reply = TypeVar("_Reply", bound=Schema)
 
 
 def repository_of(source: str) -> str:
@@ -51,46 +56,34 @@ def token() -> str:
     return value
 
 
-@dataclass(frozen=True, kw_only=True)
-class Asset:
-    id: int
+class Asset(Schema, frozen=True):
+    id: Natural
     name: str
-    size: int
-    sha256: str  # empty where GitHub gives none
-    uploaded: bool
+    size: Natural
+    digest: str = ""
+    state: str = "uploaded"
 
-    @classmethod
-    def read(cls, fields: Fields) -> Asset:
-        kind, _, digest = fields.text("digest", "").partition(":")
-        return cls(
-            id=fields.integer("id"),
-            name=fields.text("name"),
-            size=fields.integer("size"),
-            sha256=digest if kind == "sha256" else "",
-            uploaded=fields.text("state", "uploaded") == "uploaded",
-        )
+    @property
+    def sha256(self) -> str:
+        """The digest, or "" where GitHub gives none."""
+        return self.digest.removeprefix("sha256:") if self.digest.startswith("sha256:") else ""
+
+    @property
+    def uploaded(self) -> bool:
+        return self.state == "uploaded"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Release:
-    id: int
-    tag: str
-    draft: bool
-    immutable: bool
-    upload_url: str
-    assets: dict[str, Asset]
+class Release(Schema, frozen=True):
+    id: Natural
+    tag: str = field(name="tag_name")
+    draft: bool = False
+    immutable: bool = False
+    upload_url: str = ""  # a template, which ends in {?name,label}
+    listed: tuple[Asset, ...] = field(default=(), name="assets")
 
-    @classmethod
-    def read(cls, fields: Fields) -> Release:
-        assets = map(Asset.read, fields.children("assets"))
-        return cls(
-            id=fields.integer("id"),
-            tag=fields.text("tag_name"),
-            draft=fields.flag("draft", False),
-            immutable=fields.flag("immutable", False),
-            upload_url=fields.text("upload_url", "").partition("{")[0],
-            assets={asset.name: asset for asset in assets},
-        )
+    @property
+    def assets(self) -> dict[str, Asset]:
+        return {asset.name: asset for asset in self.listed}
 
 
 def newest_metadata(releases: Iterable[Release]) -> Release | None:
@@ -112,24 +105,27 @@ class Api:
         self.url = f"{api_url()}/repos/{repository}/releases"
         self.time: datetime | None = None  # by GitHub's clock, at its last reply
 
-    def call(self, method: str, url: str, body: Any = None) -> Fields:
+    def call(self, method: str, url: str, body: Any = None) -> None:
+        self._send(method, url, body)
+
+    def ask(self, kind: type[_Reply], method: str, url: str, body: Any = None) -> _Reply:
         """Send a request and return the reply. `body` is a JSON object or a file's content."""
-        value, _ = self._send(method, url, body)
-        return _fields({} if value is None else value)
+        return _READER.convert(self._send(method, url, body)[0], kind)
 
     def releases(self) -> Iterator[Release]:
         """Yield every release, including drafts if the token may write."""
         url = f"{self.url}?per_page=100"
         for _ in range(_MAX_PAGES):
             page, url = self._send("GET", url, None)
-            yield from map(Release.read, _fields({"releases": page}).children("releases"))
+            yield from _READER.convert(page or [], list[Release])
             if not url or not web.same_origin(url, self.url):
                 return
 
     def file(self, release: Release, name: str) -> WebFile:
         if name not in release.assets:
             raise MissingError(
-                f"Release {release.tag} of {self._repository} has no {name}.", "Tell the publisher."
+                f"Release {release.tag} of {self._repository} has no {name}.",
+                ask_vendor("Tell the publisher."),
             )
         return self.asset(release.assets[name])
 
@@ -183,6 +179,20 @@ class Api:
         )
 
 
+@dataclass(frozen=True)
+class ApiSource:
+    """Reads files through the API. Those that have no tag come from the release `metadata`."""
+
+    api: Api
+    metadata: Release
+
+    def file(self, name: str, tag: str = "") -> WebFile:
+        if not tag:
+            return self.api.file(self.metadata, name)
+        url = f"{self.api.url}/tags/{tag}"
+        return self.api.file(web.retrying(lambda: self.api.ask(Release, "GET", url)), name)
+
+
 def _rate_limited(status: int, detail: str = "") -> web.TransientError:
     error = web.TransientError(
         f"GitHub is limiting requests (HTTP {status}{detail}).",
@@ -206,7 +216,3 @@ def _detail(reply: object) -> str:
             parts.append(problem)
     text = "; ".join(str(part)[:200].rstrip(".") for part in parts if part)
     return text and f": {text}"
-
-
-def _fields(value: object) -> Fields:
-    return Fields(value, "GitHub's reply", UnavailableError, web.CHECK_NETWORK)

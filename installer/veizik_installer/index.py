@@ -5,18 +5,19 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
+from itertools import chain
 from typing import Annotated, Any
 
 from msgspec import Meta
 from msgspec.structs import replace
 
-from veizik_base.fields import Fields
-from veizik_base.schema import Natural, Schema, matching
+from veizik_base.hints import ask_vendor
+from veizik_base.schema import JsonReader, Natural, Schema, matching
 from veizik_installer.machine import version_key
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.store import CHANNEL, STABLE, AcceptedPack
 from veizik_manifests.keys import PublicKey
-from veizik_manifests.manifest import FIRST_INTERFACE, PackId, Requirements
+from veizik_manifests.manifest import PackId, Requirements
 from veizik_manifests.product import Product
 
 INDEX_NAME = "index.json"
@@ -24,9 +25,7 @@ SUMS_NAME = "SHA256SUMS"
 MAX_INDEX_BYTES = 16 << 20
 
 _FORMAT = 1
-# veizik's first release would install any pack under "packs", so those that it can't drive, and
-# those that are not stable, are stored under these keys. In an `Index`, `packs` holds them all.
-_LATER_PACKS, _CHANNEL_PACKS = "later_packs", "channel_packs"
+_READER = JsonReader("The publisher's index", hint=ask_vendor("Tell the publisher."))
 _AmendmentId = Annotated[str, matching(r"[0-9a-f]{16}", "16 hexadecimal digits")]
 _Tag = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", "a plain name")]
 # Promoting adds a channel and never removes one, so two copies of an index can always be merged.
@@ -43,16 +42,6 @@ class IndexEntry(AcceptedPack, frozen=True, kw_only=True):
     @property
     def accepted(self) -> AcceptedPack:
         return AcceptedPack(self.pack, self.sha256, self.manifest_sha256, self.signer)
-
-    @property
-    def has_first_interface(self) -> bool:
-        return self.requires.engine_interface == FIRST_INTERFACE
-
-    @property
-    def index_key(self) -> str:
-        if STABLE not in self.channels:
-            return _CHANNEL_PACKS
-        return "packs" if self.has_first_interface else _LATER_PACKS
 
 
 class ModelEntry(AcceptedModel, frozen=True, kw_only=True):
@@ -72,18 +61,14 @@ class Index(Schema, frozen=True):
     revoked_signing_keys: tuple[str, ...] = ()  # fingerprints of the licence service's keys
     # A random id for each `rotate pack` and `amend`, which shows what a copy of the state has seen.
     amendments: tuple[_AmendmentId, ...] = ()
-    product: Product | None = None  # None if it was never set, or an older publisher dropped it
+    product: Product = Product()
     models: tuple[ModelEntry, ...] = ()
     withdrawn_models: tuple[str, ...] = ()  # each as "KEY X.Y.Z"
     allow_import: bool = True
 
     @classmethod
     def parse(cls, data: bytes) -> Index:
-        fields = Fields.parse(data, "The publisher's index", hint="Tell the publisher.")
-        fields.expect_format(_FORMAT)
-        keys = ("packs", _LATER_PACKS, _CHANNEL_PACKS)
-        fields.raw["packs"] = [entry.raw for key in keys for entry in fields.children(key)]
-        return cls.read(fields)
+        return _READER.convert(_values(data), cls)
 
     def to_bytes(self, *earlier: bytes) -> bytes:
         """Write the index, keeping each key of the `earlier` indexes that this version lacks.
@@ -93,14 +78,13 @@ class Index(Schema, frozen=True):
         packs = sorted(self.packs, key=lambda it: (version_key(it.pack.version), it.pack.file_name))
         values = replace(
             self,
+            packs=tuple(packs),
             withdrawn=tuple(sorted(set(self.withdrawn), key=version_key)),
             models=tuple(sorted(self.models, key=lambda it: (it.key, version_key(it.version)))),
             withdrawn_models=tuple(sorted(set(self.withdrawn_models))),
         ).to_json()
-        for key in ("packs", _LATER_PACKS, _CHANNEL_PACKS):
-            values[key] = [entry.to_json() for entry in packs if entry.index_key == key]
         for data in earlier:
-            values = _with_unknown_keys(values, json.loads(data))
+            values = _with_unknown_keys(values, _values(data))
         return json.dumps({"format": _FORMAT, **values}, indent=1).encode() + b"\n"
 
     @property
@@ -125,6 +109,13 @@ class Index(Schema, frozen=True):
 
     def find(self, pack: PackId) -> IndexEntry | None:
         return next((entry for entry in self.packs if entry.pack.unbranded == pack.unbranded), None)
+
+
+def _values(data: bytes) -> dict[str, Any]:
+    """Decode an index. Packs that it lists under two other keys move to "packs"."""
+    values = _READER.parse(data, dict[str, Any], newest=_FORMAT)
+    lists = [values.pop(key, []) for key in ("packs", "later_packs", "channel_packs")]
+    return values | {"packs": [*chain(*_READER.convert(lists, list[list[Any]]))]}
 
 
 def _with_unknown_keys(ours: Any, theirs: Any) -> Any:

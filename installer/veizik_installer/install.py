@@ -6,29 +6,25 @@ one record. So wherever it is interrupted, the record names a complete version.
 
 from __future__ import annotations
 
+import logging
+import re
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from veizik_base import disk
-from veizik_base.errors import (
-    IntegrityError,
-    UnavailableError,
-)
+from veizik_base.errors import IntegrityError, UnavailableError, UsageError
 from veizik_base.hints import Hint, InstallCommand
 from veizik_base.report import SILENT, Reporter
 from veizik_installer.choose import choose, label, replaces
 from veizik_installer.installer import LET_GO, Installer, InstallResult, changing, open_installer
-from veizik_installer.origins import choose_origin, read_digest
 from veizik_installer.slots import Slot
 from veizik_installer.sources import normalise
-from veizik_installer.store import (
-    STABLE,
-    Origin,
-    Store,
-)
+from veizik_installer.store import HOW_TO_INSTALL, STABLE, Origin, Store
 from veizik_installer.verify import verify_pack
 from veizik_manifests.manifest import PackId
+
+_LOG = logging.getLogger(__name__)
 
 
 def install(
@@ -51,9 +47,9 @@ def install(
     """
     given = None if source is None else normalise(str(source))
     digest = None if root_sha256 is None else read_digest(root_sha256)
-    choose_origin(store, given, digest, replace_source, default)  # Fail before creating files.
+    _choose_origin(store, given, digest, replace_source, default)  # Fail before creating files.
     with changing(store, reporter):
-        origin = choose_origin(store, given, digest, replace_source, default)
+        origin = _choose_origin(store, given, digest, replace_source, default)
         installer = Installer(store, origin, reporter)
         with installer.connect() as (release, index):
             installer.follow(index, channel, hold)
@@ -168,3 +164,43 @@ def uninstall(
     ):
         reporter.warn(f"{folder} is still in use. Stop its engine, then uninstall again.")
     return removed
+
+
+def read_digest(text: str) -> str:
+    digest = text.strip().lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise UsageError(
+            "--root-sha256 must be 64 hexadecimal digits.", "Copy it again from your publisher."
+        )
+    return digest
+
+
+def _choose_origin(
+    store: Store, source: str | None, digest: str | None, replacing: bool, default: Origin | None
+) -> Origin:
+    try:
+        remembered = store.origin()
+    except IntegrityError:
+        if not (default or (source and digest)):
+            raise
+        remembered = None
+    known = default if replacing and default and not (source or digest) else remembered or default
+    if source is None:
+        if known is None:
+            raise UnavailableError("There is no source to install from.", HOW_TO_INSTALL)
+        source = known.source
+    if digest is None:
+        if known is None:
+            raise UsageError(
+                "A new source needs --root-sha256.",
+                "Ask the publisher for the digest; it must not come from the source itself.",
+            )
+        digest = known.root_sha256
+    if remembered and digest != remembered.root_sha256 and not replacing:
+        raise UsageError(
+            f"This machine installs from {remembered.source}, which has another root of trust "
+            f"({remembered.root_sha256}).",
+            "To change publisher, add --replace-source. The old engine and activation are kept.",
+        )
+    _LOG.debug("The source is %s, and its root must have SHA-256 %s.", source, digest)
+    return Origin(source, digest)

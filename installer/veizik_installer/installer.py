@@ -41,7 +41,6 @@ from veizik_installer.store import (
 from veizik_installer.trust import fetch_index
 from veizik_installer.verify import verify_pack
 from veizik_manifests.manifest import PackId
-from veizik_manifests.product import Product
 
 _LOG = logging.getLogger(__name__)
 LET_GO = Hint(InstallCommand("install --no-hold"), " lets it go.")
@@ -279,7 +278,7 @@ def _with_index(record: PublisherRecord | None, index: Index, origin: Origin) ->
         licence_service=service,
         licence_key=key,
         revoked_signing_keys=index.revoked_signing_keys,
-        product=index.product or Product(),
+        product=index.product,
         allow_import=index.allow_import,
         withdrawals=withdrawals,
         engine=record.engine.without_withdrawn(withdrawals),
@@ -297,8 +296,6 @@ def _check_sums(entry: IndexEntry, release: Source) -> None:
         raise IntegrityError(
             f"The release has no usable {SUMS_NAME}: {cause.message}", TELL_PUBLISHER
         ) from cause
-    if not listed and entry.index_key != "packs":
-        return  # A refresh by veizik's first release lists only the packs that it knows.
     if listed != {entry.sha256}:
         raise IntegrityError(
             f"{SUMS_NAME} and the signed index disagree about {name}.\n"

@@ -1,6 +1,5 @@
 """Cuts a large file into parts for a release, and reads such parts as one file."""
 
-import hashlib
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -35,13 +34,6 @@ class Slice:
     def open(self, offset: int) -> Iterator[Body]:
         with self.file.open(self.start + offset) as body:
             yield Body(offset, self.size, _first_bytes(body.chunks, self.size - offset))
-
-    def sha256(self) -> str:
-        hasher = hashlib.sha256()
-        with self.open(0) as body:
-            for chunk in body.chunks:
-                hasher.update(chunk)
-        return hasher.hexdigest()
 
 
 def _first_bytes(chunks: Iterator[bytes], count: int) -> Iterator[bytes]:

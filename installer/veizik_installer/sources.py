@@ -10,6 +10,7 @@ from typing import Protocol
 from urllib.parse import quote, unquote, urlsplit
 
 from veizik_base.errors import UnavailableError, UsageError
+from veizik_base.hints import ask_vendor
 from veizik_installer import github, web
 from veizik_installer.download import LocalFile, MissingError, Remote, WebFile
 
@@ -88,18 +89,6 @@ class _PublicGitHub:
         return WebFile(self._client, f"{self._url}/{release}/{name}")
 
 
-class _PrivateGitHub:
-    def __init__(self, api: github.Api, metadata: github.Release) -> None:
-        self._api, self._metadata = api, metadata
-
-    def file(self, name: str, tag: str = "") -> Remote:
-        if not tag:
-            return self._api.file(self._metadata, name)
-        url = f"{self._api.url}/tags/{tag}"
-        release = github.Release.read(web.retrying(lambda: self._api.call("GET", url)))
-        return self._api.file(release, name)
-
-
 def _open_github(client: web.Client, repository: str) -> Source:
     """Use the API only if the repository is private, or if its latest release is not veizik's.
 
@@ -115,16 +104,14 @@ def _open_github(client: web.Client, repository: str) -> Source:
         web.retrying(probe)
         return public
     _LOG.debug("%s has no public metadata in its latest release, so the API is asked.", repository)
-    api, missing = (
-        github.Api(client, repository),
-        f"There is no veizik release at github:{repository}",
-    )
+    api = github.Api(client, repository)
+    missing = f"There is no veizik release at github:{repository}"
     try:
         release = web.retrying(lambda: github.newest_metadata(api.releases()))
     except MissingError as cause:
         raise UnavailableError(f"{missing}: {cause.message}", cause.hint) from cause
     if release is None:
-        raise UnavailableError(f"{missing}.", "Check the source with the publisher.")
+        raise UnavailableError(f"{missing}.", ask_vendor("Check the source with the publisher."))
     if github.token():
-        return _PrivateGitHub(api, release)
+        return github.ApiSource(api, release)
     return _PublicGitHub(client, repository, release.tag)

@@ -15,6 +15,7 @@ from tuf.api.metadata import Metadata
 from tuf.ngclient import FetcherInterface, Updater, UpdaterConfig  # type: ignore[attr-defined]
 
 from veizik_base.errors import IntegrityError, UnavailableError, VeizikError
+from veizik_base.hints import ask_vendor
 from veizik_base.times import show_time
 from veizik_installer import web
 from veizik_installer.download import TELL_PUBLISHER, MissingError, StatusError, read
@@ -70,7 +71,9 @@ def _pinned_root(source: Source, origin: Origin, folder: Path) -> bytes:
         raise IntegrityError(
             f"The root of trust at {origin.source} is not the pinned one.\n"
             f"  expected SHA-256 {origin.root_sha256}\n  received SHA-256 {found}",
-            "Nothing was installed. Check the source and the digest with the publisher.",
+            ask_vendor(
+                "Nothing was installed. Check the source and the digest with the publisher."
+            ),
         )
     return root
 
@@ -113,8 +116,10 @@ def _expired(origin: Origin, message: str, fetcher: _Fetcher, folder: Path) -> U
         f"The {role} metadata at {origin.source} expired on "
         f"{show_time(Metadata.from_bytes(data).signed.expires.timestamp())}. "
         f"This machine's time is {show_time(time.time())}.",
-        "If that time is wrong, set the clock. If not, the publisher must run "
-        "`veizik publish refresh`, or the mirror is stale. An installed engine still starts.",
+        ask_vendor(
+            "If that time is wrong, set the clock. If not, the publisher must run "
+            "`veizik publish refresh`, or the mirror is stale. An installed engine still starts."
+        ),
     )
 
 

@@ -16,10 +16,9 @@ ENGINE_PRODUCT, ENGINE_SUFFIX = "qwen", "-engine"
 MANIFEST_NAME = "manifest.dsse.json"
 MAX_MANIFEST_BYTES = 8 << 20
 VERSION = re.compile(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
-# A pack's engine interface says what a client must know to drive it.
-#   1  A CPU or CUDA engine whose libraries have plain names, such as libllama.so.
-#   2  Its libraries may have versioned names or be the system's, and it may be for Vulkan.
-FIRST_INTERFACE, NEWEST_INTERFACE = 1, 2
+# A pack's engine interface says what a client must know to drive it. A client that drives this one
+# drives every lower one, so a manifest that names none is read as having this one.
+NEWEST_INTERFACE = 2
 LIBRARY_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+-]{0,99}")
 
 _Word = Annotated[str, matching(r"[a-z0-9][a-z0-9_-]{0,39}", "a plain lower-case word")]
@@ -36,11 +35,11 @@ class Requirements(Schema, frozen=True):
     gpu_architectures: tuple[str, ...] = ()  # such as "86", "90a", or "75-virtual" for PTX
     # The system's shared libraries that it loads, besides those of C, C++ and NVIDIA's driver.
     libraries: tuple[Annotated[str, matching(LIBRARY_NAME.pattern, "a library's name")], ...] = ()
-    engine_interface: int = FIRST_INTERFACE
+    engine_interface: int = NEWEST_INTERFACE
 
 
 class PackId(Schema, frozen=True):
-    """The name of one pack. `read` accepts only parts that are safe in a file name."""
+    """The name of one pack. A reader accepts only parts that are safe in a file name."""
 
     product: _Word
     backend: _Word

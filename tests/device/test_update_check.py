@@ -292,6 +292,16 @@ def test_the_service_learns_of_public_models_and_refuses_withdrawn_files(site):
     assert fetch(two) == two
 
 
+def test_a_publisher_that_cannot_write_to_the_weights_store_still_withdraws(site):
+    site.release_model("1.0.0")
+    shutil.rmtree(site.weights)
+    site.publisher.withdraw("1.0.0")
+    assert "was not told" in site.vendor.heard.warnings[-1]
+    assert not site.weights.exists()
+    assert site.renew()
+    assert site.refusal()
+
+
 def test_a_data_folder_that_cannot_be_changed_still_hears_of_a_withdrawal(site):
     # Permissions would not stop root, but a lock that can't be opened stops everyone.
     (site.home.data / ".lock").unlink(missing_ok=True)

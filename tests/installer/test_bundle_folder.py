@@ -127,7 +127,7 @@ def test_a_withdrawal_of_every_engine_reaches_the_folder(vendor, bundle, cli, dr
     updates.check(Store(cli.home.data))
     with pytest.raises(UnavailableError, match="offers no engine"):
         bundle()
-    assert updates.check(lab).engine_withdrawn
+    assert updates.check(lab).installed.withdrawn
 
 
 def test_replayed_metadata_is_refused(vendor, bundle, cli, tmp_path):

@@ -10,6 +10,9 @@ from veizik.guard.engine import require_new_enough
 from veizik_base.errors import UnavailableError, UsageError
 from veizik_installer import install as installer
 from veizik_installer import updates
+from veizik_installer.index import Index
+from veizik_installer.publish.metadata import MetadataSet
+from veizik_installer.sources import Folder
 from veizik_installer.store import Store
 from veizik_manifests.catalogue import Model
 
@@ -69,10 +72,41 @@ def test_a_channel_is_remembered_includes_stable_and_can_be_left(vendor, custome
     assert "Its channels are: beta, stable" in heard.warnings[0]
 
 
-def test_the_key_that_the_first_release_reads_holds_no_beta(vendor, customer):
+def test_an_index_that_lists_packs_under_three_keys_keeps_each_once(vendor, store, monkeypatch):
+    write = Index.to_bytes
+
+    def write_apart(index, *earlier):
+        values = json.loads(write(index, *earlier))
+        first, later, beta = values["packs"]
+        lists = {"packs": [first], "later_packs": [later | {"notes": "Faster."}]}
+        return json.dumps(values | lists | {"channel_packs": [beta]}).encode()
+
+    def served():
+        return json.loads(MetadataSet.read(Folder(vendor.release_folder)).index)
+
+    vendor.release("1.0.0", "1.0.1")
     release_beta(vendor)
-    (path,) = (vendor.state / "metadata").glob("*.index.json")
-    assert [it["pack"]["version"] for it in json.loads(path.read_bytes())["packs"]] == ["1.0.0"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Index, "to_bytes", write_apart)
+        vendor.publisher.withdraw("0.0.1")
+    vendor.online_copy().refresh()  # Reading that layout is no change that needs an offline key.
+    assert "later_packs" in served()
+    assert vendor.install(store).installed.pack.version == "1.0.1"
+
+    vendor.publisher.withdraw("0.0.2")
+    assert not {"later_packs", "channel_packs"} & set(served())
+    assert [(it["pack"]["version"], it["channels"], "notes" in it) for it in served()["packs"]] == [
+        ("1.0.0", ["stable"], False),
+        ("1.0.1", ["stable"], True),
+        ("1.1.0", ["beta"], False),
+    ]
+
+
+def test_a_model_that_is_withdrawn_before_its_release_never_appears(vendor, customer):
+    vendor.add_model("1.0.0")
+    vendor.publisher.withdraw_model("acme", "1.0.0")
+    vendor.release()
+    assert vendor.publisher.model_states() == []
 
 
 def test_another_back_end_of_a_beta_is_not_released_as_stable(vendor, customer):

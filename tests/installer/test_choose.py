@@ -6,14 +6,15 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from tests.installer.vendor import RecordingReporter, refused
+from tests.installer.vendor import RecordingReporter, pack_id, refused
 from veizik.guard.engine import check_engine
 from veizik.site.home import Home
 from veizik_base.errors import MachineError, UnavailableError, UsageError
 from veizik_installer import backends, libraries, machine, vulkan
 from veizik_installer import install as installer
 from veizik_installer.choose import choose
-from veizik_manifests.manifest import NEWEST_INTERFACE, Requirements
+from veizik_manifests.keys import PublicKey
+from veizik_manifests.manifest import NEWEST_INTERFACE, Manifest, Requirements
 
 CUDA = {"cuda_driver": "13.0", "gpu_architectures": ("80", "90a")}
 
@@ -174,7 +175,7 @@ def test_a_missing_library_is_named_with_its_package_before_the_download(
     needed = ("libc.so.6", "libabsent.so.9")
     assert libraries.missing(needed) == ["libabsent.so.9"]
     monkeypatch.setattr(libraries, "_installed", lambda: frozenset({"libssl.so.3"}))
-    vendor.pack("2.0.0", libraries=("libgomp.so.1", "libssl.so.3"), engine_interface=2)
+    vendor.pack("2.0.0", libraries=("libgomp.so.1", "libssl.so.3"))
     vendor.release()
     vendor.released("2.0.0").unlink()
     with refused(store, MachineError, r"(?s)needs libgomp\.so\.1,.*apt install libgomp1\n"):
@@ -183,9 +184,18 @@ def test_a_missing_library_is_named_with_its_package_before_the_download(
     choice = choose(vendor.publisher.index)
     assert choice.entry.pack.version == "1.0.0"
     assert "apt install libgomp1" in choice.warnings[-1]
-    vendor.pack("1.0.0", "vulkan", libraries=("libvulkan.so.1",), engine_interface=2)
+    vendor.pack("1.0.0", "vulkan", libraries=("libvulkan.so.1",))
     vendor.release()
     assert "apt install libvulkan1" in choose(vendor.publisher.index).reason
+
+
+def test_a_manifest_is_signed_with_the_newest_interface_and_opens_without_one(vendor, monkeypatch):
+    assert vendor.pack("1.0.0").requires.engine_interface == NEWEST_INTERFACE
+    (key,), values = vendor.keys("pack"), Manifest(pack_id("1.0.0"), "made up").to_json()
+    del values["requires"]["engine_interface"]
+    monkeypatch.setattr(Manifest, "to_json", lambda manifest: values)
+    signed = Manifest(pack_id("1.0.0"), "made up").sign(key)
+    assert not machine.obstacles(Manifest.open(signed, [PublicKey.of(key)])[0].requires)
 
 
 def test_a_pack_with_an_unknown_engine_interface_is_refused(vendor, store, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 from tests.installer.vendor import SERVICE, Vendor, new_public_key, running_version
 from tests.support.damage import flip_a_bit
 from veizik.cli.engine import install as commands
+from veizik.device import installing
 from veizik_installer.store import Store
 
 
@@ -79,11 +80,11 @@ def test_publish_init_refuses_before_it_makes_any_key(cli, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_distributors_default_source_is_used(cli, vendor, tmp_path, monkeypatch, encoding):
-    assert not commands._DEFAULT_SOURCE.exists()
+    assert not installing._DEFAULT_SOURCE.exists()
     vendor.release("1.0.0")
     baked = {"format": 1, "source": str(vendor.release_folder), "root_sha256": vendor.root}
     (tmp_path / "default.json").write_text(json.dumps(baked), encoding)
-    monkeypatch.setattr(commands, "_DEFAULT_SOURCE", tmp_path / "default.json")
+    monkeypatch.setattr(installing, "_DEFAULT_SOURCE", tmp_path / "default.json")
     monkeypatch.setenv("VEIZIK_HOME", str(cli.folder))
     commands.install()
     assert running_version(Store(cli.home.data)) == "1.0.0"

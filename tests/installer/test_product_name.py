@@ -7,12 +7,8 @@ from msgspec.structs import replace
 
 from tests.installer.vendor import SERVICE, new_public_key, pack_id, running_version, stage
 from tests.support.cli import Cli
-from tests.support.released import RELEASED, export
 from veizik_base.errors import UnavailableError, UsageError
-from veizik_base.files import write_record
 from veizik_installer import install as installer
-from veizik_installer.index import Index
-from veizik_installer.publish.draft import _merged
 from veizik_installer.store import Store
 from veizik_manifests.manifest import Requirements
 from veizik_manifests.product import Product
@@ -27,15 +23,12 @@ def pack_as(vendor, name, version):
     return vendor.publisher.pack(folder, pack, "made up", Requirements())
 
 
-def test_old_and_new_clients_update_across_each_change_of_name(vendor, customer, tmp_path):
-    old = Cli(tmp_path / "old", program=export(RELEASED[0], tmp_path).program)
-    old("install", "--source", vendor.release_folder, "--root-sha256", vendor.root)
+def test_a_customer_updates_across_each_change_of_name(vendor, customer):
     for name, version in (("Acme Chat", "1.1.0"), ("", "1.2.0")):
         entry = pack_as(vendor, name, version)
         vendor.release()
         assert installer.update(customer).installed.pack == entry.pack
         assert customer.require().product == Product(name, SUPPORT)
-        assert old("update", "--json").json()["engine_version"] == version
     assert installer.rollback(customer).installed.pack.product == "acme-chat-engine"
     assert running_version(customer) == "1.1.0"
 
@@ -50,13 +43,6 @@ def test_a_version_is_one_pack_whatever_its_name(vendor):
     assert [it.pack.product for it in vendor.publisher.index.packs] == ["qwen", "better-engine"]
 
 
-def test_a_name_that_an_older_publisher_dropped_comes_back():
-    bare = Index(SERVICE, new_public_key(), new_public_key())
-    named, cleared = (replace(bare, product=it) for it in (Product("Acme"), Product()))
-    assert _merged(bare, named).product == Product("Acme")
-    assert _merged(Index.parse(cleared.to_bytes()), named).product == Product()
-
-
 def test_a_first_install_that_fails_says_where_to_ask(vendor, tmp_path):
     pack_as(vendor, "Acme", "1.0.0")
     vendor.release()
@@ -68,7 +54,7 @@ def test_a_first_install_that_fails_says_where_to_ask(vendor, tmp_path):
 
 def test_the_commands_set_and_show_it(vendor, tmp_path):
     cli, key = Cli(tmp_path / "home"), tmp_path / "authority.json"
-    write_record(key, 1, {"authority_key": new_public_key().hex})
+    key.write_text(json.dumps({"format": 1, "authority_key": new_public_key().hex}))
     init = ("publish", "init", "--state", tmp_path / "new", "--licence-service", SERVICE)
     made = cli(*init, "--licence-key", key, "--product", " Zoë ", "--json").json()
     assert (made["product"], made["support"]) == ("Zoë", None)

@@ -79,17 +79,6 @@ def test_checksums_that_do_not_agree_with_the_index_are_refused(customer, vendor
         installer.update(customer)
 
 
-def test_checksums_may_omit_a_later_interface_but_not_contradict_it(customer, vendor):
-    entry = vendor.pack("2.0.0", engine_interface=2)
-    vendor.release()
-    sums = vendor.release_folder / "SHA256SUMS"
-    sums.write_text(sums.read_text().replace(entry.sha256, "0" * 64))
-    with refused(customer, IntegrityError, "SHA256SUMS"):
-        installer.update(customer)
-    sums.write_text("")
-    assert installer.update(customer).installed.pack == entry.pack
-
-
 def test_a_pack_signed_by_another_key_is_refused(customer, vendor, tmp_path):
     other = Vendor(tmp_path / "other")
     theirs = other.pack("1.1.0")

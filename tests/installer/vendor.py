@@ -10,10 +10,11 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.github import Reply, Server, serve_bytes
-from veizik_base.files import write_record
+from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
 from veizik_installer import install as installer
 from veizik_installer import machine
+from veizik_installer.index import IndexEntry
 from veizik_installer.publish import Publisher
 from veizik_installer.verify import verify_pack
 from veizik_manifests.catalogue import PackagedFile, PackagedWeights
@@ -110,7 +111,7 @@ class Vendor:
         path = self.publisher.packs.path(entry.pack)
         path.write_bytes(data)
         entry = replace(entry, sha256=hashlib.sha256(data).hexdigest(), size=len(data), **accepted)
-        write_record(path.with_name(f"{path.name}.json"), 1, entry.to_json())
+        RecordFormat(IndexEntry).write(path.with_name(f"{path.name}.json"), entry)
         self.release()
 
     def released(self, version):

@@ -28,12 +28,15 @@ class Destination(Protocol):
 
     def time(self) -> datetime | None:
         """Return the time by the destination's own clock, if it has one."""
+        return None
 
     def tags(self) -> set[str]:
         """Return the release tags that are already taken."""
+        return set()
 
     def check(self, name: str, size: int) -> None:
         """Raise UsageError if it could never hold this pack."""
+        return
 
     def send(self, metadata: MetadataSet, shipment: Shipment) -> None:
         """Add the files that it lacks, and only then the metadata that names them."""
@@ -75,7 +78,7 @@ def _open(name: str, reporter: Reporter) -> Iterator[Destination]:
         )
 
 
-class _FolderDestination:
+class _FolderDestination(Destination):
     def __init__(self, folder: Path, reporter: Reporter) -> None:
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is not a folder.", "Give --to a folder.")
@@ -83,15 +86,6 @@ class _FolderDestination:
 
     def current(self) -> Source | None:
         return Folder(self._folder)
-
-    def time(self) -> datetime | None:
-        return None
-
-    def tags(self) -> set[str]:
-        return set()
-
-    def check(self, name: str, size: int) -> None:
-        """A folder takes any pack."""
 
     def send(self, metadata: MetadataSet, shipment: Shipment) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)

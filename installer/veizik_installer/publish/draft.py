@@ -8,18 +8,17 @@ import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec import structs
 from tuf.api.metadata import Root, Targets  # type: ignore[attr-defined]
 
-from veizik_base.errors import InputError, IntegrityError, UsageError
+from veizik_base.errors import InputError, IntegrityError, MachineError, UsageError
 from veizik_base.report import Reporter
 from veizik_base.times import show_time
 from veizik_installer.download import MissingError, read
 from veizik_installer.index import MAX_INDEX_BYTES, Index
 from veizik_installer.publish import metadata
-from veizik_installer.publish.clock import check_not_before
 from veizik_installer.publish.metadata import LIFETIMES, TIMESTAMP_NAME, MetadataSet, Signer, parse
 from veizik_installer.publish.releases import Entry, with_channels
 from veizik_installer.sources import Source
@@ -28,12 +27,34 @@ from veizik_manifests.keys import PublicKey
 _LOG = logging.getLogger(__name__)
 _MAX_LEAD = 1 << 32  # so that a thief can't use up the version numbers
 _MAX_OVERRULED = 1000  # so that a thief's index can't make ours too large to fetch
+_CLOCK_TOLERANCE = timedelta(days=1)  # Metadata expires by the clock that signs it.
 _OVERWRITE = "If this state is the newest, add --overwrite to replace that metadata."
 
 
 def is_due(role: str, expires: datetime, now: datetime) -> bool:
     """Return True once the role's metadata is in the last third of its lifetime."""
     return expires - now < LIFETIMES[role] / 3
+
+
+def check_not_before(now: datetime, signed_at: datetime, where: str) -> None:
+    """Raise MachineError if `now` is well before the time at which some metadata was signed."""
+    if signed_at - now > _CLOCK_TOLERANCE:
+        raise MachineError(
+            f"This machine's time is {show_time(now.timestamp())}, but the metadata {where} was "
+            f"signed on {show_time(signed_at.timestamp())}. Signed now, it would expire too soon.",
+            "Set the clock. If it is right, and was wrong then, run "
+            "`veizik publish refresh --overwrite` from an up-to-date copy of the state.",
+        )
+
+
+def check_agrees(now: datetime, other: datetime, name: str) -> None:
+    """Raise MachineError if `now` is far from the time by the destination's own clock."""
+    if abs(other - now) > _CLOCK_TOLERANCE:
+        raise MachineError(
+            f"This machine's time is {show_time(now.timestamp())}, but {name} says that it is "
+            f"{show_time(other.timestamp())}.",
+            "Set the clock, then try again.",
+        )
 
 
 def _merged(newer: Index, older: Index) -> Index:
@@ -50,7 +71,6 @@ def _merged(newer: Index, older: Index) -> Index:
         withdrawn=tuple(withdrawn),
         revoked_signing_keys=tuple(sorted(revoked)),
         amendments=tuple(sorted({*newer.amendments, *older.amendments})),
-        product=newer.product or older.product,
     )
 
 
@@ -61,15 +81,14 @@ def _with_channels_of(entries: Sequence[Entry], others: Sequence[Entry]) -> list
 
 def _settings(index: Index) -> dict[str, str]:
     """Return the values that can't be merged, by the names that messages give them."""
-    settings = {
+    return {
         "pack key": index.pack_key.fingerprint,
         "licence service": index.licence_service,
         "authority key": index.licence_key.fingerprint,
         "rule on imports": "allow" if index.allow_import else "refuse",
+        "product's name": repr(index.product.name),
+        "support address": repr(index.product.support),
     }
-    if product := index.product:
-        settings |= {"product's name": repr(product.name), "support address": repr(product.support)}
-    return settings
 
 
 def _refuse_undoing(name: str, ours: Index, theirs: Index, *, ours_wins: bool) -> None:
@@ -79,7 +98,7 @@ def _refuse_undoing(name: str, ours: Index, theirs: Index, *, ours_wins: bool) -
     differences = "".join(
         f"\n  The {key} is {here[key]} here, and {there[key]} there."
         for key in here
-        if key in there and here[key] != there[key]
+        if here[key] != there[key]
     )
     if not differences or set(loser.amendments) <= set(winner.amendments):
         return

@@ -16,7 +16,7 @@ from functools import partial
 from veizik_base.errors import IntegrityError, UnavailableError, UsageError
 from veizik_base.report import Reporter, format_size
 from veizik_installer import github, web
-from veizik_installer.download import Remote
+from veizik_installer.download import Remote, sha256_of
 from veizik_installer.github import Api, Asset, Release
 from veizik_installer.index import SUMS_NAME, write_sums
 from veizik_installer.publish.metadata import MetadataSet
@@ -58,15 +58,6 @@ class _FileBody:
                 self.progress(done := done + len(chunk))
 
 
-@dataclass(frozen=True)
-class _ReleaseSource:
-    api: Api
-    release: Release
-
-    def file(self, name: str, tag: str = "") -> Remote:
-        return self.api.file(self.release, name)
-
-
 class GitHubReleases:
     def __init__(self, client: web.Client, repository: str, reporter: Reporter) -> None:
         if not github.token():
@@ -80,7 +71,7 @@ class GitHubReleases:
         self._newest = github.newest_metadata(self._releases)
 
     def current(self) -> Source | None:
-        return _ReleaseSource(self._api, self._newest) if self._newest else None
+        return github.ApiSource(self._api, self._newest) if self._newest else None
 
     def time(self) -> datetime | None:
         return self._api.time
@@ -180,16 +171,19 @@ class GitHubReleases:
         about = "Signed metadata" if tag.startswith(_METADATA_TAG) else "Signed files"
         values = {"tag_name": tag, "name": tag, "draft": True}
         values["body"] = f"{about} for `veizik install` and `veizik update`."
-        return Release.read(self._api.call("POST", self._api.url, values))
+        return self._api.ask(Release, "POST", self._api.url, values)
 
     def _upload(self, release: Release, name: str, file: _Upload) -> None:
-        url = f"{web.base_url(release.upload_url, 'uploads to GitHub')}?name={name}"
+        address = web.base_url(release.upload_url.partition("{")[0], "uploads to GitHub")
+        url = f"{address}?name={name}"
         if isinstance(file.content, bytes):
-            reply = self._api.call("POST", url, file.content)
+            asset = self._api.ask(Asset, "POST", url, file.content)
         else:
             with self._reporter.task(f"Uploading {name}", file.size) as progress:
-                reply = self._api.call("POST", url, _FileBody(file.content, file.size, progress))
-        found = self._digest(Asset.read(reply))
+                asset = self._api.ask(
+                    Asset, "POST", url, _FileBody(file.content, file.size, progress)
+                )
+        found = self._digest(asset)
         if found != file.sha256:
             raise IntegrityError(
                 f"GitHub holds other bytes for {name} than were sent.\n"
@@ -199,13 +193,7 @@ class GitHubReleases:
 
     def _digest(self, asset: Asset) -> str:
         """Return the SHA-256 that GitHub reports, or else compute it by downloading the asset."""
-        if asset.sha256:
-            return asset.sha256
-        hasher = hashlib.sha256()
-        with self._api.asset(asset).open(0) as body:
-            for chunk in body.chunks:
-                hasher.update(chunk)
-        return hasher.hexdigest()
+        return asset.sha256 or sha256_of(self._api.asset(asset))
 
 
 def _is_ours(name: str) -> bool:

@@ -5,18 +5,16 @@ The weights are copied in, so that the vendor's own files may change or go befor
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from veizik_base import disk
 from veizik_base.blobs import BlobStore, blob_name
-from veizik_base.errors import InputError, IntegrityError, UnavailableError, UsageError
-from veizik_base.fields import Fields
-from veizik_base.files import read_record, sync, write_atomically, write_record
+from veizik_base.errors import InputError, IntegrityError, UsageError
+from veizik_base.files import sync, write_atomically
+from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
-from veizik_installer.download import LocalFile, download
+from veizik_base.schema import JsonReader
+from veizik_installer.download import LocalFile, download, sha256_of
 from veizik_installer.index import Index, ModelEntry
 from veizik_installer.model_records import Blob, Part
 from veizik_installer.parts import Slice
@@ -26,8 +24,7 @@ from veizik_manifests.model_note import ModelNote
 from veizik_manifests.model_package import ModelPackage
 
 PART_BYTES = 2_000_000_000  # under GitHub's limit of 2 GiB
-_FORMAT = 1
-_ENTRY = ".entry.json"
+_ENTRY = RecordFormat(ModelEntry, error=InputError, hint="Add the model again.")
 
 
 class Models:
@@ -56,13 +53,13 @@ class Models:
             private=package.private,
             blobs=tuple(dict.fromkeys(blobs)),
         )
-        ModelEntry.read(Fields(entry.to_json(), "The model", UsageError, "Add fewer files."))
+        JsonReader("The model", UsageError, "Add fewer files.").convert(entry.to_json(), ModelEntry)
         write_atomically(self.catalogue_path(entry), signed)
-        write_record(self._entry_path(entry), _FORMAT, entry.to_json())
+        _ENTRY.write(self._entry_path(entry), entry)
         return entry
 
     def entries(self) -> list[ModelEntry]:
-        return [entry for path in self._entry_paths() for entry in self._read(path)]
+        return list(filter(None, map(_ENTRY.read, sorted(self._folder.glob("*.entry.json")))))
 
     def waiting(self, index: Index) -> list[ModelEntry]:
         """Return the models that are not released yet. Raises an error if one of them can't be."""
@@ -105,21 +102,6 @@ class Models:
                         "copy. Release from the state that added it."
                     )
 
-    def remember_channels(self, index: Index) -> None:
-        """Record channels and withdrawals, so that they hold even if the index loses a model."""
-        for path in self._entry_paths():
-            with suppress(
-                InputError, UnavailableError
-            ):  # A damaged record must not stop a refresh.
-                for kept in self._read(path):
-                    entry = index.find_model(kept.key, kept.version) or kept
-                    if kept.label in index.withdrawn_models:
-                        path.unlink()
-                    elif kept.sha256 == entry.sha256 and kept.channels != entry.channels:
-                        write_record(
-                            path, _FORMAT, replace(kept, channels=entry.channels).to_json()
-                        )
-
     def _keep(self, file: PackagedFile, source: Path, private: bool) -> Blob:
         path = self.blob_path(file.sha256)
         if not disk.has_digest(path, file.sha256):
@@ -134,15 +116,7 @@ class Models:
         return Blob(file.size, file.sha256, () if whole else tuple(_parts(path, file.size)))
 
     def _entry_path(self, entry: ModelEntry) -> Path:
-        return self._folder / f"{entry.key}-{entry.version}{_ENTRY}"
-
-    def _entry_paths(self) -> list[Path]:
-        return sorted(self._folder.glob(f"*{_ENTRY}"))
-
-    @staticmethod
-    def _read(path: Path) -> list[ModelEntry]:
-        record = read_record(path, _FORMAT, InputError, "Add the model again.")
-        return [ModelEntry.read(record)] if record else []
+        return self._folder / f"{entry.key}-{entry.version}.entry.json"
 
 
 def note_for_service(index: Index) -> ModelNote:
@@ -158,4 +132,4 @@ def note_for_service(index: Index) -> ModelNote:
 def _parts(path: Path, size: int) -> Iterator[Part]:
     for start in range(0, size, PART_BYTES):
         part = Slice(LocalFile(path), start, min(PART_BYTES, size - start))
-        yield Part(part.size, part.sha256())
+        yield Part(part.size, sha256_of(part))

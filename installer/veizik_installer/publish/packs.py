@@ -1,14 +1,12 @@
 """Keeps the signed packs in a publisher's state, each beside its entry for the index."""
 
 import hashlib
-from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from veizik_base import disk
-from veizik_base.errors import InputError, IntegrityError, UnavailableError, UsageError
-from veizik_base.files import read_record, replacing, write_record
+from veizik_base.errors import InputError, IntegrityError, UsageError
+from veizik_base.files import replacing
+from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
 from veizik_installer.archive import write_archive
 from veizik_installer.index import Index, IndexEntry
@@ -17,8 +15,7 @@ from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.manifest import Manifest, PackId, Requirements
 from veizik_manifests.tree import describe_tree
 
-# veizik's first release refuses format 2, so it can't offer its clients a later or a beta pack.
-_FIRST_RELEASE_FORMAT, _FORMAT = 1, 2
+_ENTRY = RecordFormat(IndexEntry, 2, error=InputError, hint="Pack it again.")
 
 
 class Packs:
@@ -57,34 +54,17 @@ class Packs:
         for earlier in (it.pack for it in self.entries()):
             if earlier != pack and earlier.unbranded == pack.unbranded:
                 # It was packed under the product's former name, and this pack replaces it.
-                (self._folder / f"{earlier.file_name}.json").unlink()
+                self._entry_path(earlier).unlink()
                 self.path(earlier).unlink(missing_ok=True)
-        self._write_entry(entry)
+        _ENTRY.write(self._entry_path(pack), entry)
         return entry
-
-    def remember_channels(self, index: Index) -> None:
-        """Record each pack's channels, so that a beta stays one even if the index loses it."""
-        for entry in index.packs:
-            path = self._entry_path(entry.pack)
-            with suppress(
-                InputError, UnavailableError
-            ):  # A damaged record must not stop a refresh.
-                record = read_record(path, _FORMAT, InputError, "")
-                kept = IndexEntry.read(record) if record else entry
-                if kept.sha256 == entry.sha256 and kept.channels != entry.channels:
-                    self._write_entry(replace(kept, channels=entry.channels))
 
     def _entry_path(self, pack: PackId) -> Path:
         return self._folder / f"{pack.file_name}.json"
 
-    def _write_entry(self, entry: IndexEntry) -> None:
-        version = _FIRST_RELEASE_FORMAT if entry.index_key == "packs" else _FORMAT
-        write_record(self._entry_path(entry.pack), version, entry.to_json())
-
     def entries(self) -> list[IndexEntry]:
         paths = sorted(self._folder.glob("veizik-*.vzpack.json"))
-        records = [read_record(path, _FORMAT, InputError, "Pack it again.") for path in paths]
-        return [IndexEntry.read(record) for record in records if record]
+        return list(filter(None, map(_ENTRY.read, paths)))
 
     def waiting(self, index: Index) -> list[IndexEntry]:
         """Return the packs that are not released yet. Raises an error if one of them can't be."""

@@ -9,9 +9,8 @@ from tuf.api.metadata import Root  # type: ignore[attr-defined]
 from veizik_base import disk
 from veizik_base.blobs import open_store
 from veizik_base.errors import UsageError
-from veizik_base.fields import Fields
 from veizik_base.files import sync
-from veizik_base.schema import DIGEST
+from veizik_base.schema import DIGEST, JsonReader
 from veizik_installer.index import Index, IndexEntry, ModelEntry
 from veizik_installer.publish import releases
 from veizik_installer.publish.draft import Draft
@@ -45,7 +44,8 @@ class Publisher(PublisherState):
         with disk.changing(self.folder, self._reporter):
             self.refuse_if_exists()
             made = {role: self._make_keys(role, root_keys, encrypt) for role in ROLES}
-            index = Index(licence_service, licence_key, made.pop("pack")[0], product=product)
+            pack_key = made.pop("pack")[0]
+            index = Index(licence_service, licence_key, pack_key, product=product or Product())
             signer = Signer(self._keys, self._clock())
             root = signer.root(None, made, root_threshold)
             targets = signer.targets(parse(root, Root).signed, index.to_bytes(), 1)
@@ -65,7 +65,7 @@ class Publisher(PublisherState):
 
     def prepare(self, pack: PackId) -> PrivateKey:
         """Check that `pack` can be signed, and return the key. Call it before a long build."""
-        PackId.read(Fields(pack.to_json(), "The pack's name", UsageError, "Correct it."))
+        JsonReader("The pack's name", UsageError, "Correct it.").convert(pack.to_json(), PackId)
         index = self.index
         if pack.version in index.withdrawn or index.find(pack):
             raise UsageError(
@@ -128,7 +128,7 @@ class Publisher(PublisherState):
         store = open_store(location)
         refuse_served(store.location, [*destinations, *self.destinations])
         self.models.upload(store, [entry for entry in index.offered_models if entry.private])
-        if store.location[0] == "/":  # With no private model yet, it holds only the index's hint.
+        if store.location[0] == "/":  # With no private model yet, nothing has made the folder.
             Path(store.location).mkdir(parents=True, exist_ok=True)
         self._remember(weights_to=store.location)
 
@@ -199,11 +199,8 @@ class Publisher(PublisherState):
                 licence_key=licence_key or old.licence_key,
                 revoked_signing_keys=tuple(sorted({*old.revoked_signing_keys, *fingerprints})),
                 allow_import=old.allow_import if allow_import is None else allow_import,
+                product=old.product.changed(product_name, support),
             )
-            if (product_name, support) != (None, None):
-                new = replace(
-                    new, product=(old.product or Product()).changed(product_name, support)
-                )
             draft.amend(new)
         if new.licence_key != old.licence_key:
             self._reporter.warn(
@@ -238,7 +235,7 @@ class Publisher(PublisherState):
             # Fail before making a key, if the keys that must approve it are missing.
             authority = "targets" if role == "pack" else "root"
             Signer(self._keys, self._clock()).keys_for(draft.root, authority)
-            made = self._make_keys(role, keys, self._settings().flag("encrypt", False))
+            made = self._make_keys(role, keys, self._settings().encrypt)
             if role == "pack":
                 draft.amend(replace(draft.index, pack_key=made[0]))
             else:

@@ -68,7 +68,7 @@ def warn_of_missing_engines(index: Index, reporter: Reporter) -> None:
 
 
 def _in_channel(entry: Entry, channel: str) -> Entry:
-    """An entry that has been in a channel before, and that the index has lost, goes back there."""
+    """A stored entry that names channels keeps them, so that a beta never becomes stable."""
     return replace(entry, channels=(channel,)) if entry.channels == (STABLE,) else entry
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from veizik_base import disk
 from veizik_base.errors import UnavailableError
 from veizik_base.report import Reporter
-from veizik_installer.download import LocalFile, Remote
+from veizik_installer.download import LocalFile, Remote, sha256_of
 from veizik_installer.index import Index, ModelEntry
 from veizik_installer.parts import Slice
 from veizik_installer.publish.models import Models
@@ -67,7 +67,7 @@ class Shipment:
         """
         kept = Slice(LocalFile(file.path), file.start, file.size)
         with suppress(UnavailableError):
-            if kept.sha256() == file.sha256:
+            if sha256_of(kept) == file.sha256:
                 return kept
         self._reporter.warn(
             f"The destination lacks {file.name}, and {file.path.parent} has no sound copy. Nobody "

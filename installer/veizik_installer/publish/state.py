@@ -10,29 +10,24 @@ keys/offline/       the root, targets and pack keys, which may be kept elsewhere
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from msgspec import field
+from msgspec.structs import replace
 from tuf.api.metadata import Root  # type: ignore[attr-defined]
 
 from veizik_base import disk
 from veizik_base.blobs import open_store
-from veizik_base.errors import (
-    InputError,
-    IntegrityError,
-    UnavailableError,
-    UsageError,
-    VeizikError,
-)
-from veizik_base.fields import Fields
-from veizik_base.files import read_record, write_record
+from veizik_base.errors import InputError, IntegrityError, UnavailableError, UsageError, VeizikError
+from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter
+from veizik_base.schema import Schema
 from veizik_installer.index import Index, IndexEntry, ModelEntry
-from veizik_installer.publish.clock import check_agrees, check_not_before
 from veizik_installer.publish.destinations import Destination, open_destinations
-from veizik_installer.publish.draft import Draft, is_due
+from veizik_installer.publish.draft import Draft, check_agrees, check_not_before, is_due
 from veizik_installer.publish.keys import Keys, Passphrase, no_passphrase
 from veizik_installer.publish.metadata import MetadataSet, Signer, keys_of, parse
 from veizik_installer.publish.models import Models, note_for_service
@@ -40,13 +35,21 @@ from veizik_installer.publish.packs import Packs
 from veizik_installer.publish.shipment import Shipment
 from veizik_installer.sources import Folder, normalise
 from veizik_installer.store import STABLE
-from veizik_manifests.index_hint import IndexHint
 from veizik_manifests.product import Product
 
-_FORMAT = 1
 _RESTORE = "Restore the state from your backup."
 
 DestinationName = str | Path | None  # None means every destination released to so far.
+
+
+class _Settings(Schema, frozen=True):
+    encrypt: bool = False
+    destinations: tuple[str, ...] = ()
+    weights_to: str = ""
+    channels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # where each one's files go
+
+
+_SETTINGS = RecordFormat(_Settings, error=InputError, hint=_RESTORE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,16 +101,16 @@ class PublisherState:
 
     @property
     def product(self) -> Product:
-        return self.index.product or Product()
+        return self.index.product
 
     @property
     def destinations(self) -> tuple[str, ...]:
-        return self._settings().texts("destinations")
+        return self._settings().destinations
 
     @property
     def weights_location(self) -> str:
         """Where private models' weights were last sent, or "" if none were."""
-        return self._settings().text("weights_to", "")
+        return self._settings().weights_to
 
     def status(self) -> list[RoleStatus]:
         metadata, now, found = self._read_metadata(), self._clock(), []
@@ -139,7 +142,8 @@ class PublisherState:
     def model_states(self) -> list[tuple[ModelEntry, str]]:
         """Return each version of each model with its state, as `pack_states` does."""
         index = self.index
-        offered, signed = index.offered_models, self.models.entries()
+        offered = index.offered_models
+        signed = [it for it in self.models.entries() if it.label not in index.withdrawn_models]
         return [
             *((it, "released" if it in offered else "withdrawn") for it in index.models),
             *((it, "waiting") for it in signed if not index.find_model(it.key, it.version)),
@@ -162,7 +166,6 @@ class PublisherState:
         with (
             disk.changing(self.folder, self._reporter),
             open_destinations(self._destination_names(to, required), self._reporter) as opened,
-            ExitStack() as afterwards,
         ):
             now, ours = self._clock(), self._read_metadata()
             if not self._overwrite:
@@ -179,12 +182,9 @@ class PublisherState:
             metadata = draft.sign()
             # It is saved before it is sent, so that no version number is ever signed twice.
             metadata.write(self._metadata_dir)
-            self.packs.remember_channels(draft.index)
-            self.models.remember_channels(draft.index)
             if releasing and releasing != STABLE:
                 self._carry(releasing, list(opened), chosen=to is not None)
-            # A destination that was sent the index must be announced, even if another then fails.
-            afterwards.callback(self._tell_service, draft.index, metadata.signed["targets"].version)
+            self._tell_service(draft.index)
             for name, destination in opened.items():
                 shipment = Shipment(
                     draft.index,
@@ -198,38 +198,33 @@ class PublisherState:
                 if name not in self.destinations:
                     self._remember(destinations=[*self.destinations, name])
 
-    def _tell_service(self, index: Index, version: int) -> None:
-        """Leave the index's version, and what it says of models, in the weights store."""
-        if not (location := self.weights_location):
+    def _tell_service(self, index: Index) -> None:
+        """Leave what the index says of models in the weights store, for the licence service."""
+        if not (index.models and (location := self.weights_location)):
             return
         try:
             if location[0] == "/" and not Path(location).is_dir():
                 raise InputError(f"{location} is not there.")
-            store = open_store(location)
-            IndexHint(self.root_sha256, version).write_to(store)
-            if index.models:
-                note_for_service(index).write_to(store)
+            note_for_service(index).write_to(open_store(location))
         except VeizikError as error:
             self._reporter.warn(
-                f"The licence service was not told of this index. {error.message} If the index has "
-                "changed, devices may take up to 30 days to notice, unless you run "
-                "`veizik publish refresh` where the weights store can be written."
+                f"The licence service was not told which models are withdrawn. {error.message} "
+                "Run `veizik publish refresh` where the weights store can be written."
             )
 
     def _carry(self, channel: str, names: list[str], *, chosen: bool) -> None:
         """Remember where a channel's files go: where they went before, and any place now chosen."""
-        channels = self._settings().child("channels")
-        if chosen or not channels.texts(channel):
-            carriers = list(dict.fromkeys((*channels.texts(channel), *names)))
-            self._remember(channels={**channels.raw, channel: carriers})
+        channels = self._settings().channels
+        if chosen or not channels.get(channel):
+            carriers = tuple(dict.fromkeys((*channels.get(channel, ()), *names)))
+            self._remember(channels={**channels, channel: carriers})
 
     def channels_at(self, name: str) -> set[str]:
         """Return the channels whose files go to a destination."""
-        channels = self._settings().child("channels")
-        return {STABLE, *(channel for channel in channels.raw if name in channels.texts(channel))}
+        return {STABLE, *(it for it, names in self._settings().channels.items() if name in names)}
 
     def _remember(self, **values: object) -> None:
-        write_record(self._settings_file, _FORMAT, {**self._settings().raw, **values})
+        _SETTINGS.write(self._settings_file, replace(self._settings(), **values))
 
     def _destination_names(self, to: DestinationName, required: bool) -> list[str]:
         if to is None:
@@ -272,9 +267,8 @@ class PublisherState:
             raise InputError(message, _RESTORE) from cause
         return metadata
 
-    def _settings(self) -> Fields:
-        record = read_record(self._settings_file, _FORMAT, InputError, _RESTORE)
-        return record or Fields({}, str(self._settings_file))
+    def _settings(self) -> _Settings:
+        return _SETTINGS.read(self._settings_file) or _Settings()
 
 
 def refuse_served(weights: str, destinations: Sequence[str]) -> None:

@@ -2,28 +2,30 @@
 
 import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from veizik.cli import console
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
-from veizik.cli.shared.engine_reports import report, report_json, report_updates
 from veizik.cli.shared.packs import PRODUCT, Backend, read_channel, read_version
 from veizik.cli.shared.system import SystemFlag, home_of_engine, home_to_change
 from veizik.site.config import load_policy
 from veizik.site.home import Home
-from veizik_base.errors import InputError, UsageError, VeizikError
-from veizik_base.fields import Fields
-from veizik_base.files import read_text
+from veizik.site.policy import Policy
+from veizik_base.errors import UsageError, VeizikError
+from veizik_base.hints import Hint, InstallCommand, LicenceCommand, run
 from veizik_base.report import format_size
-from veizik_installer.store import Origin, Store
 
-# A distributor adds this file to its own wheel.
-_DEFAULT_SOURCE = Path(__file__).parents[2] / "default_source.json"
+if TYPE_CHECKING:
+    from veizik.library.packages import ModelChange
+    from veizik_installer.installer import InstallResult
+    from veizik_installer.updates import Updates
+
+_UPDATE = InstallCommand("update")
 
 
 def install(
@@ -69,11 +71,11 @@ def install(
 
     Example: `veizik install --source github:acme/engine --root-sha256 HEX`
     """
-    from veizik.cli.shared.installing import Request, install_engine
+    from veizik.device import installing
     from veizik_installer.updates import model_updates
 
-    policy = load_policy()
-    request = Request(
+    policy = load_policy() or Policy()
+    request = installing.Request(
         source=source,
         root_sha256=root_sha256,
         version=None if version is None else read_version(version),
@@ -85,15 +87,10 @@ def install(
     if (home := home_to_change(system, "install")).read_only:
         home = Home.own()
     credentials = read_credentials(key, password_stdin)
-    outcome = install_engine(_open_store(home), request, policy, _default_origin())
-    if home.system:
-        from veizik.site.system import open_to_accounts
-        from veizik.site.systemd import add_timer
-
-        open_to_accounts()
-        add_timer(console.REPORTER)
+    _refresh_own_publisher(home)
+    outcome = installing.install(home, policy, request, console.REPORTER)
     if not as_json:
-        report(outcome, False, "Installed {} in {}", "{} is already installed in {}")
+        _report(outcome, False, "Installed {} in {}", "{} is already installed in {}")
     if credentials:
         _activate(home, *credentials)
     if what.lower() != PRODUCT:
@@ -102,12 +99,12 @@ def install(
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             pull_model(what, home=home)
     if as_json:
-        report_json(outcome)
+        _report_json(outcome)
     elif what.lower() == PRODUCT and model_updates(outcome.installed):
-        console.note("`veizik update` brings this machine's models up to date.", "dim")
+        console.note(Hint(_UPDATE, " brings this machine's models up to date."), "dim")
     elif outcome.before is None and not credentials:
-        step = "veizik activate --system" if home.system else "veizik activate"
-        console.note(f"Next: `{step}`, unless `veizik status` says that it is active.", "dim")
+        rest = ", unless `veizik status` says that it is active."
+        console.note(Hint("Next: ", LicenceCommand("activate"), rest), "dim")
 
 
 def update(
@@ -117,29 +114,28 @@ def update(
     system: SystemFlag = False,
     as_json: console.JsonFlag = False,
 ) -> None:
-    """Install the newest engine, and the newest version of each publisher's model that is here.
+    """Update the engine and the models that you have pulled.
 
-    A server that is running keeps its own until it restarts.
+    A running `serve MODEL` keeps the old version until you restart it.
 
     Example: `veizik update`
     """
-    from veizik.cli.shared.installing import require_policy_source, update_engine
+    from veizik.device import installing
     from veizik.library.packages import Packages
 
-    policy = load_policy()
+    policy = load_policy() or Policy()
     home = home_of_engine(system, "update --check" if check else "update")
-    store = _open_store(home)
-    require_policy_source(store, policy)
+    _refresh_own_publisher(home)
     if check:
-        report_updates(store, as_json, policy.version if policy else None)
+        _report_updates(installing.check(home, policy, console.REPORTER), as_json)
         return
-    outcome = update_engine(store, policy)
+    outcome = installing.update(home, policy, console.REPORTER)
     if not as_json:
         unchanged = "{} is held" if outcome.installed.held else "{} is up to date"
-        report(outcome, False, "Updated to {} in {}", unchanged)
+        _report(outcome, False, "Updated to {} in {}", unchanged)
     changes, failures = Packages(home, console.REPORTER).update()
     if as_json:
-        report_json(outcome, changes)
+        _report_json(outcome, changes)
     for change in () if as_json else changes:
         console.say(f"Updated {change.key} from {change.version_before} to {change.version}")
     for failure in failures[:-1]:
@@ -159,15 +155,13 @@ def rollback(
 
     Example: `veizik rollback`
     """
-    from veizik_installer import install as installer
+    from veizik.device import installing
 
-    policy = load_policy()
+    policy = load_policy() or Policy()
     home = home_of_engine(system, shlex.join(filter(None, ("rollback", model))))
     if model is None:
-        store = Store(home.data)
-        if policy and (installed := store.installed()) and (previous := installed.engine.previous):
-            policy.require_rollback(installed, previous.pack.version)
-        report(installer.rollback(store, console.REPORTER), as_json, "Rolled back to {} in {}")
+        outcome = installing.rollback(home, policy, console.REPORTER)
+        _report(outcome, as_json, "Rolled back to {} in {}")
         return
     from veizik.guard.engine import check_engine
     from veizik.library.library import find_entry
@@ -176,8 +170,7 @@ def rollback(
     from veizik.model.catalogue import names_of
 
     found = find_entry(check_engine(home).catalogue, WeightsStore(home), model).model
-    if policy:
-        policy.require_model(found.key, names_of(found))
+    policy.require_model(found.key, names_of(found))
     if not found.version:
         raise UsageError(f"{found.key} has no versions.", "Only a publisher's own models have.")
     change = Packages(home, console.REPORTER).rollback(found.key)
@@ -192,20 +185,14 @@ def repair(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
 
     Example: `veizik repair`
     """
-    from veizik.cli.shared.installing import require_policy_source
-    from veizik_installer import install as installer
+    from veizik.device import installing
 
-    policy, home = load_policy(), home_of_engine(system, "repair")
-    store = _open_store(home)
-    require_policy_source(store, policy)
-    outcome = installer.repair(store, console.REPORTER)
-    if home.system:
-        from veizik.site.system import open_to_accounts
-
-        open_to_accounts()
-    report(outcome, as_json, "Repaired {} in {}", "{} is sound; there was nothing to repair")
+    policy, home = load_policy() or Policy(), home_of_engine(system, "repair")
+    _refresh_own_publisher(home)
+    outcome = installing.repair(home, policy, console.REPORTER)
+    _report(outcome, as_json, "Repaired {} in {}", "{} is sound; there was nothing to repair")
     if outcome.installed.withdrawn:
-        console.warn("This version is withdrawn, so it won't start. Run `veizik update`.")
+        console.warn(Hint("This version is withdrawn, so it won't start. ", run(_UPDATE)))
 
 
 def uninstall(
@@ -222,22 +209,10 @@ def uninstall(
 
     Example: `veizik uninstall --weights --activation`
     """
-    from veizik_installer import install as installer
+    from veizik.device import installing
 
     home, freed = _home_to_uninstall(system, leftovers=weights or activation), 0
-    store = Store(home.data)
-    if activation:
-        from veizik.device.licensee import Licensee
-        from veizik.device.seat import give_up_seat
-
-        give_up_seat(Licensee.of(home, store.licensor()), console.REPORTER, force=True)
-    removed = installer.uninstall(store, console.REPORTER, forget_models=weights)
-    if system:
-        from veizik.site.system import close_to_accounts
-        from veizik.site.systemd import remove_timer
-
-        close_to_accounts()
-        remove_timer(console.REPORTER)
+    removed = installing.uninstall(home, console.REPORTER, models=weights, seat=activation)
     if weights:
         from veizik.library.store import remove_all
 
@@ -254,6 +229,7 @@ def uninstall(
         console.say("This device is no longer activated.")
     kept = [name for name, gone in (("weights", weights), ("activation", activation)) if not gone]
     if removed and kept:
+        # No mark words this command, since the system install is gone by now.
         again = "veizik install --system" if system else "veizik install"
         console.note(f"Kept: {' and '.join(kept)}. `{again}` brings the engine back.", "dim")
 
@@ -282,8 +258,8 @@ def _activate(home: Home, key: str, password: str) -> None:
         console.warn(warning)
 
 
-def _open_store(home: Home) -> Store:
-    """Return the store of packs, first re-signing the embedded publisher's metadata if due."""
+def _refresh_own_publisher(home: Home) -> None:
+    """Re-sign the metadata of the publisher that `quickstart` made, if that is due."""
     if home.embedded.is_dir():
         from veizik.vendor.quickstart import refresh_metadata_if_due
 
@@ -291,15 +267,60 @@ def _open_store(home: Home) -> Store:
             refresh_metadata_if_due(home, console.REPORTER)
         except VeizikError as error:  # The command may have no need of that publisher.
             console.warn(f"This machine's own publisher was not refreshed. {error.message}")
-    return Store(home.data)
 
 
-def _default_origin() -> Origin | None:
-    from veizik_installer.sources import normalise
+def _report(outcome: "InstallResult", as_json: bool, changed: str, unchanged: str = "") -> None:
+    if as_json:
+        _report_json(outcome)
+        return
+    installed = outcome.installed
+    name = f"engine {installed.pack.version} ({installed.pack.backend})"
+    text = (changed if outcome.changed else unchanged).format(name, installed.path)
+    console.say(text[0].upper() + text[1:])
 
-    if not _DEFAULT_SOURCE.exists():
-        return None
-    text = read_text(_DEFAULT_SOURCE, "default source", 1 << 16)
-    fields = Fields.parse(text, str(_DEFAULT_SOURCE), InputError, "Install veizik again.")
-    fields.expect_format(1)
-    return Origin(normalise(fields.text("source")), fields.digest("root_sha256"))
+
+def _report_json(outcome: "InstallResult", models: Sequence["ModelChange"] = ()) -> None:
+    installed = outcome.installed
+    console.say_json(
+        {
+            "engine_version": installed.pack.version,
+            "backend": installed.pack.backend,
+            "engine_path": str(installed.path),
+            "source": installed.source,
+            "root_sha256": installed.root_sha256,
+            "changed": outcome.changed or bool(models),
+            "version_before": outcome.before and outcome.before.version,
+            "channel": installed.channel,
+            "held": installed.held,
+            "models": [asdict(change) for change in models],
+        }
+    )
+
+
+def _report_updates(found: "Updates", as_json: bool) -> None:
+    installed = found.installed
+    version, newer = installed.pack.version, found.engine
+    if as_json:
+        console.say_json(
+            {
+                "waiting": found.waiting,
+                "engine_version": version,
+                "engine_offered": newer,
+                "engine_withdrawn": installed.withdrawn,
+                "channel": installed.channel,
+                "held": found.held,
+                "models": [asdict(model) for model in found.models],
+            }
+        )
+        return
+    rows = [(it.key, it.installed, it.offered, it.withdrawn) for it in found.models]
+    if found.engine or installed.withdrawn:
+        name = "The held engine" if found.held else "Engine"
+        rows.insert(0, (name, version, newer, installed.withdrawn))
+    for name, current, offered, withdrawn in rows:
+        outlook = f"can be replaced by {offered}" if offered else "nothing replaces it"
+        console.say(f"{name} {current}{' is withdrawn, and' if withdrawn else ''} {outlook}.")
+    if not rows:
+        console.say("Everything is up to date.")
+    elif found.waiting:
+        console.note(run(_UPDATE), "dim")

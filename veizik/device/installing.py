@@ -1,0 +1,137 @@
+"""Installs, updates, rolls back and repairs the engine within the administrator's policy."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from veizik.device.licensee import Licensee
+from veizik.device.seat import give_up_seat
+from veizik.site import system, systemd
+from veizik.site.home import POLICY_FILE, Home
+from veizik.site.policy import Policy
+from veizik_base.errors import InputError, IntegrityError
+from veizik_base.files import read_text
+from veizik_base.report import Reporter
+from veizik_base.schema import JsonReader
+from veizik_installer import install as installer
+from veizik_installer import updates
+from veizik_installer.installer import InstallResult
+from veizik_installer.sources import normalise
+from veizik_installer.store import STABLE, Installed, Origin, Store
+from veizik_manifests.manifest import PackId
+
+# A distributor adds this file to its own wheel.
+_DEFAULT_SOURCE = Path(__file__).parents[1] / "default_source.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The options of `install`."""
+
+    source: str | None = None
+    root_sha256: str | None = None
+    version: str | None = None
+    backend: str | None = None
+    channel: str | None = None
+    hold: bool | None = None
+    replace_source: bool = False
+
+    def under(self, policy: Policy) -> Request:
+        """Fill in what the policy requires. Raise NotAllowedError if an option contradicts it."""
+        digest = self.root_sha256 and installer.read_digest(self.root_sha256)
+        return replace(
+            self,
+            source=policy.choose("source", self.source and normalise(self.source)),
+            root_sha256=policy.choose("root_sha256", digest),
+            version=policy.choose("version", self.version),
+            channel=policy.choose("channel", self.channel),
+            replace_source=self.replace_source or bool(policy.root_sha256),
+        )
+
+
+def install(home: Home, policy: Policy, request: Request, reporter: Reporter) -> InstallResult:
+    store, default, request = Store(home.data), _default_origin(), request.under(policy)
+
+    def attempt(wanted: Request) -> InstallResult:
+        return installer.install(store, **asdict(wanted), default=default, reporter=reporter)
+
+    before = _installed(store)
+    if policy.channel and before and before.channel not in (STABLE, policy.channel):
+        # Neither a hold nor a rollback may keep a version from the channel that is now forbidden.
+        outcome = attempt(replace(request, hold=False))
+        installer.forget_previous(store, reporter)
+        if request.hold:
+            outcome = replace(outcome, installed=attempt(request).installed)
+    else:
+        outcome = attempt(request)
+    if home.system:
+        system.open_to_accounts()
+        systemd.add_timer(reporter)
+    return outcome
+
+
+def check(home: Home, policy: Policy, reporter: Reporter) -> updates.Updates:
+    """Return what `update` would change. A version that the policy requires counts as held."""
+    found = updates.check(_allowed_store(home, policy), reporter)
+    if policy.version == found.installed.pack.version:
+        return replace(found, held=True)
+    return replace(found, engine=policy.version, held=False) if policy.version else found
+
+
+def update(home: Home, policy: Policy, reporter: Reporter) -> InstallResult:
+    """Install the newest version, or the version that the policy requires."""
+    store = _allowed_store(home, policy)
+    if policy.version and store.installed():
+        reporter.note(f"The policy in {POLICY_FILE} requires engine {policy.version}.")
+        return installer.install(store, version=policy.version, reporter=reporter)
+    return installer.update(store, reporter)
+
+
+def rollback(home: Home, policy: Policy, reporter: Reporter) -> InstallResult:
+    store = Store(home.data)
+    if (installed := store.installed()) and (previous := installed.engine.previous):
+        policy.require_rollback(installed, previous.pack.version)
+    return installer.rollback(store, reporter)
+
+
+def repair(home: Home, policy: Policy, reporter: Reporter) -> InstallResult:
+    outcome = installer.repair(_allowed_store(home, policy), reporter)
+    if home.system:
+        system.open_to_accounts()
+    return outcome
+
+
+def uninstall(home: Home, reporter: Reporter, *, models: bool, seat: bool) -> list[PackId]:
+    """Remove the packs, and return them. It can also forget the models and give up the seat."""
+    store = Store(home.data)
+    if seat:
+        give_up_seat(Licensee.of(home, store.licensor()), reporter, force=True)
+    removed = installer.uninstall(store, reporter, forget_models=models)
+    if home.system:
+        system.close_to_accounts()
+        systemd.remove_timer(reporter)
+    return removed
+
+
+def _allowed_store(home: Home, policy: Policy) -> Store:
+    """Return the store. Raise NotAllowedError if the policy forbids its source or its channel."""
+    store = Store(home.data)
+    if installed := _installed(store):
+        policy.require_source(installed)
+    return store
+
+
+def _installed(store: Store) -> Installed | None:
+    with suppress(IntegrityError):  # `install` and `repair` mend a damaged record.
+        return store.installed()
+    return None
+
+
+def _default_origin() -> Origin | None:
+    if not _DEFAULT_SOURCE.exists():
+        return None
+    reader = JsonReader(str(_DEFAULT_SOURCE), InputError, "Install veizik again.")
+    origin = reader.parse(read_text(_DEFAULT_SOURCE, "default source", 1 << 16), Origin, newest=1)
+    return Origin(normalise(origin.source), origin.root_sha256)
