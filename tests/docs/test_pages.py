@@ -63,10 +63,10 @@ def test_command_reference_matches_the_help():
 
 
 def test_verified_devices_match_the_records_and_label_software():
-    script, page = "scripts/verified-devices", "docs/reference/verified-devices.md"
+    script, page = "scripts/verified-devices", "docs/reference/tested.md"
     generated = subprocess.check_output([sys.executable, script], cwd=ROOT, text=True)
     assert re.search(r"\| llvmpipe[^|]*\| \*\*Software, not a GPU", generated)
-    assert (ROOT / page).read_text() == generated, f"Run: .venv/bin/python {script} > {page}"
+    assert (ROOT / page).read_text().endswith(generated), f"End {page} with the output of {script}"
 
 
 def test_troubleshooting_quotes_messages_that_the_code_has():

@@ -24,7 +24,7 @@ def test_the_shops_page_from_plans_to_events(simple, cli, tmp_path):
     if not shutil.which("curl"):
         unavailable("curl is not installed")
     printed, replies = [], []
-    for program, *words in commands("shop.md"):
+    for program, *words in commands("licences.md"):
         words = [it.replace("/var/lib/veizik", str(simple.state)) for it in words]
         if program == "veizik":
             printed.append(cli(*words).out)
@@ -33,7 +33,7 @@ def test_the_shops_page_from_plans_to_events(simple, cli, tmp_path):
         words = [it.replace("https://licences.example.com", simple.url) for it in words]
         curl = [program, "--fail-with-body", "--noproxy", "*", *words]
         replies.append(json.loads(subprocess.check_output(curl, cwd=tmp_path, timeout=30)))
-    assert f"```text\n{printed[-2]}```" in (DOCS / "shop.md").read_text()
+    assert f"```text\n{printed[-2]}```" in (DOCS / "licences.md").read_text()
     sold, renewed, moved, link, feed = replies
     assert (sold["models"], moved["models"], moved["seats"]) == (["qwen35_2b"], [], 5)
     assert renewed["expires_at"] == moved["expires_at"] == iso_time(simple.clock.now + 60 * DAY)
