@@ -71,8 +71,8 @@ def write_address(licensee, digest, config):
     """Write a fresh address to a config file for curl, which keeps it off the command line."""
     wanted = {"model": KEY, "version": VERSION, "sha256": digest}
     with licensee.connect() as client:
-        answer = client.call("POST", "/v1/downloads", licensee.device().require_key(), json=wanted)
-    config.write_text(f'url = "{answer.text("url")}"\nnoproxy = "127.0.0.1"\n')
+        url = client.download_address(licensee.device().require_key(), wanted)
+    config.write_text(f'url = "{url}"\nnoproxy = "127.0.0.1"\n')
 
 
 def measured(command, env):

@@ -5,8 +5,7 @@
 The targets are at least a quarter of the bare rate, and under 20% slower at 100,000 devices than at
 10,000. A renewal is all that a device sends: a new connection, the request that fetches a DPoP
 nonce, and the one that gets the lease. The bare route gets a new connection and one request. Both
-wait for the disk, though on SQLite renewals that arrive together share a flush. The load is eight
-clients on this machine, with their proofs signed beforehand.
+wait for the disk. The load is eight clients on this machine, with their proofs signed beforehand.
 """
 
 import argparse
@@ -29,9 +28,12 @@ from fastapi import FastAPI
 from tests.support import postgres
 from tests.support.daemon import daemon_process
 from veizik.cli.console import table
-from veizik_licensing.daemon import licences, proofs, schema, versions
-from veizik_licensing.daemon.database import Database
+from veizik_licensing.daemon.access import proofs
+from veizik_licensing.daemon.seating import versions
 from veizik_licensing.daemon.service import Service, initialise
+from veizik_licensing.daemon.storage import schema
+from veizik_licensing.daemon.storage.database import Database
+from veizik_licensing.daemon.terms import licences
 from veizik_licensing.device.client import make_proof
 from veizik_manifests.keys import PrivateKey, PublicKey
 

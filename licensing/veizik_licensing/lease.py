@@ -13,17 +13,17 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from veizik_base.errors import NotActivatedError
+from veizik_base.hints import Hint, LicenceCommand, ask_vendor, run
 from veizik_base.schema import JsonReader, Natural, Schema, canonical_json
 from veizik_base.times import LAST_TIME
 from veizik_manifests.envelope import Envelope, EnvelopeType
-from veizik_manifests.index_hint import IndexHint
 from veizik_manifests.keys import PrivateKey, PublicKey
 
-ACTIVATE = "Run `veizik activate`."
-_RENEW = (
-    "Run `veizik activate --refresh`, or without a network, "
-    "`veizik activate --offline-request FILE`."
-)
+ACTIVATE = run(LicenceCommand("activate"))
+REFRESH = LicenceCommand("activate --refresh")
+REQUEST_OFFLINE = LicenceCommand("activate --offline-request FILE")
+_RENEW = Hint("Run ", REFRESH, ", or without a network, ", REQUEST_OFFLINE, ".")
+_FOR_VENDOR = ("licence_", "seats_full", "trial_used", "model_not_covered", "wrong_credentials")
 
 
 class RevokedKeyError(NotActivatedError):
@@ -52,14 +52,13 @@ class Lease(Schema, frozen=True, kw_only=True):
     plan: str
     seats: Natural
     models: tuple[str, ...] = ()  # empty if every public model is allowed
-    # The models named beside "all". In `models`, they would be all that an older client could run.
-    extra_models: tuple[str, ...] = ()
+    extra_models: tuple[str, ...] = ()  # the models that are allowed beside every public model
     # The device adds this to its clock to get the daemon's.
     clock_offset: Annotated[int, Meta(ge=-LAST_TIME)] = 0
     offline: bool = False  # true for an air-gap lease, which is carried in a file
     trial_seconds: Natural = 0  # the length of the trial, if the licence is one
     ephemeral: bool = False  # true for a container's short lease, which it returns at exit
-    index: IndexHint | None = None  # set in a renewed lease, if the service knows it
+    publisher: str = ""  # the authority key's fingerprint, which signing fills in
 
     def covers(self, model: str) -> bool:
         named = model in self.models or model in self.extra_models
@@ -78,9 +77,15 @@ class Refusal(Schema, frozen=True):
     nonce: str
     issued_at: Natural
     plan: str
-    reason: str  # one of protocol.DENIALS
+    reason: str  # an error code, such as `device_off`
     message: str
     hint: str
+    publisher: str = ""  # as in a lease
+
+
+def marked_hint(code: str, hint: str) -> str:
+    """Mark the daemon's plain hint if only the vendor can help with this error code."""
+    return ask_vendor(hint) if code.startswith(_FOR_VENDOR) else hint
 
 
 class _Certificate(Schema, frozen=True):
@@ -89,10 +94,6 @@ class _Certificate(Schema, frozen=True):
 
 class _Certified(Envelope, frozen=True, kw_only=True):
     certificate: Envelope
-
-
-class _Origin(Schema, frozen=True):
-    publisher: str  # the authority key's fingerprint
 
 
 _READER = JsonReader("The lease", NotActivatedError, ACTIVATE)
@@ -142,10 +143,10 @@ def open_statement(
     if key.fingerprint in revoked:
         raise RevokedKeyError("The publisher has revoked the key that signed the lease.", _RENEW)
     kind = _REFUSAL if envelope.payload_type == _REFUSAL.payload_type else _LEASE
-    origin, _ = EnvelopeType(kind.name, _Origin, _READER).open(data, [key])
-    if origin.publisher != authority.fingerprint:
+    statement, _ = kind.open(data, [key])
+    if statement.publisher != authority.fingerprint:
         _READER.fail("it names another publisher")
-    return kind.open(data, [key])[0]
+    return statement
 
 
 def _certified_key(certificate: Envelope, authority: PublicKey) -> PublicKey:

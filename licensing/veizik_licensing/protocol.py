@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 import secrets
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
 from veizik_base.addresses import is_loopback
 from veizik_base.errors import InputError, UsageError
-from veizik_base.fields import Fields
 from veizik_base.files import read_text
 from veizik_base.schema import Digest, JsonReader, Schema, matching
 from veizik_manifests.envelope import EnvelopeType
@@ -27,14 +25,6 @@ MAX_FILE_BYTES = 256 << 10
 DEVICE_ID = "[0-9a-f]{16}"
 NONCE = "[A-Za-z0-9_-]{0,64}"
 ALL_PUBLIC = "all"  # Among a licence's models, it stands for every public one.
-# These error codes mean that the licence does not allow the request.
-DENIALS = (
-    "seats_full",
-    "device_off",
-    "licence_suspended",
-    "licence_revoked",
-    "licence_expired",
-)
 TOKEN_LIFETIME = "90d"  # of an enrolment token, unless its maker chooses another
 
 # A device must know that a token is ephemeral before it chooses its id, so the text says it.
@@ -42,8 +32,7 @@ _ORDINARY, _EPHEMERAL = "vze_", "vzx_"
 _TOKEN = re.compile(f"({_ORDINARY}|{_EPHEMERAL})[0-9a-f]{{32}}")
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(Schema, frozen=True):
     """The id, name and operating system that a device reports when it activates."""
 
     id: str
@@ -83,13 +72,17 @@ _REQUEST = EnvelopeType(
 )
 
 
+class Authority(Schema, frozen=True):
+    """The public key that a publisher pins, as authority.json and /v1/authority give it."""
+
+    authority_key: PublicKey
+
+
 def read_authority_key(path: Path) -> PublicKey:
-    """Read the public file that `licensing init` writes."""
     text = read_text(path, "authority key", MAX_FILE_BYTES)
     hint = "Use the authority.json that `veizik licensing init` wrote."
-    fields = Fields.parse(text, str(path), InputError, hint)
-    fields.expect_format(AUTHORITY_FORMAT)
-    return PublicKey.read(fields, "authority_key")
+    reader = JsonReader(str(path), InputError, hint)
+    return reader.parse(text, Authority, newest=AUTHORITY_FORMAT).authority_key
 
 
 def new_token(*, ephemeral: bool, secret: str = "") -> str:

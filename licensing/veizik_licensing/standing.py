@@ -5,8 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from veizik_base.errors import NotActivatedError, NotAllowedError
+from veizik_base.hints import Hint, ask_vendor
 from veizik_base.times import DAY, MINUTE, show_relative, show_span, show_time
-from veizik_licensing.lease import ACTIVATE, Lease, Refusal
+from veizik_licensing.lease import ACTIVATE, REFRESH, REQUEST_OFFLINE, Lease, Refusal, marked_hint
 
 State = Literal["active", "grace", "expired", "refused", "inactive"]
 
@@ -53,8 +54,8 @@ class Standing(Struct, frozen=True):
             return ""
         when = f"{show_relative(ends, self.now)}, on {show_time(ends)}"
         if self.lease.trial_seconds:
-            return f"The trial ends {when}. Ask its vendor for a full licence."
-        return f"The licence ends {when}. Ask its vendor to renew it."
+            return ask_vendor(f"The trial ends {when}. Ask its vendor for a full licence.")
+        return ask_vendor(f"The licence ends {when}. Ask its vendor to renew it.")
 
     def require(self) -> Lease:
         """Return the lease if it is usable. Raises NotAllowedError or NotActivatedError if not."""
@@ -77,16 +78,16 @@ def judge(statement: Lease | Refusal, device_id: str, clock: int, latest_seen: i
         message = f"The lease is for device {statement.device_id}, and this is {device_id}."
         return Standing("inactive", "other_device", message, ACTIVATE)
     if isinstance(statement, Refusal):
-        refusal = statement
-        return Standing("refused", refusal.reason, refusal.message, refusal.hint, plan=refusal.plan)
+        hint = marked_hint(statement.reason, statement.hint)
+        return Standing("refused", statement.reason, statement.message, hint, plan=statement.plan)
 
     lease = statement
     corrected = clock + lease.clock_offset
     now = max(corrected, latest_seen, lease.issued_at)
     refresh = (
-        "get a fresh lease with `veizik activate --offline-request FILE`."
+        Hint("get a fresh lease with ", REQUEST_OFFLINE, ".")
         if lease.offline
-        else "run `veizik activate --refresh` where the licence service can be reached."
+        else Hint("run ", REFRESH, " where the licence service can be reached.")
     )
 
     def standing(state: State, reason: str = "", message: str = "", hint: str = "") -> Standing:
@@ -98,19 +99,19 @@ def judge(statement: Lease | Refusal, device_id: str, clock: int, latest_seen: i
             "clock_set_back",
             f"The clock was set back: it says {show_time(clock)}, which is "
             f"{show_span(now - corrected)} before a time that this device has already seen.",
-            f"Correct the clock. If it is right, {refresh}",
+            Hint("Correct the clock. If it is right, ", refresh),
         )
     if lease.licence_expires_at is not None and now >= lease.licence_expires_at:
         message = f"The licence expired on {show_time(lease.licence_expires_at)}."
-        hint = f"Ask its vendor to renew it, then {refresh}"
+        hint = ask_vendor("Ask its vendor to renew it, then ", refresh)
         return standing("refused", "licence_expired", message, hint)
     if now >= lease.grace_ends_at:
         message = f"The lease ran out on {show_time(lease.grace_ends_at)}."
-        return standing("expired", "lease_ended", message, f"To go on, {refresh}")
+        return standing("expired", "lease_ended", message, Hint("To go on, ", refresh))
     if now >= lease.expires_at:
         message = (
             "The lease is in its grace period, which ends "
             f"{show_relative(lease.grace_ends_at, now)}, on {show_time(lease.grace_ends_at)}."
         )
-        return standing("grace", "grace", message, f"Before then, {refresh}")
+        return standing("grace", "grace", message, Hint("Before then, ", refresh))
     return standing("active")

@@ -9,7 +9,6 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from veizik_base.errors import InputError
-from veizik_base.fields import Fields
 from veizik_base.files import write_atomically
 
 PrivateKey = Ed25519PrivateKey
@@ -21,10 +20,6 @@ class PublicKey(str):
     @classmethod
     def of(cls, key: PrivateKey) -> PublicKey:
         return cls(key.public_key().public_bytes_raw().hex())
-
-    @classmethod
-    def read(cls, fields: Fields, key: str) -> PublicKey:
-        return cls(fields.digest(key))
 
     @property
     def hex(self) -> str:

@@ -5,11 +5,18 @@ The publisher leaves this note in the weights store.
 
 from __future__ import annotations
 
-from veizik_base.blobs import BlobStore
-from veizik_base.fields import Fields
-from veizik_base.schema import Schema, canonical_json
+from typing import Protocol
+
+from veizik_base.schema import JsonReader, Schema, canonical_json
 
 _NAME, _FORMAT = "models.json", 1
+
+
+class _Store(Protocol):
+    location: str
+
+    def read_note(self, name: str) -> bytes | None: ...
+    def write_note(self, name: str, data: bytes) -> None: ...
 
 
 class ModelNote(Schema, frozen=True):
@@ -17,12 +24,10 @@ class ModelNote(Schema, frozen=True):
     withdrawn: tuple[str, ...] = ()  # files that only withdrawn versions have, as MODEL/SHA256
 
     @classmethod
-    def read_from(cls, store: BlobStore) -> ModelNote:
+    def read_from(cls, store: _Store) -> ModelNote:
         if (data := store.read_note(_NAME)) is None:
             return cls()
-        fields = Fields.parse(data, f"_{_NAME} in {store.location}")
-        fields.expect_format(_FORMAT)
-        return cls.read(fields)
+        return JsonReader(f"_{_NAME} in {store.location}").parse(data, cls, newest=_FORMAT)
 
-    def write_to(self, store: BlobStore) -> None:
+    def write_to(self, store: _Store) -> None:
         store.write_note(_NAME, canonical_json({"format": _FORMAT, **self.to_json()}))

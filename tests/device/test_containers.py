@@ -13,7 +13,8 @@ from tests.support.cli import EXECUTABLE
 from tests.support.needs import wait_for
 from tests.support.serving import QWEN, serving
 from veizik_base.times import HOUR
-from veizik_licensing.daemon import enrolment, licences
+from veizik_licensing.daemon.access import enrolment
+from veizik_licensing.daemon.terms import licences
 
 EXPIRY = "lease_expiry_timestamp_seconds"
 # Every mount becomes read-only, in a namespace of this command's own. Only /mnt can be written to.

@@ -23,7 +23,7 @@ from veizik_installer.download import download
 from veizik_installer.store import Store
 from veizik_licensing.daemon import stock, vendor
 from veizik_licensing.daemon.downloads import ADDRESS_SECONDS
-from veizik_licensing.daemon.web import download_api
+from veizik_licensing.daemon.web.api import download_api
 from veizik_manifests.digests import digest_file
 
 DATA = random.Random(1).randbytes(3 << 20)
@@ -298,6 +298,6 @@ def test_address_is_under_the_public_one(shop, customer, http):
         client._session.send_once = forward
         wanted = {"model": "acme", "version": "1.0.0", "sha256": DIGEST}
         key = customer.licensee.device().require_key()
-        address = client.call("POST", "/v1/downloads", key, json=wanted).text("url")
+        address = client.download_address(key, wanted)
     assert address.startswith("https://example.com/licences/v1/weights/")
     assert http.get(address.replace(client.url, shop.url)).content == DATA

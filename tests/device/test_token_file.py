@@ -9,8 +9,7 @@ from tests.device.vendor import token_file
 from tests.support.daemon import PASSWORD
 from tests.support.needs import wait_for
 from veizik.device.token_file import read_token
-from veizik_base.errors import InputError, UnavailableError, UsageError
-from veizik_licensing.device.client import Client
+from veizik_base.errors import InputError, UsageError
 from veizik_licensing.protocol import new_token
 
 TOKEN = new_token(ephemeral=False)
@@ -74,12 +73,6 @@ def test_activate_enrols_with_an_ordinary_token_only(simple):
     assert token.read_text() not in done.err + stored.decode()
     late = simple.user("late")("activate", env={"VEIZIK_TOKEN_FILE": token}, code=6)
     assert "no uses left" in late.err
-
-
-def test_a_service_too_old_for_a_request_is_not_blamed_on_the_network(simple):
-    with Client(simple.url) as client, pytest.raises(UnavailableError) as refused:
-        client.call("POST", "/v1/added-later")
-    assert "upgrade" in refused.value.hint
 
 
 def test_a_start_enrols_once_and_then_needs_no_token(simple):

@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from tests.support.cli import EXECUTABLE
 from tests.support.daemon import PASSWORD, Daemon, Owner, daemon_process
 from tests.support.needs import wait_for
-from veizik_licensing.daemon import licences, seats
+from veizik_licensing.daemon.seating import seats
+from veizik_licensing.daemon.terms import licences
 from veizik_licensing.licence_key import new_key
 from veizik_licensing.protocol import Description
 from veizik_manifests.keys import PrivateKey, save_private_key

@@ -128,7 +128,8 @@ def test_renewal_is_wanted_from_half_way_but_not_across_an_air_gap():
 @pytest.mark.parametrize("statement", [LEASE, Refusal("d", "n", 1, "pro", "device_off", "m", "h")])
 def test_a_signed_statement_reads_back(statement):
     data = json.dumps(Signer.certified_by(AUTHORITY).sign(statement)).encode()
-    assert open_statement(data, PublicKey.of(AUTHORITY)) == statement
+    authority = PublicKey.of(AUTHORITY)
+    assert open_statement(data, authority) == replace(statement, publisher=authority.fingerprint)
 
 
 def _lengthened(envelope):

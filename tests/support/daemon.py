@@ -10,9 +10,12 @@ import requests
 
 from tests.support.cli import EXECUTABLE, Cli
 from veizik_installer.store import AcceptedPack, InstallRecord, Origin, Store
-from veizik_licensing.daemon import leases, licences, owners, seats, vendor
+from veizik_licensing.daemon import vendor
+from veizik_licensing.daemon.access import owners
+from veizik_licensing.daemon.seating import leases, seats
 from veizik_licensing.daemon.server import ListenOptions, serving
 from veizik_licensing.daemon.service import Service, initialise
+from veizik_licensing.daemon.terms import licences
 from veizik_licensing.device import fleet
 from veizik_licensing.device.activation import Device
 from veizik_licensing.device.client import Client, OAuthError
@@ -160,15 +163,13 @@ class PendingDevice:
     def __init__(self, daemon):
         self.client, self.key = Client(daemon.url), PrivateKey.generate()
         form = {"client_id": "veizik"}
-        self.offer = self.client.call(
-            "POST", "/oauth/device_authorization", self.key, data=form
-        ).raw
+        self.offer = self.client.call("POST", "/oauth/device_authorization", self.key, data=form)
         self.code = self.offer["user_code"]
 
     def poll(self, key=None, **changes):
         form = {"client_id": "veizik", "grant_type": DEVICE_GRANT, **self.offer, **changes}
         try:
-            return self.client.call("POST", "/oauth/token", key or self.key, data=form).raw
+            return self.client.call("POST", "/oauth/token", key or self.key, data=form)
         except OAuthError as error:
             return error.code
 

@@ -2,7 +2,7 @@
 
 import requests
 
-from veizik_licensing.daemon import tokens
+from veizik_licensing.daemon.access import tokens
 
 
 class Shop:

@@ -73,6 +73,6 @@ class _PrivateFile:
         wanted = {"model": self.model, "version": self.version, "sha256": self.sha256}
         try:
             with self.licensee.connect() as client:
-                return client.call("POST", "/v1/downloads", self.key, json=wanted).text("url")
+                return client.download_address(self.key, wanted)
         except UnreachableError as error:  # The service may be restarting.
             raise web.TransientError(error.message, error.hint) from error

@@ -31,8 +31,9 @@ def issue(folder: Path, credentials: Path) -> tuple[str, str]:
     They are saved before the licence is issued, so that a kill loses no licence.
     """
     from veizik_base.locks import locked
-    from veizik_licensing.daemon import licences, owners
+    from veizik_licensing.daemon.access import owners
     from veizik_licensing.daemon.service import Service
+    from veizik_licensing.daemon.terms import licences
 
     _require_state(folder)
     with locked(folder), Service(folder) as service, service.writing("quickstart") as tx:

@@ -10,14 +10,15 @@ import sqlalchemy as sa
 
 from veizik_base.disk import remove
 from veizik_base.errors import InputError, UsageError, explaining, reading
-from veizik_base.fields import Fields
 from veizik_base.files import producing, write_atomically
 from veizik_base.locks import locked
-from veizik_base.schema import canonical_json
-from veizik_licensing.daemon import events, schema, state
-from veizik_licensing.daemon.database import Database, DatabaseError, Transaction
-from veizik_licensing.daemon.service import Service, setting
-from veizik_licensing.daemon.state import State
+from veizik_base.schema import JsonReader, canonical_json
+from veizik_licensing.daemon import state
+from veizik_licensing.daemon.audit import events
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.state import Settings, State
+from veizik_licensing.daemon.storage import schema
+from veizik_licensing.daemon.storage.database import Database, DatabaseError, Transaction, setting
 from veizik_licensing.daemon.vendor import audit_log
 from veizik_licensing.protocol import read_authority_key
 
@@ -76,7 +77,7 @@ def restore(backup: Path, folder: Path, database: str | None, now: int) -> dict[
     with locked(folder):
         if (folder / state.SETTINGS).exists():
             raise in_use
-        # An older backup is migrated, and that must not touch the original.
+        # The backup may need migrating, which must not touch the original.
         with _scratch_copy(backup, folder) as (copy, sha256), closing(Database(copy)) as saved:
             header, files = _read_files(saved, backup)
             kept = folder / state.AUTHORITY_KEY
@@ -90,7 +91,7 @@ def restore(backup: Path, folder: Path, database: str | None, now: int) -> dict[
             if name in files:
                 write_atomically(folder / name, files[name], mode)
         authority = read_authority_key(folder / state.AUTHORITY)
-        State(folder, authority, database, header.text("public_url", "") or None).save()
+        State(folder, authority, database, header.public_url).save()
     return counts
 
 
@@ -132,7 +133,7 @@ def _scratch_copy(backup: Path, folder: Path) -> Iterator[tuple[Path, str]]:
         remove(scratch)
 
 
-def _read_files(saved: Database, backup: Path) -> tuple[Fields, dict[str, bytes]]:
+def _read_files(saved: Database, backup: Path) -> tuple[Settings, dict[str, bytes]]:
     hint = "Use a file that `veizik licensing backup` wrote."
     damaged = InputError(f"{backup} is damaged, or is not a backup.", hint)
     try:
@@ -143,9 +144,8 @@ def _read_files(saved: Database, backup: Path) -> tuple[Fields, dict[str, bytes]
         raise damaged from cause
     if not intact or not {_HEADER, state.AUTHORITY, state.SIGNING_KEY} <= files.keys():
         raise damaged
-    header = Fields.parse(files[_HEADER], str(backup), InputError, hint)
-    header.expect_format(_FORMAT)
-    return header, files
+    reader = JsonReader(str(backup), InputError, hint)
+    return reader.parse(files[_HEADER], Settings, newest=_FORMAT), files
 
 
 def _copy_tables(source: sa.Connection, target: sa.Connection) -> None:

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 from veizik_base.blobs import S3Store, blob_name
+from veizik_base.hints import ask_vendor
 from veizik_base.times import DAY, HOUR, MINUTE
-from veizik_licensing.daemon import device_keys, leases, seats, stock
-from veizik_licensing.daemon.database import Transaction
-from veizik_licensing.daemon.device_keys import KeyHolder
-from veizik_licensing.daemon.limits import Limit
+from veizik_licensing.daemon import stock
+from veizik_licensing.daemon.access.proofs import Proof
 from veizik_licensing.daemon.problems import Denied, Problem
-from veizik_licensing.daemon.proofs import Proof
+from veizik_licensing.daemon.seating import device_keys, leases, seats
+from veizik_licensing.daemon.seating.device_keys import KeyHolder
 from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.storage.database import Transaction
+from veizik_licensing.daemon.storage.limits import Limit
 
 # A download only has to start within this time.
 ADDRESS_SECONDS = 5 * MINUTE
@@ -63,13 +65,12 @@ def check_token(service: Service, model: str, sha256: str, token: str) -> None:
 
 
 def no_such_file(model: str) -> Problem:
-    return Problem(
-        404,
-        "no_such_file",
-        f"The licence service does not have this file of {model}.",
-        "Run `veizik update`. If that does not help, ask the vendor to check that "
-        "`veizik licensing serve --weights` names the place where the weights were released.",
+    message = (
+        f"The licence service does not have this file of {model}. "
+        "Its `--weights` may not name the place where the weights were released."
     )
+    hint = ask_vendor("Run `veizik update`. If that does not help, tell the vendor.")
+    return Problem(404, "no_such_file", message, hint)
 
 
 def _denial(tx: Transaction, holder: KeyHolder, model: str) -> Denied | None:
@@ -83,7 +84,7 @@ def _denial(tx: Transaction, holder: KeyHolder, model: str) -> Denied | None:
         return named if holder.may_manage else named.without_devices()
     if model not in terms.named_models:
         message = f"The {terms.plan} plan does not cover {model}, which is a private model."
-        return Denied("model_not_covered", message, "Ask the vendor to add it.")
+        return Denied("model_not_covered", message, ask_vendor("Ask the vendor to add it."))
     return None
 
 

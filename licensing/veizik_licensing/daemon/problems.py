@@ -1,13 +1,20 @@
 """The daemon's errors each carry an HTTP status and a code as well as a message."""
 
 from veizik_base.errors import NotAllowedError, UsageError, VeizikError
+from veizik_base.hints import ask_vendor
 
 
 class Problem(VeizikError):
-    def __init__(self, status: int, code: str, message: str, hint: str = "") -> None:
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        hint: str = "",
+        headers: dict[str, str] | None = None,
+    ) -> None:
         super().__init__(message, hint)
-        self.status, self.code = status, code
-        self.headers: dict[str, str] = {}
+        self.status, self.code, self.headers = status, code, dict(headers or {})
         self.extra: dict[str, object] = {}
 
     def as_json(self) -> dict[str, object]:
@@ -35,5 +42,5 @@ class Conflict(Problem, UsageError):
 
 def wrong_credentials() -> Problem:
     """Return the error that an unknown key and a wrong password share."""
-    hint = "Check both. The vendor can reset the password."
+    hint = ask_vendor("Check both. The vendor can reset the password.")
     return Problem(401, "wrong_credentials", "The licence key or the password is wrong.", hint)

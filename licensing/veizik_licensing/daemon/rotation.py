@@ -5,10 +5,10 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from veizik_base.errors import UsageError
-from veizik_licensing.daemon.database import Transaction
-from veizik_licensing.daemon.schema import settings
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.state import NEXT_AUTHORITY_KEY
+from veizik_licensing.daemon.storage.database import Transaction
+from veizik_licensing.daemon.storage.schema import settings
 from veizik_manifests.keys import PrivateKey, PublicKey, save_private_key
 
 

@@ -15,12 +15,10 @@ import sqlalchemy as sa
 
 from veizik_base.blobs import BlobStore
 from veizik_base.errors import InputError, UsageError, VeizikError
-from veizik_base.fields import Fields
 from veizik_base.locks import locked
-from veizik_base.times import DAY
-from veizik_licensing.daemon import ephemeral, licences, schema, seats
-from veizik_licensing.daemon.database import Database, Transaction
-from veizik_licensing.daemon.occupancy import SeatsFull
+from veizik_base.schema import JsonReader
+from veizik_licensing.daemon.seating import ephemeral, seats
+from veizik_licensing.daemon.seating.occupancy import SeatsFull
 from veizik_licensing.daemon.state import (
     AUTHORITY,
     NEXT_AUTHORITY_KEY,
@@ -28,12 +26,14 @@ from veizik_licensing.daemon.state import (
     SIGNING_KEY,
     State,
 )
+from veizik_licensing.daemon.storage import schema
+from veizik_licensing.daemon.storage.database import Database, Transaction, setting
+from veizik_licensing.daemon.terms import licences
 from veizik_licensing.lease import Signer
 from veizik_licensing.protocol import checked_service_url
 from veizik_manifests.product import Product
 
 _LOG = logging.getLogger(__name__)
-_FORGET_RECLAIMED_AFTER = 30 * DAY
 # This is more than a renewal writes, so the last free pages of a disk can't pass the check.
 _HEALTH_CHECK_BYTES = 32 << 10
 
@@ -125,7 +125,7 @@ class Service:
             before = _read_product(tx.db)
             product = before.changed(name, support)
             if product != before:
-                _set(tx, "product", json.dumps(product.to_json()))
+                tx.put(schema.settings, name="product", value=json.dumps(product.to_json()))
                 tx.audit("product.changed", None, **product.to_json())
         self.product = product
         return product
@@ -183,7 +183,8 @@ class Service:
         self.signer()
         if now != self._written_at:
             with self.writing("service") as tx:
-                _set(tx, "health check", secrets.token_hex(_HEALTH_CHECK_BYTES // 2))
+                filler = secrets.token_hex(_HEALTH_CHECK_BYTES // 2)
+                tx.put(schema.settings, name="health check", value=filler)
             self._written_at = now
 
     def mac(self, purpose: str, text: str) -> str:
@@ -204,34 +205,12 @@ class Service:
         for licence_id in licence_ids:
             with self.writing("service") as tx:
                 ephemeral.forget_stopped(tx, licences.find(tx, licence_id, lock=True))
-        reclaiming = sa.select(schema.licences.c.id).where(schema.licences.c.reclaim)
         with self.writing("service") as tx:
-            device, long_ago = schema.devices.c, tx.now - _FORGET_RECLAIMED_AFTER
-            ended = (
-                device.last_seen,
-                device.runs_until,
-                device.offline_until,
-                device.returned_until,
-            )
-            tx.db.execute(
-                sa.delete(schema.devices).where(
-                    device.licence_id.in_(reclaiming), *(column < long_ago for column in ended)
-                )
-            )
-
-
-def setting(db: sa.Connection, name: str, *, lock: bool = False) -> str:
-    query = sa.select(schema.settings.c.value).where(schema.settings.c.name == name)
-    return db.scalar(query.with_for_update() if lock else query) or ""
-
-
-def _set(tx: Transaction, name: str, value: str) -> None:
-    insert = tx.upsert(schema.settings).values(name=name, value=value)
-    tx.db.execute(insert.on_conflict_do_update(index_elements=["name"], set_={"value": value}))
+            ephemeral.forget_reclaimed(tx)
 
 
 def _read_product(db: sa.Connection) -> Product:
-    return Product.read(Fields.parse(setting(db, "product") or "{}", "The product's name"))
+    return JsonReader("The product's name").parse(setting(db, "product") or "{}", Product)
 
 
 def _require_authority(state: State, authority: str, error: type[VeizikError]) -> None:

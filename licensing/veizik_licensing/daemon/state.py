@@ -8,9 +8,13 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from veizik_base.errors import InputError, UsageError, explaining
-from veizik_base.files import read_record, sync, write_record
+from veizik_base.files import sync
+from veizik_base.records import RecordFormat
+from veizik_base.report import Reporter
+from veizik_base.schema import Digest, Schema
 from veizik_licensing import protocol
 from veizik_licensing.lease import Signer
 from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key, save_private_key
@@ -20,8 +24,24 @@ AUTHORITY_KEY, SIGNING_KEY = "keys/authority.pem", "keys/signing.json"
 NEXT_AUTHORITY_KEY = "keys/next-authority.pem"  # It exists only during a rotation.
 SQLITE = "licences.sqlite"
 
-_FORMAT = 1
+_LOCAL_ADDRESS = "http://127.0.0.1:8700"
 _RESTORE = "Restore it from your backup."
+_ROTATE = "Make another with `veizik licensing rotate-key`."
+
+
+class Settings(Schema, frozen=True):
+    database: str | None = None
+    public_url: str | None = None
+
+
+class _SigningKey(Schema, frozen=True):
+    private_key: Digest
+    certificate: dict[str, Any]
+
+
+_SETTINGS = RecordFormat(Settings, error=InputError, hint=_RESTORE)
+_SIGNING_KEY = RecordFormat(_SigningKey, error=InputError, hint=_ROTATE)
+_AUTHORITY = RecordFormat(protocol.Authority, protocol.AUTHORITY_FORMAT)
 
 
 @dataclass(frozen=True)
@@ -33,18 +53,14 @@ class State:
 
     @classmethod
     def load(cls, folder: Path) -> State:
-        record = read_record(folder / SETTINGS, _FORMAT, InputError, _RESTORE)
+        record = _SETTINGS.read(folder / SETTINGS)
         if record is None:
             raise InputError(
                 f"{folder} holds no licence service.",
                 "Check --state, or make one with `veizik licensing init --state DIR`.",
             )
-        return cls(
-            folder,
-            protocol.read_authority_key(folder / AUTHORITY),
-            record.text("database", "") or None,
-            record.text("public_url", "") or None,
-        )
+        authority = protocol.read_authority_key(folder / AUTHORITY)
+        return cls(folder, authority, record.database or None, record.public_url or None)
 
     @classmethod
     def with_keys(cls, folder: Path, database_url: str | None, public_url: str | None) -> State:
@@ -70,8 +86,7 @@ class State:
                 path.unlink()
 
     def _write_keys(self, authority_file: Path) -> None:
-        public = {"authority_key": self.authority.hex}
-        write_record(self.folder / AUTHORITY, protocol.AUTHORITY_FORMAT, public)
+        _AUTHORITY.write(self.folder / AUTHORITY, protocol.Authority(self.authority))
         self.rotate_signing_key(authority_file)
 
     @property
@@ -79,8 +94,16 @@ class State:
         return self.database_url or self.folder / SQLITE
 
     def save(self) -> None:
-        values = {"database": self.database_url, "public_url": self.public_url}
-        write_record(self.folder / SETTINGS, _FORMAT, values, 0o600)
+        _SETTINGS.write(self.folder / SETTINGS, Settings(self.database_url, self.public_url), 0o600)
+
+    def link_address(self, reporter: Reporter) -> str:
+        """Return the address for a link that is made outside any request."""
+        if self.public_url is None:
+            reporter.warn(
+                "The service has no saved public address, so the link starts with "
+                f"{_LOCAL_ADDRESS}. Save one with `veizik licensing init --public-url`."
+            )
+        return self.public_url or _LOCAL_ADDRESS
 
     def check_output(self, output: Path) -> None:
         """Raise `UsageError` if `output` is a folder, or if writing it would harm the service."""
@@ -93,16 +116,14 @@ class State:
 
     def load_signer(self) -> Signer:
         path = self.folder / SIGNING_KEY
-        hint = "Make another with `veizik licensing rotate-key`."
-        record = read_record(path, _FORMAT, InputError, hint)
-        if record is None:
-            raise InputError(f"The signing key {path} is missing.", hint)
-        key = PrivateKey.from_private_bytes(bytes.fromhex(record.digest("private_key")))
-        signer = Signer(key, record.child("certificate").raw, self.authority.fingerprint)
+        if (record := _SIGNING_KEY.read(path)) is None:
+            raise InputError(f"The signing key {path} is missing.", _ROTATE)
+        key = PrivateKey.from_private_bytes(bytes.fromhex(record.private_key))
+        signer = Signer(key, record.certificate, self.authority.fingerprint)
         if not signer.is_certified_by(self.authority):
             raise InputError(
                 f"The signing key {path} does not belong with {AUTHORITY}.",
-                f"On a replica, copy both from the first state folder. {hint}",
+                f"On a replica, copy both from the first state folder. {_ROTATE}",
             )
         return signer
 
@@ -128,9 +149,6 @@ class State:
         if PublicKey.of(authority) != self.authority:
             raise InputError(f"{path} is not this service's authority key.", _RESTORE)
         signer = Signer.certified_by(authority)
-        values = {
-            "private_key": signer.key.private_bytes_raw().hex(),
-            "certificate": signer.certificate,
-        }
-        write_record(self.folder / SIGNING_KEY, _FORMAT, values, 0o600)
+        record = _SigningKey(signer.key.private_bytes_raw().hex(), signer.certificate)
+        _SIGNING_KEY.write(self.folder / SIGNING_KEY, record, 0o600)
         return PublicKey.of(signer.key)

@@ -13,12 +13,20 @@ from urllib.parse import urlsplit
 from veizik_base.addresses import is_loopback
 from veizik_base.blobs import BlobStore, FolderStore, S3Store, open_store
 from veizik_base.errors import InputError, UsageError, VeizikError
-from veizik_licensing.daemon import schema
-from veizik_licensing.daemon.service import Service, setting
+from veizik_base.schema import JsonReader, Schema
+from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.storage import schema
+from veizik_licensing.daemon.storage.database import setting
 from veizik_manifests.model_note import ModelNote
 
 _LOG = logging.getLogger(__name__)
 _SETTING = "private models"
+
+
+class _Listing(Schema, frozen=True):
+    format: int = 1
+    folder: str | None = None
+    models: tuple[str, ...] = ()
 
 
 def attach(service: Service, location: str) -> None:
@@ -47,20 +55,19 @@ def record(service: Service) -> None:
         _LOG.warning("Private models can't be fetched yet. %s %s", error.message, error.hint)
         models = known_models(service)
     folder = store.location if isinstance(store, FolderStore) else None
-    value = {"value": json.dumps({"format": 1, "folder": folder, "models": models})}
+    listing = _Listing(folder=folder, models=tuple(models))
     with service.writing("service") as tx:
-        insert = tx.upsert(schema.settings).values(name=_SETTING, **value)
-        tx.db.execute(insert.on_conflict_do_update(index_elements=["name"], set_=value))
+        tx.put(schema.settings, name=_SETTING, value=json.dumps(listing.to_json()))
 
 
 def known_models(service: Service) -> list[str]:
     """Return the vendor's own models as the store last listed them. A folder is read again."""
     with service.reading() as tx:
-        recorded = json.loads(setting(tx.db, _SETTING) or "{}")
-    if folder := recorded.get("folder"):
+        listing = JsonReader("The list of models").parse(setting(tx.db, _SETTING) or "{}", _Listing)
+    if listing.folder:
         with suppress(InputError):
-            return _models_in(FolderStore(Path(folder)))
-    return list(recorded.get("models", ()))
+            return _models_in(FolderStore(Path(listing.folder)))
+    return list(listing.models)
 
 
 def publishers_note(store: BlobStore) -> ModelNote:

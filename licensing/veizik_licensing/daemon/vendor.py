@@ -11,23 +11,17 @@ import sqlalchemy as sa
 from veizik_base.errors import UsageError
 from veizik_base.files import producing
 from veizik_base.times import LAST_TIME, format_duration, iso_time
-from veizik_licensing.daemon import (
-    air_gaps,
-    approvals,
-    events,
-    leases,
-    licences,
-    owners,
-    plans,
-    schema,
-    seats,
-    takeover,
-)
-from veizik_licensing.daemon.database import Transaction, digest
-from veizik_licensing.daemon.licences import Licence
-from veizik_licensing.daemon.occupancy import Usage
+from veizik_licensing.daemon.access import approvals, granting, owners, password_links
+from veizik_licensing.daemon.audit import events
 from veizik_licensing.daemon.problems import Conflict, Denied
+from veizik_licensing.daemon.seating import leases, seats
+from veizik_licensing.daemon.seating.occupancy import SeatsFull, Usage
 from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.storage import schema
+from veizik_licensing.daemon.storage.database import Transaction, digest
+from veizik_licensing.daemon.storage.schema import device_keys, devices, enrolment_tokens
+from veizik_licensing.daemon.terms import licences, plans
+from veizik_licensing.daemon.terms.licences import Licence
 from veizik_licensing.lease import Lease
 from veizik_licensing.licence_key import new_key
 from veizik_licensing.protocol import OfflineRequest
@@ -57,14 +51,20 @@ def _summary(tx: Transaction, licence: Licence, usage: Usage) -> dict[str, Any]:
 def details(tx: Transaction, name: str) -> dict[str, Any]:
     """Return a licence's summary with all its devices."""
     licence = licences.find(tx, name)
-    devices = [device.as_json() for device in seats.list_devices(tx, licence, None)]
-    return {**summary(tx, licence), "devices": devices}
+    listed = [device.as_json() for device in seats.list_devices(tx, licence, None)]
+    return {**summary(tx, licence), "devices": listed}
 
 
 def issue(tx: Transaction, given: Mapping[str, Any], password_hash: str) -> dict[str, Any]:
     """Issue a licence, and return its summary with its key. Only the key's hash is stored."""
     key, terms = new_key(), plans.new_terms(tx, given)
     return {"key": key, **summary(tx, licences.issue(tx, terms, key, password_hash))}
+
+
+def issue_with_link(tx: Transaction, given: Mapping[str, Any], public_url: str) -> dict[str, Any]:
+    """Issue a licence, with a link at which its owner chooses the password."""
+    issued = issue(tx, given, owners.unknown_password())
+    return issued | password_links.create(tx, issued["id"], public_url)
 
 
 def list_licences(
@@ -144,8 +144,17 @@ def reset_password(
     licence = licences.find(tx, name, lock=True)
     owners.set_password(tx, licence, password_hash)
     approvals.guess_limit(licence).clear(tx)
-    outcome = takeover.disconnect(tx, licence) if disconnect else {}
+    outcome = _disconnect(tx, licence) if disconnect else {}
     return summary(tx, licence) | outcome
+
+
+def reset_by_link(tx: Transaction, name: str, public_url: str, disconnect: bool) -> dict[str, Any]:
+    """Return a licence's summary with a new link. With `disconnect`, its password ends now."""
+    if disconnect:
+        outcome = reset_password(tx, name, owners.unknown_password(), disconnect=True)
+    else:
+        outcome = summary(tx, licences.find(tx, name))
+    return outcome | password_links.create(tx, name, public_url)
 
 
 def replace_key(tx: Transaction, name: str) -> dict[str, Any]:
@@ -191,15 +200,15 @@ def answer_request(
 def offline_lease(
     service: Service, tx: Transaction, name: str, request: OfflineRequest, seconds: int
 ) -> tuple[Lease, str]:
-    """Call `air_gaps.answer`. If the seats are full, name the vendor's remedy, not the owner's."""
+    """Answer a request. If the seats are full, name the vendor's remedy, not the owner's."""
     try:
-        return air_gaps.answer(service, tx, licences.find(tx, name, lock=True), request, seconds)
-    except Denied as denied:
-        if denied.code == "seats_full":
-            denied.hint = (
-                "Add one with `veizik licensing amend --seats`, "
-                "or free one with `veizik licensing release --device`."
-            )
+        licence = licences.find(tx, name, lock=True)
+        return granting.answer_air_gap(service, tx, licence, request, seconds)
+    except SeatsFull as full:
+        full.hint = (
+            "Add one with `veizik licensing amend --seats`, "
+            "or free one with `veizik licensing release --device`."
+        )
         raise
 
 
@@ -222,3 +231,32 @@ def _lock_unless_revoked(tx: Transaction, name: str) -> Licence:
     if licence.status == "revoked":
         raise Denied("licence_revoked", "The licence is revoked, for good.", "Issue a new one.")
     return licence
+
+
+def _disconnect(tx: Transaction, licence: Licence) -> dict[str, Any]:
+    """Deactivate every device and revoke every enrolment token. Lock the licence first.
+
+    Switching devices off would not do: an intruder can add a key under the id of one of the
+    customer's devices, and that key would work again as soon as the device was switched on.
+    The seats are freed, except those of air-gapped devices, which run on regardless.
+    """
+    theirs = devices.c.licence_id == licence.id
+    # The intruder may have switched devices off, which would keep a new token from enrolling them.
+    blank = {"enabled": False, "switched_off": False, "lease_until": 0, "returned_until": 0}
+    tx.db.execute(sa.update(devices).where(theirs).values(blank))
+    online = theirs & (devices.c.offline_until <= tx.now)
+    tx.db.execute(sa.update(devices).where(online).values(runs_until=0))
+    keys = sa.delete(device_keys).where(device_keys.c.licence_id == licence.id)
+    count = len(set(tx.db.scalars(keys.returning(device_keys.c.device_id))))
+    token = enrolment_tokens.c
+    live = sa.update(enrolment_tokens).where(
+        token.licence_id == licence.id, token.revoked_at.is_(None)
+    )
+    revoked = sorted(tx.db.scalars(live.values(revoked_at=tx.now).returning(token.name)))
+    tx.audit("licence.disconnected", licence.id, devices=count, enrolment_tokens=revoked)
+    kept = sa.select(devices.c.id).where(theirs, devices.c.offline_until > tx.now)
+    return {
+        "disconnected": count,
+        "revoked_tokens": revoked,
+        "air_gapped": sorted(tx.db.scalars(kept)),
+    }

@@ -8,16 +8,26 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from veizik_base.errors import IntegrityError, NotActivatedError, UnavailableError
-from veizik_base.fields import Fields
-from veizik_base.files import read_record, read_text, write_output, write_record
+from veizik_base.files import read_text, write_output
+from veizik_base.hints import Hint, LicenceCommand, run
+from veizik_base.records import RecordFormat
+from veizik_base.schema import Schema
 from veizik_licensing import protocol
-from veizik_licensing.device.client import Client, OAuthError, UnknownDeviceError, UnreachableError
+from veizik_licensing.device.client import (
+    UPDATE_OR_TELL_VENDOR,
+    Client,
+    OAuthError,
+    UnknownDeviceError,
+    UnreachableError,
+)
 from veizik_licensing.device.keystore import KeyringUnavailableError, KeyStore, Place
 from veizik_licensing.device.records import Records
-from veizik_licensing.lease import ACTIVATE, Lease, RevokedKeyError, open_statement
+from veizik_licensing.lease import ACTIVATE, REQUEST_OFFLINE, Lease, RevokedKeyError, open_statement
 from veizik_licensing.licence_key import parse_key
 from veizik_licensing.standing import NOT_ACTIVATED, Standing
 from veizik_licensing.versions import Versions
@@ -25,9 +35,22 @@ from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.product import UNPRINTABLE
 
 _LOG = logging.getLogger(__name__)
-_REQUEST_FORMAT = 1
 _MAX_FAILED_POLLS = 5
-_NEW_REQUEST = "Make a request with `veizik activate --offline-request FILE`."
+_NEW_REQUEST = Hint("Make a request with ", REQUEST_OFFLINE, ".")
+
+
+class _Offer(Schema, frozen=True):
+    device_code: str
+    user_code: str
+    verification_uri_complete: str
+    interval: Annotated[int, Meta(ge=1)] = 5
+
+
+class _PendingRequest(Schema, frozen=True):
+    nonce: str
+
+
+_PENDING = RecordFormat(_PendingRequest, error=NotActivatedError)
 
 
 class Device:
@@ -77,10 +100,10 @@ class Device:
         with self.keys.undoing_replacement():
             with self.records.lock():
                 key, device = self.keys.obtain(place), self.describe()
-            form = {f"device_{name}": value for name, value in vars(device).items()}
+            form = {f"device_{name}": value for name, value in device.to_json().items()}
             form["client_id"] = protocol.CLIENT_ID
-            offer = client.call("POST", "/oauth/device_authorization", key, data=form)
-            show(offer.text("verification_uri_complete"), offer.text("user_code"))
+            offer = client.ask(_Offer, "POST", "/oauth/device_authorization", key, data=form)
+            show(offer.verification_uri_complete, offer.user_code)
             _await_approval(client, key, offer, sleep)
         with self.records.lock():
             return self._request_lease(client, "/v1/lease", key, {})
@@ -141,7 +164,7 @@ class Device:
         with self.records.lock():
             key = self.keys.obtain(place)
             nonce = self._pending_nonce() or secrets.token_urlsafe(16)
-            write_record(self._pending_request, _REQUEST_FORMAT, {"nonce": nonce})
+            _PENDING.write(self._pending_request, _PendingRequest(nonce))
         publisher = self.records.authority.fingerprint
         request = protocol.OfflineRequest(publisher, self.describe(), nonce, PublicKey.of(key))
         write_output(path, request.sign(key))
@@ -198,8 +221,8 @@ class Device:
         self, client: Client, path: str, body: dict[str, Any], place: Place | None
     ) -> Standing:
         with self.keys.undoing_replacement():
-            key = self.keys.obtain(place)
-            return self._request_lease(client, path, key, {**body, "device": vars(self.describe())})
+            body = {**body, "device": self.describe().to_json()}
+            return self._request_lease(client, path, self.keys.obtain(place), body)
 
     def _request_lease(
         self, client: Client, path: str, key: PrivateKey, body: dict[str, Any]
@@ -209,24 +232,20 @@ class Device:
         if versions := self._versions():
             body = {**body, "versions": versions.to_json()}
         answer = client.call("POST", path, key, json={**body, "nonce": nonce, "clock": clock})
-        if not answer.has("lease") and not answer.has("refusal"):
-            answer.fail("it holds no lease")
-        envelope = answer.child("lease" if answer.has("lease") else "refusal").raw
+        if not (envelope := answer.get("lease") or answer.get("refusal")):
+            client.reader.fail("it holds no lease")
         data = json.dumps(envelope, indent=1).encode()
-        hint = "Run `veizik update`. If that does not help, tell the publisher."
+        what, hint = f"The answer from {client.url}", UPDATE_OR_TELL_VENDOR
         try:
             statement = open_statement(data, self.records.authority, self.records.revoked_keys)
         except RevokedKeyError as cause:
-            raise IntegrityError(
-                f"The answer from {client.url} is signed by a key that the publisher has revoked.",
-                hint,
-            ) from cause
+            message = f"{what} is signed by a key that the publisher has revoked."
+            raise IntegrityError(message, hint) from cause
         except NotActivatedError as cause:
-            raise IntegrityError(
-                f"The answer from {client.url} is not signed by this engine's publisher.", hint
-            ) from cause
+            message = f"{what} is not signed by this engine's publisher."
+            raise IntegrityError(message, hint) from cause
         if statement.nonce != nonce:
-            raise IntegrityError(f"The answer from {client.url} is to another request.", hint)
+            raise IntegrityError(f"{what} is to another request.", hint)
         if statement.device_id != self.records.device_id:
             raise NotActivatedError("This device's key was activated on another.", ACTIVATE)
         # Activating again puts the next renewal off, so it counts as one.
@@ -239,8 +258,8 @@ class Device:
 
     def _pending_nonce(self) -> str | None:
         with suppress(NotActivatedError):
-            if record := read_record(self._pending_request, _REQUEST_FORMAT, NotActivatedError, ""):
-                return record.text("nonce")
+            if record := _PENDING.read(self._pending_request):
+                return record.nonce
         return None
 
     def _holds_newer_than(self, lease: Lease) -> bool:
@@ -254,15 +273,15 @@ class Device:
 
 
 def _await_approval(
-    client: Client, key: PrivateKey, offer: Fields, sleep: Callable[[float], None]
+    client: Client, key: PrivateKey, offer: _Offer, sleep: Callable[[float], None]
 ) -> None:
     """Poll until the owner approves. Raises UnavailableError if the code is denied or expires."""
     form = {
         "grant_type": protocol.DEVICE_GRANT,
-        "device_code": offer.text("device_code"),
+        "device_code": offer.device_code,
         "client_id": protocol.CLIENT_ID,
     }
-    interval, failures = offer.integer("interval", 5, minimum=1), 0
+    interval, failures = offer.interval, 0
     while True:
         sleep(interval * 2**failures)
         try:
@@ -278,4 +297,5 @@ def _await_approval(
             if answer.code == "slow_down":
                 interval += 5
             elif answer.code != "authorization_pending":
-                raise UnavailableError(answer.message, "Run `veizik activate` again.") from answer
+                hint = run(LicenceCommand("activate"), " again.")
+                raise UnavailableError(answer.message, hint) from answer

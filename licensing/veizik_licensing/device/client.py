@@ -3,18 +3,20 @@
 import json
 import secrets
 import time
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import requests
 from joserfc import jws
 from joserfc.jwk import OKPKey
 
 from veizik_base import errors, https
-from veizik_base.fields import Fields
+from veizik_base.hints import Hint, InstallCommand, LicenceCommand, ask_vendor
+from veizik_base.schema import JsonReader, Schema
 from veizik_licensing import protocol
+from veizik_licensing.lease import ACTIVATE, marked_hint
 from veizik_manifests.keys import PrivateKey, PublicKey
 
+_T = TypeVar("_T")
 _MAX_ANSWER_BYTES = 16 << 20
 _CHECK_NETWORK = "Check the network and any proxy, then try again."
 
@@ -33,27 +35,43 @@ class UnknownDeviceError(errors.NotActivatedError):
     """The daemon has no record of this key."""
 
 
-_OAUTH_CODES = (
-    "authorization_pending",
-    "slow_down",
-    "access_denied",
-    "expired_token",
-    "invalid_grant",
-)
+class _Problem(Schema, frozen=True):
+    error: str = ""
+    error_description: str = ""
+    hint: str = ""
+    denial: "_Problem | None" = None  # OAuth has one code for all denials, so this says which.
+
+
+class _Download(Schema, frozen=True):
+    url: str
+
+
+# Any other refusal is a NotAllowedError if its status is 403, and otherwise an UnavailableError.
 _ERRORS: dict[str, type[errors.VeizikError]] = {
-    "wrong_credentials": errors.UnavailableError,
-    "wrong_token": errors.UnavailableError,
-    "token_ended": errors.UnavailableError,
+    "authorization_pending": OAuthError,
+    "slow_down": OAuthError,
+    "access_denied": OAuthError,
+    "expired_token": OAuthError,
+    "invalid_grant": OAuthError,
     "device_exists": errors.NotAllowedError,
-    "too_many_attempts": errors.UnavailableError,
-    "invalid_dpop_proof": errors.UnavailableError,
     "invalid_request": errors.UsageError,
     "not_found": errors.UsageError,
-    "no_such_file": errors.UnavailableError,
-    "model_not_covered": errors.NotAllowedError,
+    "password_needed": errors.UnavailableError,
+    "token_ended": errors.UnavailableError,
     "unknown_device": UnknownDeviceError,
-    **dict.fromkeys(protocol.DENIALS, errors.NotAllowedError),
-    **dict.fromkeys(_OAUTH_CODES, OAuthError),
+}
+UPDATE_OR_TELL_VENDOR = ask_vendor(
+    "Run ", InstallCommand("update"), ". If that does not help, tell the publisher."
+)
+# The daemon's hints are plain text, which can't be worded for a system install or a container.
+_HINTS = {
+    "unknown_device": ACTIVATE,
+    "no_such_file": UPDATE_OR_TELL_VENDOR,
+    "device_exists": Hint(
+        "On a cloned or reimaged machine, run ",
+        LicenceCommand("device-id --regenerate"),
+        " and enrol again. For many accounts on one machine, use `veizik activate --system`.",
+    ),
 }
 
 
@@ -66,6 +84,8 @@ class Client:
         self._session = https.Session()
         # Plain HTTP means a daemon on this machine, which must not be sent a login from ~/.netrc.
         self._login = https.netrc_login(self.url) if self.url.startswith("https:") else None
+        what = f"The answer from the licence service at {self.url}"
+        self.reader = JsonReader(what, UnreachableError, _CHECK_NETWORK)
 
     def __enter__(self) -> Self:
         return self
@@ -74,25 +94,32 @@ class Client:
         self._session.close()
 
     def authority_key(self) -> PublicKey:
-        return PublicKey.read(self.call("GET", "/v1/authority"), "authority_key")
+        return self.ask(protocol.Authority, "GET", "/v1/authority").authority_key
 
-    def call(self, method: str, path: str, key: PrivateKey | None = None, **options: Any) -> Fields:
+    def download_address(self, key: PrivateKey, wanted: dict[str, str]) -> str:
+        """Return a secret address for the file with the `model`, `version` and `sha256` wanted."""
+        return self.ask(_Download, "POST", "/v1/downloads", key, json=wanted).url
+
+    def ask(
+        self, kind: type[_T], method: str, path: str, key: PrivateKey | None = None, **options: Any
+    ) -> _T:
+        """Do as `call` does, and read the answer as `kind`."""
+        return self.reader.convert(self.call(method, path, key, **options), kind)
+
+    def call(
+        self, method: str, path: str, key: PrivateKey | None = None, **options: Any
+    ) -> dict[str, Any]:
         """Send a request, signed with `key` if there is one. `options` are those of requests."""
         for _ in range(3):
             proof = {"DPoP": make_proof(key, method, self.url + path, self._nonce)} if key else {}
-            status, body = self._send(method, path, proof, options)
+            status, body = self._send(requests.Request(method, self.url + path, proof, **options))
             if body.get("error") != "use_dpop_nonce":
                 break
-        what = f"The answer from the licence service at {self.url}"
-        answer = Fields(body, what, UnreachableError, _CHECK_NETWORK)
         if body and (status == 200 or "refusal" in body):
-            return answer
-        raise self._error(status, answer)
+            return body
+        raise self._error(status, body)
 
-    def _send(
-        self, method: str, path: str, headers: Mapping[str, str], options: Mapping[str, Any]
-    ) -> tuple[int, dict[str, Any]]:
-        request = requests.Request(method, self.url + path, headers, **options)
+    def _send(self, request: requests.Request) -> tuple[int, dict[str, Any]]:
         request.auth = request.auth or self._login
         try:
             with self._session.send_once(request, self._timeout) as response:
@@ -110,20 +137,15 @@ class Client:
             body = None
         return response.status_code, body if isinstance(body, dict) else {}
 
-    def _error(self, status: int, answer: Fields) -> errors.VeizikError:
-        code = str(answer.raw.get("error"))
-        # OAuth has only one code for all denials, so the daemon sends a precise one beside it.
-        if answer.raw.get("denial"):
-            answer = answer.child("denial")
-            code = answer.text("error")
-        if code == "no_such_route":
-            return UnreachableError(
-                f"The licence service at {self.url} does not know this request (HTTP {status}).",
-                "Its vendor may have to upgrade it, or to correct its address.",
-            )
-        if code not in _ERRORS or not answer.has("error_description"):
+    def _error(self, status: int, body: dict[str, Any]) -> errors.VeizikError:
+        if status >= 500 or not body.get("error_description"):
             return self._unreachable(f"it, or a proxy on the way, answered HTTP {status}")
-        error = _ERRORS[code](answer.text("error_description"), answer.text("hint", ""))
+        problem = self.reader.convert(body, _Problem)
+        denied = status == 403 or problem.denial
+        problem = problem.denial or problem
+        code = problem.error
+        kind = _ERRORS.get(code, errors.NotAllowedError if denied else errors.UnavailableError)
+        error = kind(problem.error_description, _HINTS.get(code, marked_hint(code, problem.hint)))
         if isinstance(error, OAuthError):
             error.code = code
         return error

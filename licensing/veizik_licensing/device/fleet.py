@@ -1,92 +1,55 @@
 """Manages a licence's devices and enrolment tokens, as the owner or as a device that may."""
 
-from __future__ import annotations
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypeVar
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from msgspec.structs import replace
 
-from veizik_base.errors import UsageError
-from veizik_base.fields import Fields
-from veizik_base.schema import Schema
-from veizik_base.times import parse_expiry
+from veizik_base.schema import Natural, Schema
 from veizik_licensing.device.client import Client
 from veizik_manifests.keys import PrivateKey
 
 # A request is made with this device's key, or with the licence's key and password.
 Credentials = PrivateKey | tuple[str, str]
+_T = TypeVar("_T")
 _TOKENS = "/v1/enrolment-tokens"
 
 
-@dataclass(frozen=True, kw_only=True)
-class ListedDevice:
-    """One device of a licence, as the daemon lists it."""
-
+class ListedDevice(Schema, frozen=True, kw_only=True):
     id: str
     name: str
     system: str
     enabled: bool
     holds_seat: bool
-    last_seen: int
-    runs_until: int | None
-    offline_until: int | None
-    activated: bool = True
-    ephemeral: bool = False
+    last_seen: datetime
+    runs_until: datetime | None = None
+    offline_until: datetime | None = None
+    activated: bool
+    ephemeral: bool
     versions: dict[str, Any] | None = None  # of veizik, the engine and the models, if reported
 
-    @classmethod
-    def read(cls, fields: Fields) -> ListedDevice:
-        def time(key: str) -> int | None:
-            try:
-                return parse_expiry(fields.text(key, "never"), 0)
-            except UsageError:
-                fields.fail(f"'{key}' is not a time")
 
-        return cls(
-            id=fields.text("id"),
-            name=fields.text("name"),
-            system=fields.text("system"),
-            enabled=fields.flag("enabled"),
-            holds_seat=fields.flag("holds_seat"),
-            last_seen=time("last_seen") or 0,
-            runs_until=time("runs_until"),
-            offline_until=time("offline_until"),
-            activated=fields.flag("activated", True),
-            ephemeral=fields.flag("ephemeral", False),
-            versions=fields.child("versions").raw if fields.has("versions") else None,
-        )
-
-
-@dataclass(frozen=True)
-class Fleet:
+class Fleet(Schema, frozen=True):
     plan: str
-    seats: int
-    seats_used: int
+    seats: Natural
+    seats_used: Natural
     devices: list[ListedDevice]
-
-    @classmethod
-    def read(cls, fields: Fields) -> Fleet:
-        devices = [ListedDevice.read(entry) for entry in fields.children("devices")]
-        return cls(
-            fields.text("plan"), fields.integer("seats"), fields.integer("seats_used"), devices
-        )
+    next: str = ""  # the id after which the next page starts
 
 
 def list_devices(client: Client, credentials: Credentials) -> Fleet:
-    devices: list[ListedDevice] = []
-    after = ""
-    while True:
-        page = _call(client, credentials, "GET", "/v1/devices", params={"after": after})
-        fleet = Fleet.read(page)
-        devices += fleet.devices
-        after = page.text("next", "")
-        if not after:
-            return replace(fleet, devices=devices)
+    fleet = _ask(client, credentials, Fleet, "GET", "/v1/devices")
+    while fleet.next:
+        page = _ask(client, credentials, Fleet, "GET", "/v1/devices", params={"after": fleet.next})
+        fleet = replace(page, devices=fleet.devices + page.devices)
+    return fleet
 
 
 def switch_device(client: Client, credentials: Credentials, reference: str, on: bool) -> Fleet:
     """Switch one device on or off, and return a fleet that lists only that device."""
     body = {"device": reference, "enabled": on}
-    return Fleet.read(_call(client, credentials, "POST", "/v1/devices/switch", json=body))
+    return _ask(client, credentials, Fleet, "POST", "/v1/devices/switch", json=body)
 
 
 class EnrolmentToken(Schema, frozen=True, kw_only=True):
@@ -103,35 +66,40 @@ class EnrolmentToken(Schema, frozen=True, kw_only=True):
     revoked_at: str | None = None
 
 
+class NewToken(EnrolmentToken, frozen=True, kw_only=True):
+    token: str
+
+
+class RevokedToken(EnrolmentToken, frozen=True, kw_only=True):
+    switched_off: tuple[str, ...]  # the ids of devices
+
+
+class _TokenList(Schema, frozen=True):
+    tokens: list[EnrolmentToken]
+
+
 @dataclass(frozen=True)
 class EnrolmentTokens:
     client: Client
     credentials: tuple[str, str] = field(repr=False)
 
-    def create(
-        self, name: str, *, uses: int | None, expires: str, ephemeral: bool
-    ) -> tuple[str, EnrolmentToken]:
-        """Make a token, and return its text with its summary."""
+    def create(self, name: str, *, uses: int | None, expires: str, ephemeral: bool) -> NewToken:
         body = {"name": name, "uses": uses, "expires": expires, "ephemeral": ephemeral}
-        made = _call(self.client, self.credentials, "POST", _TOKENS, json=body)
-        return made.text("token"), EnrolmentToken.read(made)
+        return _ask(self.client, self.credentials, NewToken, "POST", _TOKENS, json=body)
 
     def all(self) -> list[EnrolmentToken]:
-        listed = _call(self.client, self.credentials, "GET", _TOKENS)
-        return [EnrolmentToken.read(entry) for entry in listed.children("tokens")]
+        return _ask(self.client, self.credentials, _TokenList, "GET", _TOKENS).tokens
 
-    def revoke(self, name: str, *, devices: bool) -> tuple[EnrolmentToken, tuple[str, ...]]:
-        """Revoke a token, and return its summary with the ids of the devices switched off."""
-        body = {"name": name, "devices": devices}
-        done = _call(self.client, self.credentials, "POST", f"{_TOKENS}/revoke", json=body)
-        return EnrolmentToken.read(done), done.texts("switched_off")
+    def revoke(self, name: str, *, devices: bool) -> RevokedToken:
+        body, path = {"name": name, "devices": devices}, f"{_TOKENS}/revoke"
+        return _ask(self.client, self.credentials, RevokedToken, "POST", path, json=body)
 
 
-def _call(
-    client: Client, credentials: Credentials, method: str, path: str, **options: Any
-) -> Fields:
+def _ask(
+    client: Client, credentials: Credentials, kind: type[_T], method: str, path: str, **options: Any
+) -> _T:
     if isinstance(credentials, tuple):
         # requests would encode text as Latin-1.
         pair = tuple(part.encode() for part in credentials)
-        return client.call(method, path, auth=pair, **options)
-    return client.call(method, path, credentials, **options)
+        return client.ask(kind, method, path, auth=pair, **options)
+    return client.ask(kind, method, path, credentials, **options)

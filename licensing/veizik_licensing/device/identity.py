@@ -9,11 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veizik_base.errors import NotActivatedError
-from veizik_base.files import read_record, write_record
+from veizik_base.hints import Hint, LicenceCommand
+from veizik_base.records import RecordFormat
+from veizik_base.schema import Digest, Schema
 
 _MACHINE_ID_FILES = (Path("/etc/machine-id"), Path("/var/lib/dbus/machine-id"))
-_FORMAT = 1
 _SALT_FILE = "identity.json"
+
+
+class _Salt(Schema, frozen=True):
+    salt: Digest
+
+
+_START_AFRESH = Hint("Delete that file, then run ", LicenceCommand("activate"), ".")
+_SALT = RecordFormat(_Salt, error=NotActivatedError, hint=_START_AFRESH)
 
 
 @dataclass(frozen=True)
@@ -59,13 +68,12 @@ def _keyed_hash(machine: bytes, purpose: str) -> str:
 
 
 def _read_salt(folder: Path) -> str:
-    hint = "Delete that file, then run `veizik activate`."
-    record = read_record(folder / _SALT_FILE, _FORMAT, NotActivatedError, hint)
-    return record.digest("salt") if record else ""
+    record = _SALT.read(folder / _SALT_FILE)
+    return record.salt if record else ""
 
 
 def _write_salt(folder: Path) -> None:
-    write_record(folder / _SALT_FILE, _FORMAT, {"salt": os.urandom(32).hex()})
+    _SALT.write(folder / _SALT_FILE, _Salt(os.urandom(32).hex()))
 
 
 def _create_salt_once(folder: Path) -> str:

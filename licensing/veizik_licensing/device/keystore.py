@@ -9,10 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from veizik_base.errors import InputError, NotActivatedError, UnavailableError
-from veizik_base.files import read_record, write_record
+from veizik_base.hints import Hint, LicenceCommand
+from veizik_base.records import RecordFormat
+from veizik_base.schema import Schema
 from veizik_base.timeouts import within
 from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key, save_private_key
 
@@ -23,8 +25,8 @@ Place = Literal["keyring", "file"]
 
 _LOG = logging.getLogger(__name__)
 _T = TypeVar("_T")
-_FORMAT = 1
 _SERVICE = "veizik"
+_USE_FILE = LicenceCommand("activate --key-store file")
 _THREAD = threading.local()
 
 
@@ -36,11 +38,14 @@ class _UnusableError(Exception):
     """The keyring can't be used. The message completes a sentence that starts "the keyring"."""
 
 
-class _Entry(NamedTuple):
+class _Entry(Schema, frozen=True):
     """Where the private key is kept, and its public half."""
 
-    place: Place
-    key: PublicKey
+    store: Place
+    public_key: PublicKey
+
+
+_ENTRY = RecordFormat(_Entry, error=NotActivatedError)
 
 
 @dataclass
@@ -50,7 +55,7 @@ class KeyStore:
 
     def place(self) -> Place | None:
         entry = self._entry()
-        return entry.place if entry else None
+        return entry.store if entry else None
 
     def load(self) -> PrivateKey | None:
         """Return the key, or None if it is known to be gone.
@@ -61,14 +66,14 @@ class KeyStore:
         if entry is None:
             return None
         try:
-            if entry.place == "file":
+            if entry.store == "file":
                 return load_private_key(self._pem)
             secret = self._call_keyring(
-                lambda ring: ring.get_password(_SERVICE, entry.key.fingerprint)
+                lambda ring: ring.get_password(_SERVICE, entry.public_key.fingerprint)
             )
             return PrivateKey.from_private_bytes(bytes.fromhex(secret or ""))
         except (InputError, ValueError):
-            _LOG.debug("The device key in the %s is missing or damaged.", entry.place)
+            _LOG.debug("The device key in the %s is missing or damaged.", entry.store)
             return None
 
     def obtain(self, wanted: Place | None) -> PrivateKey:
@@ -84,7 +89,7 @@ class KeyStore:
             self._save(key, wanted)
         elif wanted not in (None, self.place()):
             self._save(key, wanted)
-            self._erase("keyring" if wanted == "file" else "file", PublicKey.of(key))
+            self._erase(_Entry("keyring" if wanted == "file" else "file", PublicKey.of(key)))
         return key
 
     @contextmanager
@@ -95,14 +100,15 @@ class KeyStore:
             yield
         except BaseException:
             new = self._entry()
-            if old and new and old.key != new.key and (old.place, new.place) == ("keyring", "file"):
-                self._write_entry(*old)
-                self._erase(*new)
+            moved = old and new and (old.store, new.store) == ("keyring", "file")
+            if old and new and moved and old.public_key != new.public_key:
+                _ENTRY.write(self._record, old)
+                self._erase(new)
             raise
 
     def delete(self) -> None:
         if entry := self._entry():
-            self._erase(*entry)
+            self._erase(entry)
         self._record.unlink(missing_ok=True)
 
     @property
@@ -115,9 +121,7 @@ class KeyStore:
 
     def _entry(self) -> _Entry | None:
         with suppress(NotActivatedError):
-            if record := read_record(self._record, _FORMAT, NotActivatedError, ""):
-                place: Place = "keyring" if record.text("store") == "keyring" else "file"
-                return _Entry(place, PublicKey.read(record, "public_key"))
+            return _ENTRY.read(self._record)
         return None
 
     def _save(self, key: PrivateKey, wanted: Place | None) -> None:
@@ -139,17 +143,15 @@ class KeyStore:
         if place == "file":
             save_private_key(self._pem, key)
         _LOG.debug("The device key is stored in the %s.", place)
-        self._write_entry(place, public)
+        _ENTRY.write(self._record, _Entry(place, public))
 
-    def _write_entry(self, place: Place, public: PublicKey) -> None:
-        write_record(self._record, _FORMAT, {"store": place, "public_key": public.hex})
-
-    def _erase(self, place: Place, public: PublicKey) -> None:
-        if place == "file":
+    def _erase(self, entry: _Entry) -> None:
+        if entry.store == "file":
             self._pem.unlink(missing_ok=True)
             return
+        name = entry.public_key.fingerprint
         with suppress(KeyringUnavailableError):
-            self._call_keyring(lambda ring: ring.delete_password(_SERVICE, public.fingerprint))
+            self._call_keyring(lambda ring: ring.delete_password(_SERVICE, name))
 
     def _call_keyring(self, call: Callable[[KeyringBackend], _T]) -> _T:
         import keyring
@@ -170,8 +172,7 @@ class KeyStore:
             fault = "did not answer" if isinstance(cause, TimeoutError) else "is locked or absent"
             raise KeyringUnavailableError(
                 f"The system keyring {cause if isinstance(cause, _UnusableError) else fault}.",
-                "Unlock or enable it, or keep this device's key in a file: "
-                "`veizik activate --key-store file`.",
+                Hint("Unlock or enable it, or keep this device's key in a file: ", _USE_FILE, "."),
             ) from cause
 
 

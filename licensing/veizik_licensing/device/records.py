@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veizik_base.errors import MachineError, NotActivatedError, VeizikError
-from veizik_base.files import read_record, write_atomically, write_record
+from veizik_base.files import write_atomically
+from veizik_base.records import RecordFormat
+from veizik_base.schema import Natural, Schema
 from veizik_base.times import HOUR, MINUTE
 from veizik_licensing.lease import (
     Lease,
@@ -21,8 +23,15 @@ from veizik_licensing.standing import NOT_ACTIVATED, Standing, judge
 from veizik_manifests.keys import PublicKey
 
 _LOG = logging.getLogger(__name__)
-_FORMAT = 1
 _LATEST_SEEN, _LAST_RENEWAL = "clock.json", "renewal.json"
+
+
+class _Time(Schema, frozen=True, omit_defaults=True):
+    time: Natural
+    nonce: str = ""  # of the only lease for which the time counts
+
+
+_TIME = RecordFormat(_Time)
 
 
 def retry_seconds(lease: Lease) -> int:
@@ -74,17 +83,15 @@ class Records:
             return Standing("inactive", "damaged", error.message, error.hint)
         if statement is None:
             return NOT_ACTIVATED
-        latest_seen = self._read_time(self.folder / _LATEST_SEEN)
+        latest_seen = _read_time(self.folder / _LATEST_SEEN)
         if self.own_clock:
             # An account's time counts for one lease only, since a fresh one can't reset it.
-            latest_seen = max(latest_seen, self._read_time(self.own_clock, statement.nonce))
+            latest_seen = max(latest_seen, _read_time(self.own_clock, statement.nonce))
         standing = judge(statement, self.device_id, int(self.clock()), latest_seen)
         if remember and standing.now - latest_seen > (MINUTE if standing.usable else 0):
             with suppress(MachineError):
-                if self.own_clock:
-                    self._write_time(self.own_clock, standing.now, nonce=statement.nonce)
-                else:
-                    self._write_time(self.folder / _LATEST_SEEN, standing.now)
+                seen = _Time(standing.now, statement.nonce if self.own_clock else "")
+                _TIME.write(self.own_clock or self.folder / _LATEST_SEEN, seen)
         return standing
 
     def save(self, data: bytes, statement: Lease | Refusal, *, fresh: bool) -> None:
@@ -94,30 +101,28 @@ class Records:
         """
         write_atomically(self.lease_file, data, 0o644 if self.shared else 0o600)
         if fresh and isinstance(statement, Lease):
-            self._write_time(self.folder / _LATEST_SEEN, statement.issued_at)
+            _TIME.write(self.folder / _LATEST_SEEN, _Time(statement.issued_at))
 
     def claim_renewal(self, standing: Standing) -> bool:
         """Return whether a renewal may be tried now, and if so record the attempt."""
         if self.own_clock:
             return False
         now, pause = int(self.clock()), retry_seconds(standing.lease) if standing.lease else MINUTE
-        if 0 <= now - self._read_time(self.folder / _LAST_RENEWAL) < pause:
+        if 0 <= now - _read_time(self.folder / _LAST_RENEWAL) < pause:
             _LOG.debug("Renewal is skipped, since it was tried in the last %d seconds.", pause)
             return False
         try:
-            self._write_time(self.folder / _LAST_RENEWAL, now)
+            _TIME.write(self.folder / _LAST_RENEWAL, _Time(now))
         except MachineError as error:
             _LOG.debug("Renewal is skipped, since it can't be recorded: %s", error.message)
             return False
         return True
 
-    def _read_time(self, path: Path, nonce: str = "") -> int:
-        try:
-            record = read_record(path, _FORMAT, NotActivatedError, "")
-            return record.integer("time") if record and record.text("nonce", "") == nonce else 0
-        except VeizikError as error:
-            _LOG.debug("A stored time is ignored: %s", error.message)
-            return 0
 
-    def _write_time(self, path: Path, seconds: int, **more: str) -> None:
-        write_record(path, _FORMAT, {"time": seconds, **more})
+def _read_time(path: Path, nonce: str = "") -> int:
+    try:
+        record = _TIME.read(path)
+    except VeizikError as error:
+        _LOG.debug("A stored time is ignored: %s", error.message)
+        return 0
+    return record.time if record and record.nonce == nonce else 0

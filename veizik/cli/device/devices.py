@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from veizik.cli import console
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
@@ -16,7 +16,7 @@ from veizik.device.licensee import Licensee
 from veizik.site.home import Home
 from veizik_base.errors import NotActivatedError, UsageError
 from veizik_base.report import plural
-from veizik_base.times import iso_time, show_relative, show_time
+from veizik_base.times import show_relative, show_time
 
 if TYPE_CHECKING:
     from veizik_licensing.device.fleet import ListedDevice
@@ -72,7 +72,8 @@ def devices(
 
     listed = sorted(fleet.devices, key=lambda it: (not it.enabled, it.name.casefold(), it.id))
     if as_json:
-        console.say_json([_as_json(it, records.device_id) for it in listed])
+        ours = records.device_id
+        console.say_json([{**it.to_json(), "this_device": it.id == ours} for it in listed])
         return
     if action:
         _report_switch(listed[0])
@@ -84,12 +85,6 @@ def devices(
 
 def _with_lease_returned(device: ListedDevice) -> ListedDevice:
     return device if device.enabled else replace(device, runs_until=None)
-
-
-def _as_json(device: ListedDevice, this_device: str) -> dict[str, object]:
-    times = ("last_seen", "runs_until", "offline_until")
-    written = {name: iso_time(getattr(device, name)) for name in times}
-    return {**vars(device), **written, "this_device": device.id == this_device}
 
 
 def _row(device: ListedDevice, this_device: str) -> tuple[str, ...]:
@@ -106,19 +101,20 @@ def _row(device: ListedDevice, this_device: str) -> tuple[str, ...]:
         state += ", ephemeral"
     if device.id == this_device:
         state += " (this device)"
-    now = max(int(time.time()), device.last_seen)
-    return device.id, device.name, device.system, show_relative(device.last_seen, now), state
+    seen = int(device.last_seen.timestamp())
+    ago = show_relative(seen, max(int(time.time()), seen))
+    return device.id, device.name, device.system, ago, state
 
 
 def _report_switch(device: ListedDevice) -> None:
     console.say(f"{device.name} ({device.id}) is {'on' if device.enabled else 'off'}.")
     if not device.enabled and device.offline_until:
-        until = show_time(device.runs_until or device.offline_until)
+        until = show_time((device.runs_until or device.offline_until).timestamp())
         console.note(
             f"It is air-gapped, so it can run until {until}, "
-            f"and its seat stays taken until {show_time(device.offline_until)}, "
+            f"and its seat stays taken until {show_time(device.offline_until.timestamp())}, "
             "unless you return it on the licence's pages."
         )
     elif not device.enabled and device.runs_until:
-        until = show_time(device.runs_until)
+        until = show_time(device.runs_until.timestamp())
         console.note(f"It stops when it next asks for a lease, and by {until} at the latest.")

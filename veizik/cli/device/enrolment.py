@@ -54,11 +54,11 @@ def create(
     """
     parse_expiry(expires, int(time.time()))  # Refuse a mistake before asking for the password.
     with _tokens(key, password_stdin, name) as tokens:
-        text, made = tokens.create(name, uses=uses, expires=expires, ephemeral=ephemeral)
+        made = tokens.create(name, uses=uses, expires=expires, ephemeral=ephemeral)
     if as_json:
-        console.say_json({"token": text, **made.to_json()})
+        console.say_json(made.to_json())
         return
-    console.say(text)
+    console.say(made.token)
     limit = f"up to {plural(made.max_uses, 'device')}" if made.max_uses else "any number of devices"
     until = f"until {made.expires_at[:10]}" if made.expires_at else "until it is revoked"
     console.note(f"The token {made.name} enrols {limit} {until}. It is not shown again.")
@@ -103,14 +103,14 @@ def revoke(
     Example: `veizik enrolment revoke office --key KEY --password-stdin`
     """
     with _tokens(key, password_stdin, name) as tokens:
-        revoked, switched_off = tokens.revoke(name, devices=devices)
+        revoked = tokens.revoke(name, devices=devices)
     if as_json:
-        console.say_json({**revoked.to_json(), "switched_off": switched_off})
+        console.say_json(revoked.to_json())
         return
     console.say(f"The token {revoked.name} is revoked.")
     if devices:
-        console.say(f"Switched off {plural(len(switched_off), 'device')}.")
-    if switched_off:
+        console.say(f"Switched off {plural(len(revoked.switched_off), 'device')}.")
+    if revoked.switched_off:
         console.note("Each stops when it next asks for a lease.")
     elif revoked.devices and not devices:
         console.note(

@@ -16,27 +16,32 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from veizik_base.errors import UsageError, VeizikError
+from veizik_base.hints import ask_vendor
 from veizik_base.times import MINUTE
-from veizik_licensing.daemon import events, stock
-from veizik_licensing.daemon.hints import HintCache
+from veizik_licensing.daemon import stock
+from veizik_licensing.daemon.audit import events
 from veizik_licensing.daemon.problems import Problem
-from veizik_licensing.daemon.renewals import RenewalQueue
 from veizik_licensing.daemon.service import Service
-from veizik_licensing.daemon.web import (
-    admin_api,
-    browser,
-    context,
+from veizik_licensing.daemon.web import context
+from veizik_licensing.daemon.web.api import (
+    admin,
     device_api,
     download_api,
-    link_page,
     oauth,
     owner_api,
-    pages,
     replies,
-    shop_api,
 )
 from veizik_licensing.daemon.web.metrics import Metrics
 from veizik_licensing.daemon.web.middleware import DPOP_ALGS, RequestMiddleware
+from veizik_licensing.daemon.web.pages import (
+    activity_page,
+    air_gap_page,
+    approval_page,
+    browser,
+    device_page,
+    enrolment_page,
+    password_page,
+)
 
 _LOG = logging.getLogger(__name__)
 _SWEEP_SECONDS = 5 * MINUTE
@@ -51,7 +56,7 @@ _ERROR = {"description": "An error", "model": replies.Error}
 _operations = APIRouter(tags=["Operations"])
 
 
-@_operations.get("/healthz", responses=replies.of(replies.Health))
+@_operations.get("/healthz", **replies.of(replies.Health))
 def health(request: Request) -> dict[str, str]:
     """Answer 200 while the database can be written and a lease signed, and otherwise 503."""
     context.service_of(request).check_health()
@@ -87,21 +92,22 @@ def create_app(service: Service, public_url: str | None) -> FastAPI:
     )
     app.state.service, app.state.public_url = service, public_url
     app.state.metrics = Metrics(service)
-    app.state.renewals, app.state.hints = RenewalQueue(service), HintCache(service)
-    for module in (
-        device_api,
-        owner_api,
-        download_api,
-        oauth,
-        admin_api,
-        shop_api,
-        link_page,
-        pages,
+    for api in (device_api, owner_api, download_api, oauth, admin):
+        app.include_router(api.router)
+    for page in (
+        activity_page,
+        air_gap_page,
+        approval_page,
+        device_page,
+        enrolment_page,
+        password_page,
     ):
-        app.include_router(module.router)
+        app.include_router(page.router, include_in_schema=False)
+    app.add_api_route("/static/{name}", browser.static, include_in_schema=False)
     app.include_router(_operations)
     for kind in (VeizikError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _answer_error)
+    app.add_exception_handler(browser.SignInNeeded, lambda request, needed: needed.args[0])
     app.add_middleware(
         RequestMiddleware, service=service, metrics=app.state.metrics, public_url=public_url
     )
@@ -134,7 +140,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     status, path = problem.status, request.scope["path"]
     if "text/html" in request.headers.get("accept", "") and not path.startswith(_FOR_PROGRAMS):
         return browser.BrowserRequest(request).page("problem.html", problem)
-    problem.hint = context.service_of(request).product.with_contact(problem.hint)
+    problem.hint = context.service_of(request).product.with_support(problem.hint)
     if path.startswith("/oauth/") and status == 401:
         status = 400
     elif problem.code in ("use_dpop_nonce", "invalid_dpop_proof", "invalid_token"):
@@ -151,11 +157,12 @@ def _as_problem(error: Exception) -> Problem:
         # The value is left out, since it may be a password.
         faults = (f"{'.'.join(map(str, e['loc']))!a}: {e['msg']}" for e in error.errors()[:5])
         return Problem(400, "invalid_request", "; ".join(faults), "See /openapi.json.")
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        hint = ask_vendor("Check the address, or tell the vendor.")
+        return Problem(404, "no_such_route", "The licence service has no such address.", hint)
     if isinstance(error, HTTPException):
-        code = "no_such_route" if error.status_code == 404 else "invalid_request"
-        problem = Problem(error.status_code, code, error.detail)
-        problem.headers.update(error.headers or {})
-        return problem
+        headers = dict(error.headers or {})
+        return Problem(error.status_code, "invalid_request", error.detail, headers=headers)
     if isinstance(error, ClientDisconnect):
         return Problem(400, "invalid_request", "The request was cut short.")
     _LOG.error(str(error) if isinstance(error, VeizikError) else type(error).__name__)

@@ -7,7 +7,7 @@ from anyio import to_thread
 from fastapi import Request
 
 from veizik_base.errors import UsageError
-from veizik_licensing.daemon import proofs
+from veizik_licensing.daemon.access import proofs
 from veizik_licensing.daemon.service import Service
 
 _T = TypeVar("_T")

@@ -11,11 +11,11 @@ from prometheus_client.registry import Collector
 
 from veizik_base.errors import VeizikError
 from veizik_base.times import DAY, HOUR
-from veizik_licensing.daemon import holding
-from veizik_licensing.daemon.database import Transaction
-from veizik_licensing.daemon.occupancy import Usage
-from veizik_licensing.daemon.schema import devices, licences
+from veizik_licensing.daemon.seating import holding
+from veizik_licensing.daemon.seating.occupancy import Usage
 from veizik_licensing.daemon.service import Service
+from veizik_licensing.daemon.storage.database import Transaction
+from veizik_licensing.daemon.storage.schema import devices, licences
 
 _LOG = logging.getLogger(__name__)
 _CACHE_SECONDS = 15

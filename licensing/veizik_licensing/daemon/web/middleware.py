@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from veizik_base.addresses import is_loopback
-from veizik_licensing.daemon import proofs
+from veizik_licensing.daemon.access import proofs
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.web.metrics import Metrics

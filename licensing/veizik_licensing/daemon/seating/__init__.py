@@ -1,0 +1,1 @@
+"""Which devices hold a licence's seats, with their keys, leases and versions."""

@@ -1,0 +1,1 @@
+"""What a vendor sells: licences, their terms, and the plans that terms are copied from."""

@@ -1,0 +1,1 @@
+"""The JSON routes, for devices, owners' scripts and the vendor's shop."""

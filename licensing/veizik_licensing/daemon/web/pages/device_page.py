@@ -1,0 +1,109 @@
+"""Lists a licence's devices, and switches, renames or removes one, or returns its seat."""
+
+from fastapi import APIRouter, Response
+
+from veizik_base.errors import UsageError
+from veizik_base.hints import ask_vendor, sentences
+from veizik_base.times import show_time
+from veizik_licensing.daemon.problems import Denied
+from veizik_licensing.daemon.seating import seats
+from veizik_licensing.daemon.seating.occupancy import DeviceRow
+from veizik_licensing.daemon.storage.database import Transaction
+from veizik_licensing.daemon.terms.licences import Licence
+from veizik_licensing.daemon.web.pages.browser import (
+    FormRequest,
+    Notice,
+    PageNumber,
+    PageRequest,
+)
+from veizik_licensing.protocol import MAX_NAME
+from veizik_manifests.product import UNPRINTABLE
+
+_PAGE_SIZE = 25
+
+router = APIRouter()
+
+
+@router.get("/devices")
+def show(browser: PageRequest, q: str = "", page: PageNumber = 1) -> Response:
+    text = UNPRINTABLE.sub("", q[:MAX_NAME]).strip()
+    with browser.service.reading() as tx:
+        licence = browser.licence(tx)
+        found = seats.search(tx, licence, text)
+        last_page = max(1, -(-len(found) // _PAGE_SIZE))
+        page = min(page, last_page)
+        shown = found[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
+        # A device stays in view even if its new name belongs on another page or in another search.
+        if browser.notice and browser.notice.device not in shown:
+            shown.insert(0, browser.notice.device)
+        return browser.page(
+            "devices.html",
+            licence=licence,
+            usage=seats.usage(tx, licence),
+            denial=licence.denial(tx.now),
+            ending=licence.terms.ends_soon(tx.now),
+            devices=seats.get_each(tx, licence, shown),
+            q=text,
+            page=page,
+            more=page < last_page,
+        )
+
+
+@router.post("/devices")
+def act(browser: FormRequest) -> Response:
+    """Carry out the posted action, then return to the place that it came from with a notice."""
+    action, name = browser.value("action"), browser.value("name")
+    with browser.service.writing(browser.actor) as tx:
+        licence = browser.licence(tx, lock=True)
+        if action == "remove" and browser.value("device") not in seats.search(tx, licence, ""):
+            # The first click of a double click has removed it.
+            notice = Notice(f"{name[:MAX_NAME]} was removed.")
+        else:
+            try:
+                device = seats.resolve(tx, licence, browser.value("device"))
+            except UsageError as problem:
+                return browser.page("problem.html", problem, licence=licence)
+            try:
+                notice = _change(tx, licence, device, action, name)
+            except Denied:
+                notice = Notice(_why_still_off(tx, licence, device), device.id, failed=True)
+            except UsageError as problem:
+                notice = Notice(sentences(problem.message, problem.hint), device.id, failed=True)
+    if browser.code:
+        return browser.redirect("/activate", notice, user_code=browser.code)
+    place = {field: browser.value(field) for field in ("q", "page")}
+    return browser.redirect("/devices", notice, **place)
+
+
+def _change(tx: Transaction, licence: Licence, device: DeviceRow, action: str, name: str) -> Notice:
+    if action == "remove":
+        seats.remove(tx, licence, device)
+        return Notice(f"{device.name} was removed.")
+    if action == "renamed":
+        seats.rename(tx, licence, device, name)
+        return Notice(f"The device was renamed to {name.strip()}.", device.id)
+    if action == "return":
+        if device.enabled or device.offline_until:  # If not, this is a double click's second.
+            seats.return_air_gap_seat(tx, licence, device)
+        return Notice(f"The seat of {device.name} was returned.", device.id)
+    if action not in ("on", "off"):
+        raise UsageError("That action is unknown.", "Reload the page and try again.")
+    seats.switch(tx, licence, device, action == "on")
+    text = f"{device.name} is {action}."
+    if action == "off" and device.offline_until:
+        text += (
+            " It is air-gapped, so it can run until "
+            f"{show_time(device.runs_until or device.offline_until)}, and its seat stays taken "
+            "unless you return it."
+        )
+    elif action == "off" and device.runs_until:
+        until = show_time(device.runs_until)
+        text += f" It stops when it next asks for a lease, and by {until} at the latest."
+    return Notice(text, device.id)
+
+
+def _why_still_off(tx: Transaction, licence: Licence, device: DeviceRow) -> str:
+    advice: str = ask_vendor("Switch another device off first, or ask the vendor for more seats.")
+    if (full := seats.shortage(tx, licence, device.id)) and not full.can_switch_off:
+        advice = full.advice
+    return sentences(f"No seat is free, so {device.name} is still off.", advice)
