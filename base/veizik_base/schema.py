@@ -15,6 +15,7 @@ from veizik_base.fields import Fields
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
 MODEL_KEY = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 _T = TypeVar("_T")
 
@@ -22,6 +23,7 @@ _T = TypeVar("_T")
 _EXPECTED = {
     "`str`": "text",
     "`int`": "a whole number",
+    "`float`": "a number",
     "`bool`": "true or false",
     "`array`": "a list",
     "`object`": "an object",
@@ -68,16 +70,20 @@ class JsonReader(msgspec.Struct, frozen=True):
 
     def parse(self, data: bytes | str, kind: type[_T], *, newest: int | None = None) -> _T:
         """Decode JSON text as `kind`. With `newest`, its `format` must be no higher than that."""
-        try:
-            value = json.loads(data)
-        except (ValueError, RecursionError) as cause:
-            self.fail(f"it is not JSON ({cause})")
+        value = self.decode(data)
         if newest and (found := self.convert(value, _Versioned).format) > newest:
             raise UnavailableError(
                 f"{self.what} is in format {found}; this veizik reads up to format {newest}.",
                 "Upgrade veizik.",
             )
         return self.convert(value, kind)
+
+    def decode(self, data: bytes | str) -> Any:
+        """Decode JSON text exactly as it is, with its nulls, and check nothing more."""
+        try:
+            return json.loads(data)
+        except (ValueError, RecursionError) as cause:
+            self.fail(f"it is not JSON ({cause})")
 
     def convert(self, value: object, kind: type[_T]) -> _T:
         """Check decoded JSON against `kind`, and build that."""
@@ -104,8 +110,12 @@ def _read_key(kind: type[Any], value: object) -> object:
 
 def _without_nulls(value: object) -> object:
     if isinstance(value, dict):
-        # Every known key is ASCII, and msgspec fails on a key that is not valid Unicode.
-        return {k: _without_nulls(v) for k, v in value.items() if v is not None and k.isascii()}
+        return {
+            key: _without_nulls(item)
+            for key, item in value.items()
+            # msgspec fails on a key that is not valid Unicode.
+            if item is not None and (key.isascii() or not _HALF_A_CHARACTER.search(key))
+        }
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
@@ -115,8 +125,11 @@ def _explain(error: str) -> str:
         return "it is not a JSON object"
     if missing := re.match(r"Object missing required field `(\w+)`", error):
         return f"'{missing[1]}' is missing"
+    if over := re.fullmatch(r"Expected `(?:int|float)` <= (\S+) - at `.*\.(.*)`", error):
+        return f"'{over[2]}' is over the limit of {over[1]}"
     if wrong := re.fullmatch(r"Expected (.*?)(, got `\w+`)? - at `.*\.(.*)`", error):
         expected = wrong[1].replace(" | null", "").replace("`int` >=", "a whole number from")
+        expected = expected.replace("`float` >=", "a number from")
         expected = expected.replace("`array` of length <=", "a list of at most")
         return f"'{wrong[3]}' is not {_EXPECTED.get(expected, expected)}"
     return error

@@ -6,7 +6,7 @@ import pytest
 
 from veizik_base.errors import InputError
 from veizik_base.fields import Fields
-from veizik_base.schema import Digest, Natural, Schema, matching
+from veizik_base.schema import Digest, JsonReader, Natural, Schema, matching
 from veizik_manifests.keys import PublicKey
 
 DIGEST = "ab" * 32
@@ -72,3 +72,7 @@ def test_endless_nesting_is_refused_as_damage():
         nested = [nested]
     with pytest.raises(InputError, match="damaged"):
         read(later=nested)
+
+
+def test_a_mapping_keeps_keys_that_are_not_ascii():
+    assert JsonReader("a.json").parse('{"café": 1, "no": null}', dict[str, int]) == {"café": 1}
