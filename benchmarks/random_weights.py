@@ -24,9 +24,9 @@ from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model, read_catalogue
 from veizik.model.gguf_header import Header, Tensor
 from veizik_base.disk import require_space
 from veizik_base.errors import UsageError, VeizikError
-from veizik_base.fields import Fields
 from veizik_base.files import replacing
 from veizik_base.report import format_size
+from veizik_base.schema import JsonReader
 
 TYPES = ("q8_0", "q4_k_m", "q4_0", "q3_k_m")
 # Where a block keeps its 16-bit scale, and its scale for offsets if it has one.
@@ -46,11 +46,11 @@ _QWEN = ("qwen35", "qwen35moe")
 
 def write_model(model, output, type="q4_k_m", *, mtp=False):
     """Write a GGUF file with the shape of `model`, a catalogue entry."""
-    config = _config(model)
+    config, reader = _config(model), JsonReader("The tokenizer")
     mtp_layers = model.shape["mtp_num_hidden_layers"] if mtp else 0
     values = metadata.describe_model(config, mtp_layers) | vocabulary.describe_tokenizer(
-        Fields(synthetic.tokenizer_json(model.shape["vocab_size"]), "The tokenizer"),
-        Fields(synthetic.tokenizer_config(), "The tokenizer"),
+        reader.convert(synthetic.tokenizer_json(model.shape["vocab_size"]), vocabulary.Tokenizer),
+        reader.convert(synthetic.tokenizer_config(), vocabulary.Settings),
         model.shape["vocab_size"],
         config.token_ids,
     )
@@ -76,7 +76,7 @@ def write_checkpoint(model, folder, *, mtp=True):
 def _config(model):
     if model.architecture not in _QWEN:
         raise UsageError(f"{model.key} is no Qwen model.", "Pull its real weights instead.")
-    return Config.read(Fields(synthetic.config_json(model.shape), "The shape"))
+    return Config.read(synthetic.config_json(model.shape), JsonReader("The shape"))
 
 
 def _write(output, values, type, tensors):

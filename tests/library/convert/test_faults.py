@@ -20,8 +20,8 @@ from veizik.library.convert.checkpoint import open_checkpoint
 from veizik.library.convert.config import Config
 from veizik.library.convert.conversion import convert_model, convert_projector
 from veizik_base.errors import InputError, MachineError
-from veizik_base.fields import Fields
 from veizik_base.report import Reporter
+from veizik_base.schema import JsonReader
 
 SHARD = "model.safetensors-00002-of-00003.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -123,6 +123,16 @@ FAULTS = {
     "token with two numbers": (
         [edit("tokenizer_config.json", added_tokens_decoder={"2040": {"content": "<think>"}})],
         "gives '<think>' more than one number",
+    ),
+    "half a character in an added token": (
+        [edit("tokenizer_config.json", added_tokens_decoder={"2040": {"content": "\ud800"}})],
+        "not valid Unicode",
+    ),
+    "size as text": ([text_config(hidden_size="256")], "'hidden_size' is not a whole number"),
+    "negative epsilon": ([text_config(rms_norm_eps=-1)], "'rms_norm_eps' is not a number from 0"),
+    "token with no number": (
+        [edit("tokenizer_config.json", added_tokens_decoder={"x": {"content": "x"}})],
+        "'added_tokens_decoder' is not keyed by token numbers",
     ),
     "half a character": (
         [edit("tokenizer.json", "model", "vocab", **{"\ud800": 2040})],
@@ -276,7 +286,7 @@ def test_any_value_in_a_config_is_read_or_refused(data, value):
     )
     part[data.draw(st.sampled_from(sorted(part)))] = value
     try:
-        read = Config.read(Fields(config, "config.json", InputError, "Correct it."))
+        read = Config.read(config, JsonReader("config.json", InputError, "Correct it."))
     except InputError as error:
         assert error.hint
     else:

@@ -9,14 +9,16 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from veizik.library.convert.config import Config, unsupported
 from veizik.library.convert.inputs import read_json
 from veizik.library.convert.layout import Part, Scope, Tensor
 from veizik.library.convert.shards import POSITION_IDS, StoredTensor
 from veizik.model.kinds import DOCUMENT_OFFSET, POOLING_TYPES, RERANK
-from veizik_base.fields import Fields
+from veizik_base.schema import Schema
 from veizik_manifests.tree import is_plain_path
 
 _MODULES, _SETTINGS = "modules.json", "sentence_bert_config.json"
@@ -29,38 +31,42 @@ _POOLING = {
 _TYPE_TABLE = "embeddings.token_type_embeddings.weight"
 
 
+class _Module(Schema, frozen=True):
+    type: str
+    path: str = ""
+
+
+class _Settings(Schema, frozen=True):
+    do_lower_case: bool = False
+    max_seq_length: Annotated[int, Meta(ge=8)] | None = None
+
+
 def read_pipeline(folder: Path, config: Config) -> tuple[Config, list[str]]:
     """Add sentence-transformers' pooling and longest text to `config`, and name the files read."""
     names = [name for name in (_MODULES, _SETTINGS) if os.path.lexists(folder / name)]
     pooling = "rank" if config.kind == RERANK else "mean"
-    modules = read_json(folder / _MODULES, listed=True) if _MODULES in names else None
-    for module in modules.children("items") if modules else ():
-        step, path = module.text("type").rpartition(".")[2], module.text("path", "")
+    for module in read_json(folder / _MODULES, list[_Module]) if _MODULES in names else ():
+        step, path = module.type.rpartition(".")[2], module.path
         if step == "Pooling" and config.kind != RERANK and is_plain_path(path):
             names.append(f"{path}/config.json")
-            pooling = _pooling(read_json(folder / names[-1]))
+            pooling = _pooling(read_json(folder / names[-1], dict[str, Any]))
         elif step not in ("Transformer", "Normalize"):
             raise unsupported(f"the sentence-transformers module {step[:100]!r}")
-    longest = config.shape["max_position_embeddings"]
-    stated = read_json(folder / _SETTINGS) if _SETTINGS in names else None
-    if stated and stated.flag("do_lower_case", False):
-        config = replace(config, shape={**config.shape, "do_lower_case": True})
-    if stated and stated.has("max_seq_length"):
-        longest = min(longest, stated.integer("max_seq_length", minimum=8))
-    elif (
-        type(most := read_json(folder / "tokenizer_config.json").raw.get("model_max_length")) is int
-    ):
+    stated = read_json(folder / _SETTINGS, _Settings) if _SETTINGS in names else _Settings()
+    longest, most = config.shape["max_position_embeddings"], stated.max_seq_length
+    most = most or read_json(folder / "tokenizer_config.json", dict).get("model_max_length")
+    if type(most) is int:
         longest = min(longest, max(most, 8))
     shape = {**config.shape, "pooling": pooling, "max_seq_length": longest}
+    if stated.do_lower_case:
+        shape["do_lower_case"] = True
     return replace(config, shape=shape), names
 
 
-def _pooling(settings: Fields) -> str:
+def _pooling(settings: Mapping[str, Any]) -> str:
     prefix = "pooling_mode_"
-    modes = [
-        k.removeprefix(prefix) for k, on in settings.raw.items() if k.startswith(prefix) and on
-    ]
-    mode = str(settings.raw.get("pooling_mode") or " and ".join(modes))
+    modes = [k.removeprefix(prefix) for k, on in settings.items() if k.startswith(prefix) and on]
+    mode = str(settings.get("pooling_mode") or " and ".join(modes))
     if mode not in _POOLING:
         raise unsupported(f"the pooling {mode[:100]!r}")
     return _POOLING[mode]

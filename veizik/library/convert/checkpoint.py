@@ -1,23 +1,26 @@
 """Opens a checkpoint folder, and checks that it has exactly the tensors that its model needs."""
 
+import builtins
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any, TypeVar
 
 from veizik.library.convert import bert
 from veizik.library.convert.config import USE_OTHER_CONVERTER, Config
-from veizik.library.convert.inputs import check_present, read_json
+from veizik.library.convert.inputs import check_present, read_json, reader_of
 from veizik.library.convert.layout import Tensor, model_layout, projector_layout
 from veizik.library.convert.shards import StoredTensor, find_shards, read_shard
 from veizik_base.errors import InputError, reading
-from veizik_base.fields import Fields
 
 _NEEDED = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _OPTIONAL = ("generation_config.json", "chat_template.jinja", "chat_template.json")
 _FOR_VISION = ("preprocessor_config.json", "processor_config.json")
 _MIXED_FILES_HINT = "Its files may come from different models. Download the whole checkpoint again."
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,10 @@ class Checkpoint:
         """Return a file's path if it is in `files`. One that appeared later was never checked."""
         return self.folder / name if self.folder / name in self.files else None
 
-    def json(self, name: str) -> Fields:
+    def json(self, name: str, kind: builtins.type[_T]) -> _T:
         """Parse one of `files`. An absent file reads as an empty object."""
         path = self.file(name)
-        return read_json(path) if path else Fields({}, name, InputError)
+        return read_json(path, kind) if path else kind()
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -63,7 +66,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 def _open(folder: Path) -> Checkpoint:
     _check_folder(folder)
-    config = Config.read(read_json(folder / "config.json"))
+    path = folder / "config.json"
+    config = Config.read(read_json(path, dict[str, Any]), reader_of(path))
     index, shards = find_shards(folder)
     stored = _read_shards(shards)
     # The tensors decide, because fine-tuning tools drop these parts but keep them in config.json.

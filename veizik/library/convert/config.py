@@ -1,15 +1,16 @@
 """Reads a checkpoint's config.json into the form that the catalogue uses."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Self
 
-from veizik.library.convert.inputs import read_float
+from msgspec import Meta, field
+from msgspec.structs import asdict
+
+from veizik.library.convert.inputs import Number
 from veizik.model.kinds import CHAT, EMBEDDING, RERANK
 from veizik_base.errors import InputError
-from veizik_base.fields import Fields
+from veizik_base.schema import JsonReader, Natural, Schema
 
 _CLASSIFIER = "BertForSequenceClassification"
 _ARCHITECTURES = {
@@ -27,7 +28,90 @@ USE_OTHER_CONVERTER = (
     "GGUF file with llama.cpp's convert_hf_to_gguf.py and `veizik import` it."
 )
 # These limits are far above any real model. The first bounds the counts that a layout loops over.
-_MAX_COUNT, _MAX_SIZE = 1024, 1 << 30
+_Count = Annotated[int, Meta(ge=1, le=1024)]
+_Size = Annotated[int, Meta(ge=1, le=1 << 30)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Sections = Annotated[list[Annotated[int, Meta(ge=0, le=1024)]], Meta(max_length=4)]
+_Object = dict[str, Any]
+
+
+class _Model(Schema, frozen=True):
+    """What kind of model it is, and which parts it has."""
+
+    architectures: tuple[str, ...] = ()
+    model_type: str = "none is named"
+    quantization_config: _Object | None = None
+    text_config: _Object | None = None
+    vision_config: _Object | None = None
+    id2label: _Object = field(default_factory=dict)
+    tie_word_embeddings: bool = False
+
+
+# The fields of the next classes are the keys of a shape.
+class _Transformer(Schema, frozen=True):
+    hidden_size: _Size
+    num_hidden_layers: _Count
+    num_attention_heads: _Count
+    vocab_size: _Size
+    max_position_embeddings: _Size
+
+
+class _Bert(_Transformer, frozen=True):
+    intermediate_size: _Size
+    type_vocab_size: _Count = 2
+    layer_norm_eps: Number = 1e-12
+
+
+class _Decoder(_Transformer, frozen=True):
+    num_key_value_heads: _Count
+    head_dim: _Count
+    rms_norm_eps: Number = 1e-6
+    tie_word_embeddings: bool = False
+
+
+class _Dense(Schema, frozen=True):
+    intermediate_size: _Size
+
+
+class _Experts(Schema, frozen=True):
+    num_experts: _Count
+    num_experts_per_tok: _Count
+    moe_intermediate_size: _Size
+    shared_expert_intermediate_size: _Size
+
+
+class _LinearAttention(Schema, frozen=True):
+    linear_num_key_heads: _Count
+    linear_num_value_heads: _Count
+    linear_key_head_dim: _Count
+    linear_value_head_dim: _Count
+    linear_conv_kernel_dim: _Count
+    full_attention_interval: _Size = 4
+    mtp_num_hidden_layers: Natural = 0
+    layer_types: tuple[str, ...] = ()  # which a shape holds as the interval
+
+
+class _Vision(Schema, frozen=True):
+    depth: _Count
+    num_heads: _Count
+    patch_size: _Count
+    spatial_merge_size: _Count
+    temporal_patch_size: _Count
+    intermediate_size: _Size
+    out_hidden_size: _Size
+    num_position_embeddings: _Size
+    hidden_size: Annotated[int, Meta(ge=1, le=1 << 14)]
+    deepstack_visual_indexes: list[int] = field(default_factory=list)
+
+
+class _Rope(Schema, frozen=True):
+    rope_theta: Number = 10_000
+    partial_rotary_factor: _Share = 0.25
+    mrope_section: _Sections | None = None
+    rope_type: str | None = None
+    type: str = "default"
+    factor: Number | None = None
+    original_max_position_embeddings: _Size | None = None
 
 
 @dataclass(frozen=True)
@@ -47,174 +131,119 @@ class Config:
     kind: str = CHAT
 
     @classmethod
-    def read(cls, config: Fields) -> Config:
-        architecture = _architecture(config)
+    def read(cls, value: object, reader: JsonReader) -> Self:
+        config = reader.convert(value, _Object)
+        model = reader.convert(config, _Model)
+        architecture = _architecture(model)
         if architecture == "bert":
-            kind = RERANK if config.texts("architectures")[0] == _CLASSIFIER else EMBEDDING
-            return cls(architecture, _bert(config, kind), 0, None, {}, kind)
-        text = config.child("text_config") if config.has("text_config") else config
-        # transformers 5 has one object where earlier releases had loose keys and `rope_scaling`.
-        rope = text.child("rope_parameters" if text.has("rope_parameters") else "rope_scaling")
-        theta = read_float(rope, "rope_theta", read_float(text, "rope_theta", 10_000))
-        shape = _attention(text)
-        shape["tie_word_embeddings"] = any(
-            part.flag("tie_word_embeddings", False) for part in (config, text)
-        )
+            kind = RERANK if model.architectures[0] == _CLASSIFIER else EMBEDDING
+            if kind == RERANK and len(model.id2label) != 1:
+                raise unsupported("a classifier with several labels, not a reranker's one score")
+            return cls(architecture, _bert(config, reader), 0, None, {}, kind)
+        text = config if model.text_config is None else model.text_config
+        shape, (rope, scaling) = _decoder(text, reader), _rope(text, reader)
+        shape["tie_word_embeddings"] |= model.tie_word_embeddings
         if architecture == "qwen35moe":
-            shape |= _experts(text)
+            shape |= asdict(reader.convert(text, _Experts)) | {"num_shared_experts": 1}
         else:
-            shape["intermediate_size"] = _count(text, "intermediate_size")
+            shape |= asdict(reader.convert(text, _Dense))
         if architecture != "llama":
-            shape |= _linear_attention(text, shape["num_hidden_layers"])
-            shape["rope"] = _multimodal_rope(text, rope, theta)
-            if config.has("vision_config"):
-                shape["vision"] = _vision(config.child("vision_config"))
+            shape |= _linear_attention(text, shape["num_hidden_layers"], reader)
+            shape["rope"] = {
+                "theta": rope.rope_theta,
+                "partial_rotary_factor": rope.partial_rotary_factor,
+                "mrope_section": rope.mrope_section or [11, 11, 10],
+                "mrope_interleaved": True,
+            }
+            if model.vision_config is not None:
+                shape["vision"] = _vision(reader.convert(model.vision_config, _Vision))
         token_ids = {
             key.removesuffix("_token_id"): value
-            for part in (text, config)
-            for key, value in part.raw.items()
+            for key, value in (*text.items(), *config.items())
             if key.endswith("_token_id") and type(value) is int
         }
-        return cls(architecture, shape, theta, _rope_scaling(rope, shape), token_ids)
-
-
-def _architecture(config: Fields) -> str:
-    named = config.texts("architectures")
-    if not named or named[0] not in _ARCHITECTURES:
-        name = named[0] if named else config.text("model_type", "none is named")
-        raise InputError(
-            f"The checkpoint has an unknown architecture: {name[:100]}.", USE_OTHER_CONVERTER
-        )
-    if config.has("quantization_config"):
-        method = config.child("quantization_config").text("quant_method", "unnamed method")
-        raise InputError(
-            f"The checkpoint is already quantised ({method[:100]}).",
-            "Use the model's original BF16 checkpoint, or a GGUF file.",
-        )
-    return _ARCHITECTURES[named[0]]
-
-
-def _count(fields: Fields, key: str, default: int | None = None, limit: int = _MAX_SIZE) -> int:
-    value = fields.integer(key, default, minimum=1)
-    if value > limit:
-        fields.fail(f"'{key}' is over the limit of {limit:,}")
-    return value
+        return cls(architecture, shape, rope.rope_theta, scaling, token_ids)
 
 
 def unsupported(what: str) -> InputError:
     return InputError(f"The checkpoint uses {what}, which is not supported.", USE_OTHER_CONVERTER)
 
 
-def _attention(text: Fields) -> dict[str, Any]:
-    if (activation := text.text("hidden_act", "silu")) != "silu":
-        raise unsupported(f"the activation {activation[:100]!r}")
-    width, heads = (
-        _count(text, "hidden_size"),
-        _count(text, "num_attention_heads", limit=_MAX_COUNT),
-    )
-    head_width = _count(text, "head_dim", width // heads, _MAX_COUNT)
-    if head_width % 2:
-        text.fail("'head_dim' is odd")
-    return {
-        "hidden_size": width,
-        "num_hidden_layers": _count(text, "num_hidden_layers", limit=_MAX_COUNT),
-        "num_attention_heads": heads,
-        "num_key_value_heads": _count(text, "num_key_value_heads", heads, _MAX_COUNT),
-        "head_dim": head_width,
-        "vocab_size": _count(text, "vocab_size"),
-        "rms_norm_eps": read_float(text, "rms_norm_eps", 1e-6),
-        "max_position_embeddings": _count(text, "max_position_embeddings"),
-    }
+def _architecture(model: _Model) -> str:
+    name = model.architectures[0] if model.architectures else model.model_type
+    if not model.architectures or name not in _ARCHITECTURES:
+        raise InputError(
+            f"The checkpoint has an unknown architecture: {name[:100]}.", USE_OTHER_CONVERTER
+        )
+    if model.quantization_config is not None:
+        method = str(model.quantization_config.get("quant_method", "unnamed method"))
+        raise InputError(
+            f"The checkpoint is already quantised ({method[:100]}).",
+            "Use the model's original BF16 checkpoint, or a GGUF file.",
+        )
+    return _ARCHITECTURES[name]
 
 
-def _bert(config: Fields, kind: str) -> dict[str, Any]:
-    for key, usual in (("hidden_act", "gelu"), ("position_embedding_type", "absolute")):
-        if (value := config.text(key, usual)) != usual:
-            raise unsupported(f"the {key} {value[:100]!r}")
-    if kind == RERANK and len(config.child("id2label").raw) != 1:
-        raise unsupported("a classifier with several labels, not a reranker's one score")
-    few = ("num_hidden_layers", "num_attention_heads")
-    many = ("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings")
-    shape: dict[str, Any] = {
-        **{key: _count(config, key, limit=_MAX_COUNT) for key in few},
-        **{key: _count(config, key) for key in many},
-        "type_vocab_size": _count(config, "type_vocab_size", 2, _MAX_COUNT),
-        "layer_norm_eps": read_float(config, "layer_norm_eps", 1e-12),
-    }
-    if shape["hidden_size"] % shape["num_attention_heads"]:
-        config.fail("'hidden_size' is not a multiple of 'num_attention_heads'")
-    return {"model_type": "bert", **shape}
+def _require_usual(config: _Object, **usual: str) -> None:
+    for key, value in usual.items():
+        if config.get(key, value) != value:
+            raise unsupported(f"the {key} {str(config[key])[:100]!r}")
 
 
-def _experts(text: Fields) -> dict[str, int]:
-    return {
-        "num_experts": _count(text, "num_experts", limit=_MAX_COUNT),
-        "num_experts_per_tok": _count(text, "num_experts_per_tok", limit=_MAX_COUNT),
-        "moe_intermediate_size": _count(text, "moe_intermediate_size"),
-        "num_shared_experts": 1,
-        "shared_expert_intermediate_size": _count(text, "shared_expert_intermediate_size"),
-    }
+def _bert(config: _Object, reader: JsonReader) -> _Object:
+    _require_usual(config, hidden_act="gelu", position_embedding_type="absolute")
+    bert = reader.convert(config, _Bert)
+    if bert.hidden_size % bert.num_attention_heads:
+        reader.fail("'hidden_size' is not a multiple of 'num_attention_heads'")
+    return {"model_type": "bert", **asdict(bert)}
 
 
-def _linear_attention(text: Fields, layers: int) -> dict[str, Any]:
-    sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
-    keys = [f"linear_{size}" for size in (*sizes, "conv_kernel_dim")]
-    shape: dict[str, Any] = {key: _count(text, key, limit=_MAX_COUNT) for key in keys}
+def _decoder(text: _Object, reader: JsonReader) -> _Object:
+    _require_usual(text, hidden_act="silu")
+    sizes = reader.convert(text, _Transformer)
+    heads = sizes.num_attention_heads
+    implied = {"num_key_value_heads": heads, "head_dim": sizes.hidden_size // heads}
+    decoder = reader.convert(implied | text, _Decoder)
+    if decoder.head_dim % 2:
+        reader.fail("'head_dim' is odd")
+    return asdict(decoder)
+
+
+def _linear_attention(text: _Object, layers: int, reader: JsonReader) -> _Object:
+    shape = asdict(reader.convert(text, _LinearAttention))
     if shape["linear_num_value_heads"] % shape["linear_num_key_heads"]:
-        text.fail("'linear_num_value_heads' is not a multiple of 'linear_num_key_heads'")
-    interval = _count(text, "full_attention_interval", 4)
-    if full := [kind == "full_attention" for kind in text.texts("layer_types")]:
+        reader.fail("'linear_num_value_heads' is not a multiple of 'linear_num_key_heads'")
+    interval = shape["full_attention_interval"]
+    if full := [kind == "full_attention" for kind in shape.pop("layer_types")]:
         interval = full.index(True) + 1 if any(full) else interval
         if full != [(layer + 1) % interval == 0 for layer in range(layers)]:
             raise unsupported("an irregular list of 'layer_types'")
-    return shape | {
-        "full_attention_interval": interval,
-        "attn_output_gate": True,
-        "mtp_num_hidden_layers": text.integer("mtp_num_hidden_layers", 0),
-    }
+    return shape | {"full_attention_interval": interval, "attn_output_gate": True}
 
 
-def _multimodal_rope(text: Fields, rope: Fields, theta: float) -> dict[str, Any]:
-    sections = rope.raw.get("mrope_section") or [11, 11, 10]
-    valid = isinstance(sections, list) and len(sections) <= 4
-    if not valid or any(type(size) is not int or not 0 <= size <= _MAX_COUNT for size in sections):
-        rope.fail("'mrope_section' is not a short list of sizes")
-    share = read_float(
-        rope, "partial_rotary_factor", read_float(text, "partial_rotary_factor", 0.25)
-    )
-    if share > 1:
-        rope.fail("'partial_rotary_factor' is over 1")
-    return {
-        "theta": theta,
-        "partial_rotary_factor": share,
-        "mrope_section": sections,
-        "mrope_interleaved": True,
-    }
-
-
-def _rope_scaling(rope: Fields, shape: Mapping[str, Any]) -> RopeScaling | None:
-    kind = rope.text("rope_type", rope.text("type", "default"))
-    if kind == "default":
-        return None
+def _rope(text: _Object, reader: JsonReader) -> tuple[_Rope, RopeScaling | None]:
+    # transformers 5 has one object where version 4 has loose keys and `rope_scaling`.
+    name = "rope_parameters" if "rope_parameters" in text else "rope_scaling"
+    if not isinstance(given := text.get(name, {}), dict):
+        reader.fail(f"'{name}' is not an object")
+    loose = {key: text.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    rope = reader.convert(loose | given, _Rope)
+    if (kind := rope.rope_type or rope.type) == "default":
+        return rope, None
     if kind not in ("linear", "yarn"):
         raise unsupported(f"{kind[:100]!r} position scaling")
     for key in ("attention_factor", "beta_fast", "beta_slow", "mscale", "truncate"):
-        if rope.has(key):
+        if key in given:
             raise unsupported(f"the position scaling option '{key}'")
-    original = _count(rope, "original_max_position_embeddings", shape["max_position_embeddings"])
-    return RopeScaling(kind, read_float(rope, "factor"), original)
+    if rope.factor is None:
+        reader.fail("'factor' is missing")
+    original = rope.original_max_position_embeddings or text["max_position_embeddings"]
+    return rope, RopeScaling(kind, rope.factor, original)
 
 
-def _vision(vision: Fields) -> dict[str, Any]:
-    if vision.raw.get("deepstack_visual_indexes"):
+def _vision(vision: _Vision) -> _Object:
+    if vision.deepstack_visual_indexes:
         raise unsupported("DeepStack vision layers")
-    if vision.integer("temporal_patch_size") != 2:
+    if vision.temporal_patch_size != 2:
         raise unsupported("a 'temporal_patch_size' other than 2")
-    few = ("depth", "num_heads", "patch_size", "spatial_merge_size", "temporal_patch_size")
-    many = ("intermediate_size", "out_hidden_size", "num_position_embeddings")
-    return {
-        **{key: _count(vision, key, limit=_MAX_COUNT) for key in few},
-        **{key: _count(vision, key) for key in many},
-        "hidden_size": _count(vision, "hidden_size", limit=16 * _MAX_COUNT),
-        "deepstack_visual_indexes": [],
-    }
+    return asdict(vision)

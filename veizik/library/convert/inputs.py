@@ -1,14 +1,20 @@
 """Reads a checkpoint's small files, and recognises what a broken download leaves behind."""
 
 from pathlib import Path
+from typing import Annotated, TypeVar
+
+from msgspec import Meta
 
 from veizik_base.errors import InputError, reading
-from veizik_base.fields import Fields
 from veizik_base.files import read_text
+from veizik_base.schema import JsonReader
 
 FETCH_AGAIN = "Download that file again."
 # Qwen's tokenizer.json, the largest of them, is about 20 MB.
 TEXT_LIMIT = 128 << 20
+Number = Annotated[float, Meta(ge=0, lt=1e38)]  # that a 32-bit float can hold
+
+_T = TypeVar("_T")
 
 
 def check_present(path: Path) -> None:
@@ -29,17 +35,14 @@ def check_present(path: Path) -> None:
         raise InputError(f"{path} is a web page, not the file itself.", FETCH_AGAIN)
 
 
-def read_json(path: Path, *, listed: bool = False) -> Fields:
-    """Read a JSON object or, with `listed`, a list, which is put under the key "items"."""
+def read_file(path: Path) -> str:
     check_present(path)
-    text = read_text(path, "checkpoint file", TEXT_LIMIT)
-    text = f'{{"items": {text}}}' if listed else text
-    return Fields.parse(text, str(path), InputError, "Correct that file, or download it again.")
+    return read_text(path, "checkpoint file", TEXT_LIMIT)
 
 
-def read_float(fields: Fields, key: str, default: float | None = None) -> float:
-    """Read a number that is not negative and that a 32-bit float can hold."""
-    value = fields.raw[key] if fields.has(key) else default
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e38:
-        fields.fail(f"'{key}' is {'missing' if value is None else 'not a usable number'}")
-    return value
+def reader_of(path: Path) -> JsonReader:
+    return JsonReader(str(path), InputError, "Correct that file, or download it again.")
+
+
+def read_json(path: Path, kind: type[_T]) -> _T:
+    return reader_of(path).parse(read_file(path), kind)

@@ -1,13 +1,16 @@
 """Builds the GGUF keys that tell the engine a model's shape."""
 
-from collections.abc import Sequence
 from math import isqrt
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, field
+from msgspec.structs import asdict
 
 from veizik.library.convert.checkpoint import Checkpoint
 from veizik.library.convert.config import Config
-from veizik.library.convert.inputs import read_float
+from veizik.library.convert.inputs import Number, reader_of
 from veizik.library.convert.layout import Shape, is_linear
+from veizik_base.schema import Schema
 
 # A value's Python type gives its GGUF type, so a float must be written as one.
 Metadata = dict[str, Any]
@@ -30,14 +33,32 @@ _COUNTS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
 }
-_SAMPLING = {
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "temp": "temperature",
-    "penalty_repeat": "repetition_penalty",
-}
+_Colour = Annotated[float, Meta(ge=0, le=255)]
+
+
+class _Sampling(Schema, frozen=True):
+    """The settings of generation_config.json, under GGUF's names."""
+
+    top_p: Number | None = None
+    min_p: Number | None = None
+    temp: Number | None = field(default=None, name="temperature")
+    penalty_repeat: Number | None = field(default=None, name="repetition_penalty")
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+
+
+class PixelScaling(Schema, frozen=True):
+    """The mean and deviation of each colour, with which a vision tower was trained."""
+
+    image_mean: tuple[_Colour, _Colour, _Colour]
+    image_std: tuple[_Colour, _Colour, _Colour]
+
+
+class _Processor(Schema, frozen=True):
+    image_processor: dict[str, Any] = field(default_factory=dict)
+
+
 # Qwen's values are the default for checkpoints that were saved without their image processor.
-QWEN_PIXEL_SCALING = ([0.5] * 3, [0.5] * 3)
+QWEN_PIXEL_SCALING = PixelScaling((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 
 
 def describe_model(config: Config, mtp_layers: int) -> Metadata:
@@ -77,39 +98,26 @@ def _describe_qwen(shape: Shape, mtp_layers: int) -> Metadata:
 
 def describe_sampling(checkpoint: Checkpoint) -> Metadata:
     """Return the sampling settings that the model's maker recommends."""
-    advice = checkpoint.json("generation_config.json")
-    values: Metadata = {
-        key: float(read_float(advice, source))
-        for key, source in _SAMPLING.items()
-        if advice.has(source)
-    }
-    if advice.has("top_k"):
+    values = asdict(checkpoint.json("generation_config.json", _Sampling))
+    if values["top_k"]:
         # Tools write -1 for "no limit", which is 0 to the engine.
-        values["top_k"] = min(max(advice.integer("top_k", minimum=-1), 0), 1 << 30)
-    return {f"general.sampling.{key}": value for key, value in values.items()}
+        values["top_k"] = min(max(values["top_k"], 0), 1 << 30)
+    return {f"general.sampling.{key}": value for key, value in values.items() if value is not None}
 
 
-def read_pixel_scaling(checkpoint: Checkpoint) -> Sequence[list[float]]:
-    """Return the mean and deviation of each colour, with which the vision tower was trained."""
-    newer = checkpoint.json("processor_config.json").child("image_processor")
-    processor = newer if newer.has("image_mean") else checkpoint.json("preprocessor_config.json")
-    if not processor.has("image_mean"):
+def read_pixel_scaling(checkpoint: Checkpoint) -> PixelScaling:
+    name = "processor_config.json"
+    settings = checkpoint.json(name, _Processor).image_processor
+    if "image_mean" not in settings:
+        name = "preprocessor_config.json"
+        settings = checkpoint.json(name, dict[str, Any])
+    if "image_mean" not in settings:
         return QWEN_PIXEL_SCALING
-    scaling = []
-    for key in ("image_mean", "image_std"):
-        match processor.raw.get(key):
-            case [*colours] if len(colours) == 3 and all(
-                type(colour) in (int, float) and 0 <= colour <= 255 for colour in colours
-            ):
-                scaling.append([float(colour) for colour in colours])
-            case _:
-                processor.fail(f"'{key}' is not a list of three numbers")
-    return scaling
+    return reader_of(checkpoint.folder / name).convert(settings, PixelScaling)
 
 
-def describe_projector(config: Config, pixel_scaling: Sequence[list[float]]) -> Metadata:
+def describe_projector(config: Config, pixels: PixelScaling) -> Metadata:
     vision = config.shape["vision"]
-    mean, deviation = pixel_scaling
     values = {
         "projection_dim": config.shape["hidden_size"],
         "image_size": isqrt(vision["num_position_embeddings"]) * vision["patch_size"],
@@ -121,8 +129,8 @@ def describe_projector(config: Config, pixel_scaling: Sequence[list[float]]) -> 
         "attention.layer_norm_epsilon": float(config.shape["rms_norm_eps"]),
         "spatial_merge_size": vision["spatial_merge_size"],
         "is_deepstack_layers": [False] * vision["depth"],
-        "image_mean": mean,
-        "image_std": deviation,
+        "image_mean": list(pixels.image_mean),
+        "image_std": list(pixels.image_std),
     }
     return {
         "general.architecture": "clip",

@@ -5,10 +5,13 @@ import re
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from typing import Annotated, Any
 
-from veizik.library.convert.inputs import FETCH_AGAIN, check_present, read_json
+from msgspec import Meta
+
+from veizik.library.convert.inputs import FETCH_AGAIN, check_present, read_json, reader_of
 from veizik_base.errors import InputError, reading
-from veizik_base.fields import Fields
+from veizik_base.schema import JsonReader, Schema
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -18,6 +21,17 @@ _ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8}
 POSITION_IDS = "embeddings.position_ids"
 _HEADER_LIMIT = 100_000_000  # set by the safetensors format
 _MAX_LISTED = 5
+_Size = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+
+
+class _Index(Schema, frozen=True):
+    weight_map: dict[str, str]
+
+
+class _Entry(Schema, frozen=True):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], Meta(max_length=8)]
+    data_offsets: tuple[_Size, _Size]
 
 
 @dataclass(frozen=True)
@@ -49,14 +63,12 @@ def find_shards(folder: Path) -> tuple[Path | None, tuple[Path, ...]]:
 
 
 def _indexed_names(path: Path) -> list[str]:
-    index = read_json(path)
-    places = index.child("weight_map")
-    names = sorted({places.text(tensor) for tensor in places.raw})
+    names = sorted(set(read_json(path, _Index).weight_map.values()))
     if not names:
-        index.fail("it lists no tensors")
+        reader_of(path).fail("it lists no tensors")
     for name in names:
         if "/" in name or not name.isprintable() or len(name) > 200:
-            index.fail(f"{name[:100]!r} is not the name of a file beside it")
+            reader_of(path).fail(f"{name[:100]!r} is not the name of a file beside it")
     return names
 
 
@@ -88,42 +100,29 @@ def read_shard(path: Path) -> dict[str, StoredTensor]:
         text = file.read(length)
     if len(text) < length:
         raise InputError(f"{path} is cut short: it ends inside its header.", FETCH_AGAIN)
-    header = Fields.parse(text, str(path), InputError, FETCH_AGAIN)
-    tensors = {
-        name: _read_entry(path, 8 + length, name, header.child(name))
-        for name in header.raw
-        if name != "__metadata__"
-    }
+    reader = JsonReader(str(path), InputError, FETCH_AGAIN)
+    header = reader.parse(text, dict[str, Any])
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in reader.convert(header, dict[str, _Entry]).items():
+        kind, (start, stop) = entry.dtype, entry.data_offsets
+        if kind not in _ITEM_SIZES or (kind == "I64" and not name.endswith(POSITION_IDS)):
+            raise InputError(
+                f"{path} stores {name[:200]} as {kind[:20]}; "
+                "only F32, F16 and BF16 can be converted.",
+                "Use the model's original BF16 checkpoint, or a GGUF file.",
+            )
+        if stop - start != prod(entry.shape) * _ITEM_SIZES[kind]:
+            reader.fail(f"the size of {name[:200]} does not match its shape")
+        tensors[name] = StoredTensor(path, 8 + length + start, kind, entry.shape)
     # A resumed download can repeat a piece, which shifts every tensor after it.
     end = 8 + length
     for start, count in sorted((t.offset, prod(t.shape) * t.item_size) for t in tensors.values()):
         if start != end:
-            header.fail(f"its tensors {'overlap' if start < end else 'leave a gap'}")
+            reader.fail(f"its tensors {'overlap' if start < end else 'leave a gap'}")
         end += count
     if size < end:
         raise InputError(f"{path} is cut short: it has {size:,} of its {end:,} bytes.", FETCH_AGAIN)
     if size > end:
-        header.fail(f"it has {size - end:,} bytes more than its tensors need")
+        reader.fail(f"it has {size - end:,} bytes more than its tensors need")
     return tensors
-
-
-def _read_entry(path: Path, data_start: int, name: str, entry: Fields) -> StoredTensor:
-    kind = entry.text("dtype")
-    if kind not in _ITEM_SIZES or (kind == "I64" and not name.endswith(POSITION_IDS)):
-        raise InputError(
-            f"{path} stores {name[:200]} as {kind[:20]}; only F32, F16 and BF16 can be converted.",
-            "Use the model's original BF16 checkpoint, or a GGUF file.",
-        )
-    shape, span = _sizes(entry, "shape"), _sizes(entry, "data_offsets")
-    if len(span) != 2 or span[1] - span[0] != prod(shape) * _ITEM_SIZES[kind]:
-        entry.fail(f"the size of {name[:200]} does not match its shape")
-    return StoredTensor(path, data_start + span[0], kind, shape)
-
-
-def _sizes(entry: Fields, key: str) -> tuple[int, ...]:
-    values = entry.raw.get(key)
-    if not isinstance(values, list) or len(values) > 8:
-        entry.fail(f"a tensor's '{key}' is not a short list")
-    if any(type(value) is not int or not 0 <= value < 1 << 63 for value in values):
-        entry.fail(f"a tensor's '{key}' is not a list of sizes")
-    return tuple(values)
