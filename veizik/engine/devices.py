@@ -11,10 +11,8 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-
-import msgspec
 
 from veizik.engine import drivers
 from veizik.engine.memory.footprint import MIB
@@ -22,16 +20,16 @@ from veizik.engine.memory.machine import Machine, gpu_label
 from veizik.engine.memory.plan import GpuChoice
 from veizik.guard.engine import CheckedEngine
 from veizik.site.home import Home
-from veizik_base.errors import InputError, MachineError, VeizikError
-from veizik_base.files import read_record, write_record
+from veizik_base.errors import MachineError, VeizikError
 from veizik_base.platform import hardware
 from veizik_base.platform.child import Child
+from veizik_base.records import RecordFormat
+from veizik_base.schema import Schema
 from veizik_installer import machine
 from veizik_installer.backends import CUDA, VULKAN, Backend, find_backend, hidden_from_cuda
 from veizik_installer.machine import Gpu
 
 _LOG = logging.getLogger(__name__)
-_FORMAT = 1
 _TIMEOUT_SECONDS = 120  # A machine with many idle cards can take most of a minute to wake them.
 # Only the log says what kind of device each is, and --list-devices exits without writing all of it.
 # The engine acts on flags in order: the second loads the back ends, and the third writes the log.
@@ -42,6 +40,14 @@ _VULKAN_SOFTWARE = "Device type is CPU"
 _CUDA_DETAIL = re.compile(r"Device (\d+): .*, compute capability (\d+)\.(\d)")
 # A restart changes the first, installing a driver the second, and plugging in a GPU the third.
 _SYSTEM_FILES = ("/proc/1", "/etc/ld.so.cache", "/dev/dri")
+
+
+class _Remembered(Schema, frozen=True):
+    key: str  # a digest of everything that could change the engine's answer
+    gpus: list[Gpu]
+
+
+_FORMAT = RecordFormat(_Remembered)
 
 
 def host_only() -> Machine:
@@ -112,11 +118,10 @@ def _listed(
     if home is None:
         return _ask(engine, backend, settings)
     key = _key(engine, settings, cards)
-    with suppress(VeizikError, msgspec.ValidationError):
-        record = read_record(_path(home), _FORMAT, InputError, "")
-        if record and record.text("key") == key:
+    with suppress(VeizikError):
+        if (remembered := _FORMAT.read(_path(home))) and remembered.key == key:
             _LOG.debug("The engine's list of GPUs is remembered in %s.", _path(home))
-            return msgspec.convert(record.raw.get("gpus"), list[Gpu])
+            return remembered.gpus
     listed = _ask(engine, backend, settings)
     if cards:
         lasting = len(listed) == len(cards) and all(card.memory_total for card in cards)
@@ -124,8 +129,8 @@ def _listed(
         lasting = bool(listed) and all(gpu.shares_memory for gpu in listed)
     if lasting:
         with suppress(MachineError):  # A cache that can't be written only costs time.
-            gpus = [asdict(replace(gpu, memory_free=0)) for gpu in listed]
-            write_record(_path(home), _FORMAT, {"key": key, "gpus": gpus})
+            gpus = [replace(gpu, memory_free=0) for gpu in listed]
+            _FORMAT.write(_path(home), _Remembered(key, gpus))
     return listed
 
 

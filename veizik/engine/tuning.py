@@ -4,30 +4,33 @@ import hashlib
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, field
 
 from veizik.engine.memory.placement import LoadOptions, Machine, Placement, place
 from veizik.guard.verify import VerifiedModel
 from veizik.site.config import MAX_THREADS
 from veizik.site.home import Home
-from veizik_base.errors import InputError, MachineError, VeizikError
-from veizik_base.files import read_record, write_record
+from veizik_base.errors import MachineError, VeizikError
+from veizik_base.records import RecordFormat
 from veizik_base.report import list_values
+from veizik_base.schema import Schema
 from veizik_installer.machine import cpu_name
 
 _LOG = logging.getLogger(__name__)
-_FORMAT = 1
-_LARGEST = {"threads": MAX_THREADS, "micro_batch": 1 << 16, "cpu_expert_layers": 1 << 16}
+_Count = Annotated[int, Meta(ge=0, le=1 << 16)]
 
 
 @dataclass(frozen=True)
 class TunedValues:
     """The values that tuning can change. None leaves that choice to the placement."""
 
-    threads: int | None = None
-    micro_batch: int | None = None
-    cpu_expert_layers: int | None = None
+    threads: Annotated[int, Meta(ge=0, le=MAX_THREADS)] | None = None
+    micro_batch: _Count | None = None
+    cpu_expert_layers: _Count | None = None
 
     def fill(self, load: LoadOptions) -> LoadOptions:
         """Return `load` with these values wherever it has none of its own."""
@@ -39,6 +42,22 @@ class TunedValues:
         return replace(load, threads=load.threads or self.threads)
 
 
+class _Conditions(Schema, frozen=True, kw_only=True):
+    engine_sha256: str
+    weights_sha256: str
+    gpu: str | None = None
+    unified_memory: bool
+
+
+class _Tuning(Schema, frozen=True):
+    conditions: _Conditions = field(name="for")
+    setting: TunedValues = TunedValues()
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+_FORMAT = RecordFormat(_Tuning)
+
+
 def apply(verified: VerifiedModel, load: LoadOptions, machine: Machine) -> LoadOptions:
     """Fill `load` from the stored tuning, as far as this job and today's free memory allow.
 
@@ -48,7 +67,7 @@ def apply(verified: VerifiedModel, load: LoadOptions, machine: Machine) -> LoadO
         return load
     with suppress(VeizikError):
         usual = try_place(verified, load, machine)
-        if usual and (setting := _read(verified, machine, usual)):
+        if usual and (setting := stored(verified, machine, usual)):
             for part in (setting, replace(setting, cpu_expert_layers=None)):
                 if fits_without_loss(try_place(verified, part.fill(load), machine), usual):
                     _LOG.debug("Using the stored tuning: %s.", list_values(vars(part)))
@@ -83,17 +102,20 @@ def store(
     evidence: Mapping[str, object],
 ) -> Path:
     path = _path(verified, machine)
-    values = {"for": _conditions(verified, usual), "setting": asdict(setting), "evidence": evidence}
-    write_record(path, _FORMAT, values)
+    _FORMAT.write(path, _Tuning(_conditions(verified, usual), setting, dict(evidence)))
     return path
 
 
 def stored(verified: VerifiedModel, machine: Machine, usual: Placement) -> TunedValues | None:
     try:
-        return _read(verified, machine, usual)
+        tuning = _FORMAT.read(_path(verified, machine))
     except VeizikError as error:
         _LOG.debug("The stored tuning is not used: %s", error.message)
         return None
+    if tuning and tuning.conditions != _conditions(verified, usual):
+        _LOG.debug("The stored tuning is for another engine, weights file or GPU.")
+        return None
+    return tuning.setting if tuning else None
 
 
 def reset(home: Home, model: str, machine: Machine, mode: str | None) -> list[str]:
@@ -105,27 +127,13 @@ def reset(home: Home, model: str, machine: Machine, mode: str | None) -> list[st
     return [path.stem.removeprefix(prefix) for path in paths]
 
 
-def _read(verified: VerifiedModel, machine: Machine, usual: Placement) -> TunedValues | None:
-    record = read_record(_path(verified, machine), _FORMAT, InputError, "")
-    if record is None:
-        return None
-    if record.child("for").raw != _conditions(verified, usual):
-        _LOG.debug("The stored tuning is for another engine, weights file or GPU.")
-        return None
-    fields = record.child("setting")
-    values = {name: fields.integer(name) for name in _LARGEST if fields.has(name)}
-    if any(value > _LARGEST[name] for name, value in values.items()):
-        fields.fail("a setting is out of range")
-    return TunedValues(**values)
-
-
-def _conditions(verified: VerifiedModel, usual: Placement) -> dict[str, object]:
-    return {
-        "engine_sha256": verified.engine.sha256,
-        "weights_sha256": verified.weights.model.sha256,
-        "gpu": ",".join(gpu.identity for gpu in usual.gpus) or None,
-        "unified_memory": verified.config.unified_memory,
-    }
+def _conditions(verified: VerifiedModel, usual: Placement) -> _Conditions:
+    return _Conditions(
+        engine_sha256=verified.engine.sha256,
+        weights_sha256=verified.weights.model.sha256,
+        gpu=",".join(gpu.identity for gpu in usual.gpus) or None,
+        unified_memory=verified.config.unified_memory,
+    )
 
 
 def _machine_id(machine: Machine) -> str:

@@ -7,6 +7,7 @@ which takes effect only when checkpoint.json is replaced, atomically, with that 
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 from pathlib import Path
 
@@ -15,13 +16,13 @@ from msgspec.structs import replace
 from veizik.run.folders import writing
 from veizik.run.settings import RunSettings
 from veizik_base.errors import InputError, MachineError, explaining
-from veizik_base.files import read_record, sync, write_record
+from veizik_base.files import sync
+from veizik_base.records import RecordFormat
 from veizik_base.schema import Digest, Natural, Schema, canonical_json
 from veizik_manifests.digests import blake3_file
 
 FOLDER = "checkpoint"
 _NAME = "checkpoint.json"
-_FORMAT = 1
 # The folder may be the user's own, so only files with these names are deleted from it.
 _LEFTOVER = re.compile(rf"state-[0-9]+\.bin|\.{re.escape(_NAME)}\.\w+\.partial")
 _START_AGAIN = "Leave out --resume or --resume-from to start again."
@@ -35,7 +36,7 @@ class SavedRun(Schema, frozen=True, kw_only=True):
     settings: RunSettings
     threads: Natural  # This and the next two affect the engine's rounding, and so the text.
     micro_batch: Natural
-    repack: bool = True  # The first release repacked wherever the mode and the memory allowed it.
+    repack: bool = True  # A run with no `repack` was repacked wherever that was possible.
     tokens: tuple[int, ...] = ()
     finish: str = ""  # why it ended, once it has
     state_blake3: str = ""
@@ -50,17 +51,19 @@ class SavedRun(Schema, frozen=True, kw_only=True):
     @classmethod
     def load(cls, run: Path) -> SavedRun | None:
         """Return the run saved in this folder, if any. Raise InputError if it is damaged."""
+        path = run / FOLDER / _NAME
         try:
-            record = read_record(run / FOLDER / _NAME, _FORMAT, InputError, _START_AGAIN)
-        except MachineError as cause:  # Here it is the user's input that can't be read.
+            record = _FORMAT.read(path)
+        except MachineError as cause:  # The folder is the user's input.
             raise InputError(cause.message, cause.hint) from cause
         if record is None:
             return None
-        values = record.child("run")
-        if record.digest("sha256") != _digest(values.raw):
-            record.fail("its contents don't match their digest")
-        saved = cls.read(values)
-        state = saved.state_path(run)
+        # The digest covers the JSON as it is stored, which may lack a key that has a default.
+        if record.sha256 != _digest(json.loads(path.read_bytes())["run"]):
+            raise InputError(
+                f"{path} is damaged: its contents don't match their digest.", _START_AGAIN
+            )
+        saved, state = record.run, record.run.state_path(run)
         if saved.state_blake3 and not (
             state.is_file() and blake3_file(state) == saved.state_blake3
         ):
@@ -77,9 +80,16 @@ class SavedRun(Schema, frozen=True, kw_only=True):
         return replace(self, state_blake3=blake3_file(state))
 
     def save(self, run: Path) -> None:
-        values = self.to_json()
-        write_record(run / FOLDER / _NAME, _FORMAT, {"sha256": _digest(values), "run": values})
+        _FORMAT.write(run / FOLDER / _NAME, _Record(_digest(self.to_json()), self))
         _clear_states(run, keep=self.state_name if self.state_blake3 else "")
+
+
+class _Record(Schema, frozen=True):
+    sha256: Digest
+    run: SavedRun
+
+
+_FORMAT = RecordFormat(_Record, error=InputError, hint=_START_AGAIN)
 
 
 def make_folder(run: Path) -> Path:

@@ -23,7 +23,8 @@ from veizik.tools.bundle import wheels
 from veizik.tools.bundle.contents import Contents, Item, choose_engines
 from veizik_base import disk
 from veizik_base.errors import InputError, MachineError, UsageError
-from veizik_base.files import read_record, sync, write_atomically, write_record
+from veizik_base.files import sync, write_atomically
+from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter, format_size
 from veizik_base.schema import Digest, Schema
 from veizik_installer import catalogues
@@ -40,7 +41,7 @@ from veizik_installer.weights.hub_client import HubClient
 from veizik_manifests.catalogue import CATALOGUE_NAME, Model
 
 WHEELS = "wheels"
-_RECORD, _FORMAT = "bundle.json", 1
+_RECORD = "bundle.json"
 _ANOTHER_FOLDER = "Give --output a new or empty folder."
 
 
@@ -57,6 +58,9 @@ class Record(Schema, frozen=True, kw_only=True):
     backends: tuple[str, ...] = ()  # empty for all of them
     python: str = wheels.THIS_PYTHON  # empty if there are no wheels
     files: tuple[str, ...] = ()  # the only ones that a later run may delete
+
+
+_FORMAT = RecordFormat(Record, error=InputError, hint=_ANOTHER_FOLDER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,13 +148,12 @@ def _read_record(path: Path, origin: Origin) -> Record:
         raise UsageError(f"{path} is not a folder.", _ANOTHER_FOLDER)
     if origin.source.startswith("/") and path.resolve() == Path(origin.source).resolve():
         raise UsageError(f"{path} is the source that this machine installs from.", _ANOTHER_FOLDER)
-    fields = read_record(path / _RECORD, _FORMAT, InputError, _ANOTHER_FOLDER)
-    if fields is None:
+    record = _FORMAT.read(path / _RECORD)
+    if record is None:
         for name in (FIRST_ROOT, SUMS_NAME, WHEELS):
             if (path / name).exists():
                 raise UsageError(f"{path} has a {name} that is not a bundle's.", _ANOTHER_FOLDER)
         return Record(root_sha256=origin.root_sha256)
-    record = Record.read(fields)
     if record.root_sha256 != origin.root_sha256:
         raise UsageError(f"{path} is a bundle from another publisher.", _ANOTHER_FOLDER)
     return record
@@ -166,7 +169,7 @@ class _Folder:
 
     def save(self, **changes: object) -> None:
         self.record = replace(self.record, **changes)
-        write_record(self.path / _RECORD, _FORMAT, self.record.to_json())
+        _FORMAT.write(self.path / _RECORD, self.record)
 
     def claim(self, names: Iterable[str]) -> None:
         """Record files before they are made, so that a kill leaves none that is never deleted."""
