@@ -11,6 +11,7 @@ import io
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from collections.abc import Iterator
 from importlib import metadata, util
@@ -106,7 +107,7 @@ def _download_dependencies(wheel: Path, python: str) -> None:
     options = ["--quiet", "--no-input", "--disable-pip-version-check", "--only-binary", ":all:"]
     options += ["--python-version", python, "--constraint", constraints.name, "--dest", "."]
     done = subprocess.run(
-        [*_pip(), "download", *options, f"./{wheel.name}"],
+        [*pip_command(_WITHOUT), "download", *options, f"./{wheel.name}"],
         cwd=wheel.parent,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -123,14 +124,22 @@ def _download_dependencies(wheel: Path, python: str) -> None:
         )
 
 
-def _pip() -> list[str]:
+def pip_command(other_way: str = "") -> list[str]:
+    """Return a command that runs pip. uv and pipx leave it out, but Python usually bundles one."""
     if util.find_spec("pip"):
         return [sys.executable, "-m", "pip"]
-    if program := shutil.which("pip3") or shutil.which("pip"):  # uv's environments have no pip.
+    folders = (
+        Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled"),
+        Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or "/usr/share/python-wheels"),
+    )
+    for folder in folders:
+        for wheel in folder.glob("pip-*.whl"):
+            return [sys.executable, str(wheel / "pip")]
+    if program := shutil.which("pip3") or shutil.which("pip"):
         return [program]
     raise MachineError(
-        "pip is needed to fetch veizik's dependencies, and there is none.",
-        f"Run `{sys.executable} -m ensurepip`. {_WITHOUT}",
+        "pip is needed to fetch packages, and there is none.",
+        f"On Debian or Ubuntu: sudo apt install python3-pip\n{other_way}".strip(),
     )
 
 
