@@ -13,7 +13,7 @@ from veizik_base.errors import (
     VeizikError,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "InputError",

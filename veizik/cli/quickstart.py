@@ -13,31 +13,16 @@ from veizik.cli import console
 from veizik.cli.console import REPORTER
 from veizik.cli.shared.packs import ArchiveDigest, ArchiveFile
 from veizik.cli.shared.running import stream_run
-from veizik.device.lease import require_lease
 from veizik.guard.engine import check_engine
-from veizik.guard.verify import guard
-from veizik.library import pull
-from veizik.library.library import find_entry
-from veizik.library.store import WeightsStore
 from veizik.model.kinds import CHAT, EMBEDDING
-from veizik.model.modes import DEFAULT_MODE, MODES
 from veizik.run.folders import Folders, default_base
-from veizik.run.settings import RunSettings
 from veizik.site.home import EMBEDDED_SERVICE, Home
-from veizik.vendor.quickstart import (
-    FIRST_CHOICE,
-    SECOND_CHOICE,
-    activate,
-    choose_model,
-    make_and_install,
-    plan_engine,
-)
+from veizik.vendor import quickstart as steps
+from veizik.vendor.quickstart import FIRST_CHOICE, QUERY, QUESTION, SECOND_CHOICE
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
+from veizik_base.hints import Hint, LicenceCommand
 
-_QUESTION = "What is the capital of France, and what is it known for? Answer in two sentences."
-_QUERY = "What is the capital of France?"
-_SENTENCES = ["Cats sleep a lot.", "Paris is the capital of France.", "Lyon lies on the Rhône."]
 _STEPS = 4
 
 
@@ -70,12 +55,12 @@ def quickstart(
     if build and given:
         raise UsageError("--build and --archive are two ways to get an engine.", "Choose one.")
     home = Home.locate()
-    plan = plan_engine(home, None if backend == "auto" else backend, build, given, REPORTER)
-    key = choose_model(home, model, REPORTER)
+    plan = steps.plan_engine(home, None if backend == "auto" else backend, build, given, REPORTER)
+    key = steps.choose_model(home, model, plan, REPORTER)
 
     _step(1, "Engine")
     if plan:
-        make_and_install(home, plan, REPORTER)
+        steps.make_and_install(home, plan, REPORTER)
     engine = check_engine(home)
     installed = engine.installed
     signed = " and signed by this machine" * (installed.licence_service == EMBEDDED_SERVICE)
@@ -84,43 +69,22 @@ def quickstart(
     )
 
     _step(2, "Licence")
-    credentials = None
-    if installed.licence_service == EMBEDDED_SERVICE and not home.system:
-        activate(home, installed, REPORTER)
-        credentials = home.embedded_credentials
-    store = WeightsStore(home)
-    entry = find_entry(engine.catalogue, store, key)
-    require_lease(home, installed, entry.licensed_as(engine.catalogue), REPORTER)
+    entry = steps.license_model(home, engine, key, REPORTER)
     console.note("This device is activated.")
 
     _step(3, f"Weights for {entry.model.name}")
-    weights = None
-    if not entry.imported and not home.system:
-        pulled = pull.pull(engine, store, entry.model, MODES[DEFAULT_MODE], REPORTER)
-        weights = str(pulled.model.path)  # Named, in case VZ_WEIGHTS is set for another model.
+    if weights := steps.fetch_weights(home, engine, entry, REPORTER):
         console.note(f"They match the signed catalogue: {weights}")
 
-    if entry.model.kind != CHAT:
-        _show_matches(home, key, weights)
-        _what_next(key, entry.model.kind, credentials)
-        return
-    _step(4, _QUESTION)
-    # A model that thinks first needs room for that too.
-    tokens = 2048 if entry.model.thinking else 128
-    settings = RunSettings(_QUESTION, tokens=tokens, chat=True, weights=weights)
-    stream_run(home, key, settings, Folders(default_base() / "quickstart"))
-    _what_next(key, CHAT, credentials)
-
-
-def _show_matches(home: Home, key: str, weights: str | None) -> None:
-    from veizik.embed.session import match
-
-    _step(4, f"How well does each sentence match this? {_QUERY}")
-    path = Path(weights) if weights else None
-    verified = guard(home, key, weights=path, kind=None, reporter=REPORTER)
-    scores = match(verified, _QUERY, _SENTENCES, REPORTER)
-    for score, sentence in sorted(zip(scores, _SENTENCES, strict=True), reverse=True):
-        console.say(f"{score:5.2f}  {sentence}")
+    if entry.model.kind == CHAT:
+        _step(4, QUESTION)
+        folders = Folders(default_base() / "quickstart")
+        stream_run(home, key, steps.question_for(entry, weights), folders)
+    else:
+        _step(4, f"How well does each sentence match this? {QUERY}")
+        for score, sentence in steps.rank_sentences(home, key, weights, REPORTER):
+            console.say(f"{score:5.2f}  {sentence}")
+    _what_next(key, entry.model.kind, steps.own_credentials(home, installed))
 
 
 def _step(number: int, title: str) -> None:
@@ -147,7 +111,6 @@ def _what_next(key: str, kind: str, credentials: Path | None) -> None:
     ):
         console.note(f"  veizik {command:42}# {purpose}")
     if credentials:
-        console.note(
-            "To try activation by hand, run `veizik deactivate`, then `veizik activate`.\n"
-            f"The licence's key and password are in {credentials}"
-        )
+        first, second = LicenceCommand("deactivate"), LicenceCommand("activate")
+        console.note(Hint("To try activation by hand, run ", first, ", then ", second, "."))
+        console.note(f"The licence's key and password are in {credentials}")
