@@ -1,9 +1,19 @@
 """Compares JSON values. Today's code may add to what a release gave, but not take away."""
 
+_ABSENT = object()
 
-def lost_values(old, new):
-    """List each value in `old` that `new` does not have at the same path."""
-    return sorted(_values(old) - _values(new))
+
+def lost_values(old, new, path=""):
+    """List each value in `old` that `new` does not have in the same place."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [
+            lost
+            for key, value in old.items()
+            for lost in lost_values(value, new.get(key, _ABSENT), f"{path}.{key}")
+        ]
+    if isinstance(old, list) and isinstance(new, list):
+        return list(_lost_items(old, new, path))
+    return [] if repr(old) == repr(new) else [f"{path} = {old!r}"]
 
 
 def lost_keys(old, new):
@@ -11,8 +21,15 @@ def lost_keys(old, new):
     return sorted(_keys(old) - _keys(new))
 
 
-def _values(value):
-    return {f"{path} = {it!r}" for path, it in _walk(value) if not isinstance(it, dict | list)}
+def _lost_items(old, new, path):
+    """Each old item needs a whole new item to itself, in order. Others may come between."""
+    rest = new
+    for number, item in enumerate(old):
+        losses = [lost_values(item, other, f"{path}[{number}]") for other in rest]
+        if [] in losses:
+            rest = rest[losses.index([]) + 1 :]
+        else:
+            yield from min(losses, key=len, default=[f"{path}[{number}] = {item!r}"])
 
 
 def _keys(value):

@@ -1,6 +1,6 @@
 """The tests of two promises: programs written for a release keep working, and its data opens."""
 
-import shutil
+from functools import cache
 
 import pytest
 
@@ -8,12 +8,13 @@ from tests.promises import tour
 from tests.promises.site import Site
 from tests.support import tiny_qwen
 from tests.support.hub import FakeHub
-from tests.support.released import RELEASED, TODAY, export
+from tests.support.released import export
 
 
-@pytest.fixture(scope="session", params=RELEASED, ids=lambda commit: commit[:7])
-def released(request, tmp_path_factory):
-    return export(request.param, tmp_path_factory.mktemp("released"))
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """`exported(commit)` is that release, unpacked once."""
+    return cache(lambda commit: export(commit, tmp_path_factory.mktemp(commit[:7])))
 
 
 @pytest.fixture(scope="session")
@@ -21,32 +22,19 @@ def tiny_hub():
     with FakeHub() as hub:
         model = tiny_qwen.dense()
         hub.add(model.repo, model.hub_files(), tiny_qwen.REVISION)
+        hub.add(tour.REPOSITORY, {"Tuned-Q8_0.gguf": model.gguf()})
         yield hub
 
 
 @pytest.fixture(scope="session")
-def released_tour(released, tiny_hub, tmp_path_factory):
-    return tour.take(Site(tmp_path_factory.mktemp("then") / "site", released, tiny_hub))
+def site_of(tiny_hub, tmp_path_factory):
+    """`site_of(version)` is a new copy of what that version stored in its tour's first half."""
+    tried = set()
 
+    @cache
+    def built(version):
+        assert version not in tried, "This version's tour failed in an earlier test."
+        tried.add(version)
+        return tour.build_up(Site(tmp_path_factory.mktemp("tour") / "site", version, tiny_hub))
 
-@pytest.fixture(scope="session")
-def todays_tour(tiny_hub, tmp_path_factory):
-    return tour.take(Site(tmp_path_factory.mktemp("now") / "site", TODAY, tiny_hub))
-
-
-@pytest.fixture
-def released_site(released_tour, tmp_path_factory):
-    """The files that the released code stored in the first half of its tour."""
-    yield from _restored(released_tour, tmp_path_factory)
-
-
-@pytest.fixture
-def todays_site(todays_tour, tmp_path_factory):
-    yield from _restored(todays_tour, tmp_path_factory)
-
-
-def _restored(site, tmp_path_factory):
-    """Stored files hold absolute paths, so each test's copy goes where the original was."""
-    shutil.copytree(site.snapshot, site.folder, symlinks=True)
-    yield site
-    site.folder.rename(tmp_path_factory.mktemp("used") / "site")
+    return lambda version: built(version).restore()

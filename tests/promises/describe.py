@@ -2,11 +2,22 @@
 
 import inspect
 import json
+import runpy
+import sys
+from contextlib import suppress
+from unittest import mock
 
 import typer
 
 import veizik
-from veizik.cli.main import COMMANDS, build_app
+
+
+def whole_command():
+    """Return the command that `python -m veizik --help` hands to Typer."""
+    sys.argv[1:] = ["--help"]
+    with mock.patch("typer.Typer.__call__", autospec=True) as call, suppress(SystemExit):
+        runpy.run_module("veizik")
+    return typer.main.get_command(call.call_args.args[0])
 
 
 def commands(command, name="veizik"):
@@ -46,6 +57,6 @@ def public_name(value):
 
 
 if __name__ == "__main__":
-    tree = dict(commands(typer.main.get_command(build_app(COMMANDS))))
+    tree = dict(commands(whole_command()))
     names = {name: public_name(getattr(veizik, name)) for name in veizik.__all__}
     print(json.dumps({"commands": tree, "names": names}))

@@ -11,14 +11,18 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from tests.support.needs import unavailable
 
-# Add a line for each release. Git can fetch a commit only by its full hash.
+# Add a line for each release, oldest first. Git can fetch a commit only by its full hash.
 RELEASED = [
     "dc95f30558f51eeee299cea0e857394eb16cf0b7",
+    "e981f490a6a5b8ca2108a0d20286a1493f18489d",
 ]
 
 _ROOT = Path(__file__).parents[2]
+_LIBRARIES = Path(pytest.__file__).parents[1]
 _FIND_PACKAGES = """\
 import importlib.util, json, sys
 print(json.dumps([importlib.util.find_spec(name).origin for name in sys.argv[1:]]))
@@ -31,6 +35,7 @@ class Version:
 
     source: Path
     python: Path
+    commit: str = ""  # empty for today's code
 
     @property
     def program(self):
@@ -61,11 +66,11 @@ def export(commit, folder):
     packages = [source / name for name in wheel["packages"]]
 
     venv.create(prefix, symlinks=True)
-    search_path = [*(package.parent for package in packages), sysconfig.get_path("purelib")]
+    search_path = [*(package.parent for package in packages), _LIBRARIES]
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": prefix}))
     (site_packages / "released.pth").write_text("".join(f"{path}\n" for path in search_path))
 
-    version = Version(source, prefix / "bin" / "python")
+    version = Version(source, prefix / "bin" / "python", commit)
     module, function = settings["project"]["scripts"]["veizik"].split(":")
     program = Path(version.program)
     program.write_text(f"#!{version.python} -I\nfrom {module} import {function}\n{function}()\n")
