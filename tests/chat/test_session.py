@@ -1,6 +1,7 @@
 """Conversations with the real engine, on tiny random Qwen models."""
 
 import shutil
+import tempfile
 from contextlib import closing
 from itertools import pairwise
 
@@ -204,9 +205,11 @@ def test_an_imported_model_thinks_if_its_template_can(user):
     assert [bool(turn.thinking) for turn in chat.conversation.turns] == [False, True]
 
 
-def test_a_chat_outlives_the_folder_that_a_logout_deletes(reader):
+def test_a_chat_outlives_the_folder_that_a_logout_deletes(reader, monkeypatch):
+    runtime = tempfile.mkdtemp(dir="/tmp")  # pytest's own paths are too long for a socket.
+    monkeypatch.setenv("XDG_RUNTIME_DIR", runtime)
     with start(reader, DENSE) as chat:
-        shutil.rmtree(chat.server.child.folder)
+        shutil.rmtree(runtime)
         chat.ask("Hello", Recorder())
         assert chat.stats.written_tokens == 12
 

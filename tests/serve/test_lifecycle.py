@@ -156,7 +156,6 @@ def test_it_outlives_a_logout_and_is_not_ready_while_its_engine_is_frozen(reader
     logged_in = replace(reader, extra_env=reader.extra_env | {"XDG_RUNTIME_DIR": runtime})
     with serving(logged_in, *QWEN) as served:
         engine = served.engine
-        assert engine.cwd().startswith(runtime)
         shutil.rmtree(runtime)
         assert served.post().status_code == 200
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import threading
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, suppress
@@ -18,7 +17,7 @@ from veizik.engine.loading import start_and_load
 from veizik.engine.memory.placement import LoadOptions, Machine, place
 from veizik.guard.verify import VerifiedModel
 from veizik.model.context import require_trained_context, trained_context
-from veizik_base.errors import MachineError, VeizikError, explaining
+from veizik_base.errors import MachineError, VeizikError
 from veizik_base.platform.child import Child
 from veizik_base.report import SILENT, Reporter
 from veizik_installer.backends import CUDA
@@ -131,21 +130,8 @@ class Server:
         )
         if not contended:
             unbind_other_threads(self.child.pid)
-        self.socket = self._lasting_address()
         self._client = Client(self.socket, self.child)
         threading.Thread(target=self._ping, daemon=True).start()
-
-    def _lasting_address(self) -> Path:
-        """Return a path to the socket that works even after a logout has deleted its folder."""
-        with explaining(f"open the engine's socket, {self.socket}", "Try again."):
-            descriptor = os.open(self.socket, os.O_PATH)
-        self._descriptors.callback(os.close, descriptor)
-        address = f"/proc/self/fd/{descriptor}"
-        with socket.socket(socket.AF_UNIX) as trial:
-            if error := trial.connect_ex(address):
-                _LOG.debug("The socket is used by name. %s: %s.", address, os.strerror(error))
-                return self.socket
-        return Path(address)
 
     def _ping(self) -> None:
         """Keep asking for an answer, which tells an idle engine from a frozen one."""

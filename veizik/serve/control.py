@@ -192,10 +192,9 @@ def _describe(resident: Resident) -> Json:
 def _engine(held: HeldModel) -> Json:
     supervisor = held.resident.supervisor
     server, verified = supervisor.server, supervisor.server.verified
-    named, weights = server.child.folder / "engine.sock", verified.weights.model
-    lasting = str(server.socket).replace("/proc/self/", f"/proc/{os.getpid()}/")
+    weights = verified.weights.model
     return {
-        "socket": str(named) if named.exists() else lasting,
+        "socket": str(server.socket),
         "pid": server.child.pid,
         "model": verified.model.key,
         "mode": verified.mode.name,

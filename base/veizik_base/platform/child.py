@@ -215,15 +215,12 @@ def _work_counters(pid: int) -> list[bytes]:
 
 
 def _private_folder() -> tuple[Path, int]:
-    bases = (os.environ.get("XDG_RUNTIME_DIR"), os.environ.get("TMPDIR"), "/tmp", "/dev/shm")
-    for base in bases:
+    """Make a folder whose path is short enough for a socket, in a place that lasts if one can."""
+    emptied_at_logout = tuple(filter(None, (os.environ.get("XDG_RUNTIME_DIR"), "/dev/shm")))
+    bases = (os.environ.get("TMPDIR", ""), "/tmp", *emptied_at_logout)
+    for base in sorted(bases, key=lambda base: base.startswith(emptied_at_logout)):
         # The engine reads a comma in an address as a separator.
-        if (
-            base
-            and base.startswith("/")
-            and len(os.fsencode(base)) <= _MAX_BASE_BYTES
-            and "," not in base
-        ):
+        if base.startswith("/") and len(os.fsencode(base)) <= _MAX_BASE_BYTES and "," not in base:
             folder = Path(base, f"{_PREFIX}{os.urandom(6).hex()}")
             with suppress(OSError):
                 folder.mkdir(0o700)

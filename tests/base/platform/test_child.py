@@ -102,7 +102,7 @@ def test_only_folders_that_are_known_to_be_abandoned_are_swept(monkeypatch, has_
         monkeypatch.setattr(fcntl, "flock", unsupported)
     with closing(Child()) as outer:  # Its folder's path is short enough to hold others.
         base = outer.folder
-        monkeypatch.setenv("XDG_RUNTIME_DIR", str(base))
+        monkeypatch.setenv("TMPDIR", str(base))
         (base / "veizik-engine-abandoned").mkdir()
         (base / "veizik-engine-notes.txt").write_text("mine")
         (base / "veizik-engine-link").symlink_to(base)
@@ -114,6 +114,14 @@ def test_only_folders_that_are_known_to_be_abandoned_are_swept(monkeypatch, has_
             sweeper.start(python(""), {})
             gone = {path.name for path in before - set(base.iterdir())}
     assert gone == ({"veizik-engine-abandoned"} if has_flock else set())
+
+
+@pytest.mark.parametrize("names", [["XDG_RUNTIME_DIR"], ["XDG_RUNTIME_DIR", "TMPDIR"]])
+def test_the_folder_is_not_one_that_a_logout_deletes(child, monkeypatch, names):
+    for name in names:
+        monkeypatch.setenv(name, str(child.folder))
+    with closing(Child()) as other:
+        assert not other.folder.is_relative_to(child.folder)
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
