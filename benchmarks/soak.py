@@ -18,7 +18,7 @@ import re
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import uvloop
@@ -172,9 +172,8 @@ class Soak:
 
     def status(self):
         for connection in control.connections(Home.locate()):
-            with closing(connection):
-                if connection.pid == self.server.pid:
-                    return connection.ask({"do": "status"})
+            if connection.pid == self.server.pid:
+                return connection.status().to_json()
         sys.exit("The server has no private socket.")
 
     async def sample(self):

@@ -41,7 +41,7 @@ def test_saving_keeps_images_and_forgotten_turns_and_is_private(tmp_path):
         (FORMAT_1[:60], InputError, "not JSON"),
         ('{"name": "package"}', InputError, "not a saved conversation"),
         (FORMAT_1.replace('"question"', '"q"'), InputError, "'question' is missing"),
-        (FORMAT_1.replace("[],", '["file:///a.png"],'), InputError, "not base64"),
+        (FORMAT_1.replace("[],", '["file:///a.png"],'), InputError, "Invalid base64"),
         (FORMAT_1.replace("[],", '["AAAA"],'), InputError, "not in a known picture format"),
         (FORMAT_1.replace('"format": 1', '"format": 2'), UnavailableError, "Upgrade"),
     ],
@@ -50,6 +50,12 @@ def test_a_file_that_cannot_be_loaded_says_why(tmp_path, text, error, said):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(error, match=said):
         saved.load(tmp_path / "a.json")
+
+
+def test_half_a_surrogate_pair_is_saved_and_loaded(tmp_path):
+    conversation = Conversation("\udcff", [Turn("\ud83d", answer="Yes")])
+    saved.save(tmp_path / "a.json", conversation, "m")
+    assert saved.load(tmp_path / "a.json") == conversation
 
 
 def test_damaged_history_starts_again_and_a_newer_one_is_left_alone(cli):

@@ -16,7 +16,7 @@ from veizik.library.choice import choose_download
 from veizik.library.originals import catalogue_originals
 from veizik.model.catalogue import BUNDLED_CATALOGUE, read_catalogue
 from veizik.model.modes import MODES
-from veizik.serve.library import Library
+from veizik.serve.pool.library import Library
 from veizik_installer.weights.cache import delete_from_cache
 
 MODEL = "qwen35_0p8b"

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.needs import unavailable
 from tests.support.serving import error_of, serving
-from veizik.serve.access import Access
+from veizik.serve.http.access import Access
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,13 @@ class AnswerSchema:
         # The engine only narrows the choice of tokens, and tells the model nothing.
         self.instruction = f"Answer in JSON that follows this schema:\n{_one_line(schema)}"
 
-    def checked(self, answer: str) -> str:
+    def checked(self, answer: str, cut_short: str = "") -> str:
         """Return the answer as one line of JSON. Raise MachineError if it breaks the schema."""
+        if cut_short:
+            raise UsageError(
+                f"The JSON is incomplete. {cut_short}",
+                "Allow more tokens, or limit the schema's strings and arrays.",
+            )
         try:
             value = json.loads(answer, parse_float=_finite)
             error = jsonschema.exceptions.best_match(self._validator.iter_errors(value))

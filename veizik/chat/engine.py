@@ -1,66 +1,168 @@
-"""A chat's options, and what a chat needs of an engine."""
+"""The engine that answers a chat: a running server's if that will do, or else a new one."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
-from dataclasses import dataclass, field
+import logging
+import os
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from veizik.guard.verify import LicensedModel
-from veizik.model.gguf_header import Header
-from veizik.prompt.thinking import cannot_think
-from veizik_base.errors import UsageError
-from veizik_manifests.catalogue import Model
+from msgspec import structs
+
+from veizik.chat.models import header_of
+from veizik.chat.options import ChatOptions
+from veizik.engine import control
+from veizik.engine.client import Client, LoadedEngine
+from veizik.guard.verify import LicensedModel, VerifiedModel, check_licensed, guard
+from veizik.model.context import CHAT_CONTEXT, require_trained_context, trained_context
+from veizik.site.home import Home
+from veizik_base.errors import MachineError, VeizikError
+from veizik_base.report import SILENT, Reporter
 
 if TYPE_CHECKING:
-    from veizik.engine.memory.plan import GpuChoice
+    from veizik.engine.server import Server
+
+_LOG = logging.getLogger(__name__)
+_HEALTH_SECONDS = 5
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChatOptions:
-    """A chat's options. None leaves the choice to config.toml, the model and the machine."""
+class Engine:
+    """A loaded model. Requests go to `client`, between `acquire` and `release`.
 
-    weights: Path | None = None
-    mode: str | None = None
-    context: int | None = None
-    threads: int | None = None
-    gpu: GpuChoice = None
-    thinking: bool | None = None
-    sampling: Mapping[str, float | None] = field(default_factory=dict)
-    seed: int | None = None
-    max_tokens: int | None = None
-    interactive: bool = False
-
-    def context_for(self, licensed: LicensedModel) -> int | None:
-        """Return the context that the user chose, with a flag or in config.toml."""
-        return self.context or licensed.settings.context
-
-    def check_applies(self, model: Model) -> None:
-        if self.thinking and cannot_think(model):
-            raise thinking_error(model)
-
-
-class Engine(Protocol):
-    """A loaded model. Requests go between `acquire` and `release`."""
+    A server's model is held only for that time, so an idle chat pins no memory. Each hold may find
+    another engine, so `client`, `loaded` and `header` are those of the last hold.
+    """
 
     licensed: LicensedModel
-    shared: bool  # whether it is a running server's
-    header: Header
-    mode: str
-    weights_type: str
-    context: int
-    vision: bool
-    description: str  # where it runs
+    client: Client
+    loaded: LoadedEngine
+
+    def __init__(
+        self,
+        home: Home,
+        name: str,
+        options: ChatOptions,
+        reporter: Reporter,
+        needed: int | None = None,
+        old: Engine | None = None,
+    ) -> None:
+        """Run the checks, and acquire an engine. Raise as `guard` does.
+
+        `needed` is a context to use in place of the default. `old` is closed once the checks pass.
+        """
+        self._name, self._options, self._needed = name, options, needed
+        self.own: Server | None = None  # None while a server's engine answers
+        self._hold: ExitStack | None = None
+        self._weights = ""  # the digest of the weights that `header` is from
+        task = (reporter if options.interactive else SILENT).task
+        checks: dict[str, Any] = {"mode": options.mode, "check_options": options.check_applies}
+        checks |= {"use_settings": True, "reporter": reporter}
+        if _may_use_a_server(home, options):
+            self.licensed = check_licensed(home, name, **checks)
+            with task(f"Loading {self.licensed.model.name}"):
+                self.acquire()
+        verified = None
+        if not self._hold:
+            verified = guard(home, name, weights=options.weights, vision="if-present", **checks)
+            require_trained_context(verified.weights.header, options.context or 0)
+        if old:
+            old.close()  # Its memory may be needed.
+        if verified:
+            with task(f"Loading {verified.model.name}"):
+                self._start(verified, reporter)
+
+    @property
+    def chosen_context(self) -> int | None:
+        """The context that the user chose, with a flag or in config.toml."""
+        return self._options.context or self.licensed.settings.context
 
     def acquire(self) -> bool:
         """Make the engine ready for requests. Return False if it has gone."""
+        if self.own:
+            return not self.own.child.ended.is_set()
+        try:
+            self._hold = self._hold or self._borrow()
+        except VeizikError as error:
+            _LOG.debug("No running server is used: %s", error.message)
+        return self._hold is not None
 
-    def release(self) -> None: ...
-    def call(self, path: str, body: Mapping[str, object] | None = None) -> Any: ...
-    def stream(self, path: str, body: Mapping[str, object]) -> Generator[Any, None, None]: ...
-    def close(self) -> None: ...
+    def release(self) -> None:
+        hold, self._hold = self._hold, None
+        if hold:
+            hold.close()
+
+    def close(self) -> None:
+        self.release()
+        if self.own:
+            self.own.close()
+
+    def failure(self, doing: str) -> MachineError:
+        return MachineError(
+            f"The engine of `veizik serve` stopped while {doing}.",
+            "Ask again. The server's log says why it stopped.",
+        )
+
+    def _start(self, verified: VerifiedModel, reporter: Reporter) -> None:
+        """Start an engine with the context that the user chose, or else as much as fits."""
+        # A question to a server can do without these imports.
+        from veizik.engine.launch import LaunchOptions
+        from veizik.engine.memory.placement import LoadOptions, largest_context
+        from veizik.engine.server import Server, configured, machine_for
+
+        self.licensed, self.header, options = verified, verified.weights.header, self._options
+        wanted = self.chosen_context or self._needed or CHAT_CONTEXT
+        load = LoadOptions(wanted, threads=options.threads, gpu=options.gpu, conversation=True)
+        most = trained_context(self.header)
+        if not self.chosen_context:
+            known = configured(verified, load)
+            most = largest_context(self.header, verified.mode, known, machine_for(verified, load))
+            _LOG.debug("The chat wants %s tokens of context, and %s fit.", wanted, most)
+        load = replace(load, context=min(wanted, most))
+        launch = LaunchOptions(suit_load=not options.interactive)
+        self.client = self.own = Server(verified, load, launch, reporter)
+        self.loaded = self.own.describe()
+
+    def _borrow(self) -> ExitStack:
+        """Hold a server's engine. Raise MachineError unless it is what was asked for."""
+        licensed, needed = self.licensed, self.chosen_context or self._needed
+        mode = licensed.mode.name if licensed.mode_named else None
+        request = control.Hold(self._name, mode, needed)
+        with ExitStack() as stack:
+            held = stack.enter_context(control.hold(licensed.home, request))
+            if held.engine_sha256 != licensed.engine.sha256:
+                raise MachineError("its engine is not the one that this chat checked.")
+            if held.model != licensed.model.key or mode not in (None, held.mode):
+                raise MachineError(f"it offers {held.model} in mode {held.mode}.")
+            if held.weights_sha256 != self._weights:
+                self.header = header_of(licensed, held.weights_sha256)
+                self._weights = held.weights_sha256
+            # A flag that asks for more than the model has is explained on the usual path.
+            least = self._options.context or min(needed or 0, trained_context(self.header))
+            if held.context < least:
+                raise MachineError(f"it has only {held.context:,} tokens of context.")
+            Client(Path(held.socket), self, _HEALTH_SECONDS).call("/health")
+            self.client = Client(Path(held.socket), self)
+            self.loaded = structs.replace(
+                held,
+                context=min(held.context, self.chosen_context or held.context),
+                placement=f"{held.placement}, in `veizik serve`",
+            )
+            return stack.pop_all()
 
 
-def thinking_error(model: Model) -> UsageError:
-    return UsageError("Thinking does not apply to this model", f"{model.key} has no such switch.")
+def _may_use_a_server(home: Home, options: ChatOptions) -> bool:
+    given = {
+        "--weights": options.weights,
+        "VZ_WEIGHTS": os.environ.get("VZ_WEIGHTS") or None,
+        "--threads": options.threads,
+        "--gpu": options.gpu,
+        # A server's cache and its other requests change the arithmetic, and so the answers.
+        "--seed": options.seed,
+    }
+    for name, value in given.items():
+        if value is not None:
+            _LOG.debug("No server is used: %s needs an engine of its own.", name)
+            return False
+    return any(control.connections(home))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import base64
 import logging
+import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -13,20 +14,42 @@ from typing import TYPE_CHECKING
 from veizik.chat.conversation import Conversation, Turn
 from veizik.site.home import Home
 from veizik_base.errors import InputError, UsageError, VeizikError, explaining
-from veizik_base.fields import Fields
-from veizik_base.files import link_target, read_record, read_text, user_path, write_record
+from veizik_base.files import link_target, read_text, user_path
 from veizik_base.locks import locked
+from veizik_base.records import RecordFormat
+from veizik_base.schema import JsonReader, Schema
 
 if TYPE_CHECKING:
     from veizik.prompt.images import Picture
 
 _LOG = logging.getLogger(__name__)
-_FORMAT = _HISTORY_FORMAT = 1
+_VERSION = 1
 MAX_BYTES = 256 << 20
 _PRIVATE = 0o600
 _HISTORY_LINES = 1000
 _LONGEST_HISTORY_LINE = 10_000
+_HISTORY_FILE = "chat-history.json"
 _LAST_TYPED, _LAST_QUESTION = "last-chat.json", "last-question.json"
+
+
+class _SavedTurn(Schema, kw_only=True, frozen=True):
+    question: str
+    images: tuple[bytes, ...] = ()
+    thinking: str = ""
+    answer: str
+
+
+class _SavedChat(Schema, kw_only=True, frozen=True):
+    model: str = ""
+    system: str = ""
+    turns: list[_SavedTurn]
+
+
+class _History(Schema, frozen=True):
+    lines: tuple[str, ...] = ()
+
+
+_CHAT, _HISTORY = RecordFormat(_SavedChat, _VERSION), RecordFormat(_History, error=InputError)
 
 
 @dataclass(frozen=True)
@@ -36,24 +59,56 @@ class LastChat:
     typed: bool  # It was held at a terminal, and is not a single question or a script.
 
 
-@dataclass(frozen=True)
-class FileVersion:
-    """A file as it was at one moment. Two are equal only if nothing wrote to it in between."""
+class ChatFile:
+    """The file that a chat was last saved in or loaded from."""
 
-    path: Path
-    stamp: tuple[int, int, int] | None
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self.path: Path | None = None
+        # The versions that may be replaced: the chat's own, and one that the user was warned of.
+        self._own: object = None
+        self._warned_of: object = None
 
-    @classmethod
-    def of(cls, path: Path) -> FileVersion:
-        try:
-            status = path.stat()
-        except OSError:
-            return cls(path, None)
-        return cls(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+    def load(self, name: str) -> Conversation:
+        path = locate(self._home, name)
+        if path.parent == folder(self._home) and path.stem not in (known := names(self._home)):
+            raise InputError(
+                f"There is no saved conversation {name[:100]!r}.",
+                f"These are saved: {', '.join(known)}." if known else "/save NAME makes one.",
+            )
+        # The version is taken first, so that a save during the reading counts as a change.
+        self._own, self.path, conversation = _version(path), path, load(path)
+        return conversation
+
+    def save(self, name: str, conversation: Conversation, model: str) -> Path:
+        """Raise UsageError, once, for a file whose contents this chat did not load or save."""
+        dated = time.strftime("%Y-%m-%d-%H%M%S")
+        path = self.path if self.path and not name else locate(self._home, name or dated)
+        with _one_chat_at_a_time(self._home):
+            if os.path.lexists(path) and _version(path) not in (self._own, self._warned_of):
+                if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file can raise)
+                    raise UsageError(f"{path} is not a file.", "Give a name, or a file's path.")
+                self._warned_of = _version(path)
+                changed = "has changed since this chat loaded or saved it"
+                raise UsageError(
+                    f"{path} {changed if path == self.path else 'exists already'}.",
+                    "Choose another name, or repeat this to replace it.",
+                )
+            save(path, conversation, model)
+            self.path, self._own, self._warned_of = path, _version(path), None
+        return path
+
+
+def _version(path: Path) -> object:
+    """Return a value that changes whenever the file is written."""
+    with suppress(OSError):
+        status = path.stat()
+        return path, status.st_ino, status.st_size, status.st_mtime_ns
+    return path
 
 
 @contextmanager
-def one_chat_at_a_time(home: Home) -> Iterator[None]:
+def _one_chat_at_a_time(home: Home) -> Iterator[None]:
     """Keep other chats from saving a conversation or the history during the block."""
     with ExitStack() as stack:
         # If the state folder is full or read-only, a conversation can still be saved elsewhere.
@@ -85,33 +140,22 @@ def typed_path(text: str) -> Path:
 
 def save(path: Path, conversation: Conversation, model: str) -> None:
     turns = [
-        {
-            "question": turn.question,
-            "images": [base64.b64encode(picture.png).decode() for picture in turn.pictures],
-            "thinking": turn.thinking,
-            "answer": turn.answer,
-        }
+        _SavedTurn(
+            question=turn.question,
+            images=tuple(picture.png for picture in turn.pictures),
+            thinking=turn.thinking,
+            answer=turn.answer,
+        )
         for turn in conversation.turns
     ]
-    values = {"model": model, "system": conversation.system, "turns": turns}
+    record = _SavedChat(model=model, system=conversation.system, turns=turns)
     with explaining(f"write {path}"):
-        write_record(link_target(path), _FORMAT, values, _PRIVATE)
+        _CHAT.write(link_target(path), record, _PRIVATE)
 
 
 def load(path: Path) -> Conversation:
     """Read a saved conversation, in any encoding that an editor may have saved it in."""
     return _load(path)[0]
-
-
-def find(home: Home, name: str) -> tuple[FileVersion, Conversation]:
-    path = locate(home, name)
-    if path.parent == folder(home) and path.stem not in (known := names(home)):
-        raise InputError(
-            f"There is no saved conversation {name[:100]!r}.",
-            f"These are saved: {', '.join(known)}." if known else "/save NAME makes one.",
-        )
-    # The version is taken first, so that a save during the reading counts as a change.
-    return FileVersion.of(path), load(path)
 
 
 def save_last(home: Home, conversation: Conversation, model: str, *, typed: bool) -> None:
@@ -130,39 +174,31 @@ def load_last(home: Home, *, prefer_typed: bool = False) -> LastChat:
     """Return what last got an answer. `prefer_typed` passes over a question if it can."""
     for name in (_LAST_TYPED, _LAST_QUESTION) if prefer_typed else (_LAST_QUESTION, _LAST_TYPED):
         if (home.state / name).exists():
-            conversation, record = _load(home.state / name)
-            return LastChat(conversation, record.text("model"), typed=name == _LAST_TYPED)
+            return LastChat(*_load(home.state / name), typed=name == _LAST_TYPED)
     raise InputError("There is no conversation to continue.", "Leave out --continue.")
 
 
-def _load(path: Path) -> tuple[Conversation, Fields]:
+def _load(path: Path) -> tuple[Conversation, str]:
+    """Return a saved conversation and its model."""
     text = read_text(path, "conversation", MAX_BYTES)
     hint = "Name a file that /save wrote, or correct this one."
-    record = Fields.parse(text, f"The conversation {path}", InputError, hint)
-    if not record.has("turns"):
+    reader = JsonReader(f"The conversation {path}", InputError, hint)
+    if '"turns"' not in text:
+        reader.parse(text, Schema)  # A file that was cut short is called damaged instead.
         raise InputError(f"{path} is not a saved conversation.", hint)
-    record.expect_format(_FORMAT)
+    record = reader.parse(text, _SavedChat, newest=_VERSION)
     turns = [
-        Turn(
-            turn.text("question"),
-            tuple(_picture(turn, data, path) for data in turn.texts("images")),
-            turn.text("thinking", ""),
-            turn.text("answer"),
-        )
-        for turn in record.children("turns")
+        Turn(t.question, tuple(_picture(data, path) for data in t.images), t.thinking, t.answer)
+        for t in record.turns
     ]
-    return Conversation(record.text("system", ""), turns), record
+    return Conversation(record.system, turns), record.model
 
 
-def _picture(turn: Fields, data: str, path: Path) -> Picture:
+def _picture(data: bytes, path: Path) -> Picture:
     from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
     from veizik.prompt.images import load_picture
 
-    try:
-        image = base64.b64decode(data, validate=True)
-    except ValueError:
-        turn.fail("an image is not base64")
-    return load_picture(image, DEFAULT_IMAGE_PIXELS, f"image in {path}")
+    return load_picture(data, DEFAULT_IMAGE_PIXELS, f"image in {path}")
 
 
 def read_history(home: Home) -> list[str]:
@@ -177,17 +213,13 @@ def read_history(home: Home) -> list[str]:
 def add_history(home: Home, line: str) -> None:
     if len(line) <= _LONGEST_HISTORY_LINE:
         # Read again, to keep what other chats have added. A newer format is left as it is.
-        with suppress(VeizikError), one_chat_at_a_time(home):
-            lines = [*_history(home), line][-_HISTORY_LINES:]
-            write_record(_history_path(home), _HISTORY_FORMAT, {"lines": lines}, _PRIVATE)
+        with suppress(VeizikError), _one_chat_at_a_time(home):
+            lines = (*_history(home), line)[-_HISTORY_LINES:]
+            _HISTORY.write(home.state / _HISTORY_FILE, _History(lines), _PRIVATE)
 
 
 def _history(home: Home) -> list[str]:
     with suppress(InputError):
-        if record := read_record(_history_path(home), _HISTORY_FORMAT, InputError, ""):
-            return list(record.texts("lines"))
+        if record := _HISTORY.read(home.state / _HISTORY_FILE):
+            return list(record.lines)
     return []
-
-
-def _history_path(home: Home) -> Path:
-    return home.state / "chat-history.json"

@@ -13,15 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from veizik.chat.conversation import Conversation, Turn, messages, turns_to_keep
-from veizik.chat.engine import ChatOptions, Engine, thinking_error
-from veizik.chat.opening import open_engine
+from veizik.chat.engine import Engine
+from veizik.chat.options import ChatOptions, thinking_error
 from veizik.device.watcher import LeaseWatcher
 from veizik.model.context import CHAT_CONTEXT, trained_context
 from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
-from veizik.prompt.sampling import PromptBias, penalises_prompt, sampling_settings
+from veizik.prompt.sampling import SAMPLING_NAMES, PromptBias, penalises_prompt, sampling_settings
 from veizik.prompt.thinking import thinking_budget, thinking_fields, thinks_by_default
 from veizik.site.home import Home
 from veizik_base.errors import InputError, UsageError, VeizikError
+from veizik_base.hints import InstallCommand, run
 from veizik_base.report import Reporter
 from veizik_manifests.catalogue import Model
 
@@ -67,10 +68,10 @@ class Chat:
         self.thinking: bool | None = None
         self._unanswered: Turn | None = None
         self._prefilling = ExitStack()
-        self.server: Engine = open_engine(home, model, options, reporter)
+        self.engine = Engine(home, model, options, reporter)
         # A warning waits for the next question, so that it can't break into a line or an answer.
         self._warnings: deque[str] = deque(maxlen=1)
-        licensed = self.server.licensed
+        licensed = self.engine.licensed
         self._lease = LeaseWatcher(
             home, licensed.engine.installed, licensed.licensed_as, self._warnings.append
         )
@@ -86,20 +87,20 @@ class Chat:
 
     @property
     def model(self) -> Model:
-        return self.server.licensed.model
+        return self.engine.licensed.model
 
     @property
     def context(self) -> int:
-        return self.server.context
+        return self.engine.loaded.context
 
     @property
     def vision(self) -> bool:
-        return self.server.vision
+        return self.engine.loaded.vision
 
     @property
     def default_system(self) -> str:
         """The system message that config.toml gives the model."""
-        return self.server.licensed.settings.system
+        return self.engine.licensed.settings.system
 
     def sampling(self, *, prose: bool = True) -> dict[str, Any]:
         chosen = {**self.options.sampling, "seed": self.options.seed}
@@ -108,7 +109,7 @@ class Chat:
     def close(self) -> None:
         self._lease.close()
         self._prefilling.close()
-        self.server.close()
+        self.engine.close()
 
     def switch_to(self, conversation: Conversation) -> None:
         self.conversation, self.attached, self.stats = conversation, [], None
@@ -130,11 +131,20 @@ class Chat:
         self.switch_to(conversation)
         self._unanswered = unanswered
 
-    def resize(self, context: int | None) -> None:
-        """Load the model again with this context, or with the default one."""
-        self._restart(None, options=replace(self.options, context=context))
-        self.server.release()
-        self.conversation.forgotten = 0
+    def settings(self) -> dict[str, Any]:
+        return self.sampling() | {"max_tokens": self.options.max_tokens, "context": self.context}
+
+    def change(self, name: str, value: Any) -> None:
+        """Change a setting, or with None restore its default. A context loads the model again."""
+        options = self.options
+        if name == "context":
+            self._restart(None, options=replace(options, context=value))
+            self.engine.release()
+            self.conversation.forgotten = 0
+        elif name in SAMPLING_NAMES:
+            self.options = replace(options, sampling={**options.sampling, name: value})
+        else:
+            self.options = replace(options, **{name: value})
 
     def think(self, wanted: bool) -> None:
         if self.thinking is not None:
@@ -149,7 +159,10 @@ class Chat:
         if not self.vision:
             raise InputError(
                 f"Images need the vision projector of {key}, which is not here.",
-                f"Run `veizik pull {key}`, or put its mmproj file beside your own weights.",
+                run(
+                    InstallCommand(f"pull {key}"),
+                    ", or put its mmproj file beside your own weights.",
+                ),
             )
         from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
         from veizik.prompt.images import load_picture
@@ -160,8 +173,8 @@ class Chat:
     def grow_context_for(self, question: str) -> None:
         """Restart the engine if the conversation and `question` need a larger context."""
         turns, new = self.conversation.turns, Turn(question)
-        longest = trained_context(self.server.header)
-        if self.options.context_for(self.server.licensed) or self.context >= longest:
+        longest = trained_context(self.engine.header)
+        if self.engine.chosen_context or self.context >= longest:
             return
         least = sum(turn.min_tokens for turn in (*turns, new))
         with self._engine_in_use():
@@ -173,7 +186,7 @@ class Chat:
             )
         if length > self.context - self._answer_reserve:
             self._restart(min(length + CHAT_CONTEXT // 2, longest))
-            self.server.release()
+            self.engine.release()
 
     def ask(self, question: str, listener: Listener, schema: dict[str, Any] | None = None) -> str:
         """Stream an answer to `listener`. Return a note on why it was cut short, or "".
@@ -214,7 +227,7 @@ class Chat:
         if schema:
             request["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
             # Inside a string, this token would make the engine read the rest as a tool call.
-            call = self.server.call("/tokenize", {"content": CALL_TAGS[0]})["tokens"]
+            call = self.engine.client.call("/tokenize", {"content": CALL_TAGS[0]})["tokens"]
             request["logit_bias"] = {str(call[0]): False} if len(call) == 1 else {}
         if penalises_prompt(request):
             request |= self._spare_prompt(request)
@@ -229,7 +242,7 @@ class Chat:
         answer: list[str] = []
         finish, first_token = "", 0.0
         try:
-            with closing(self.server.stream("/v1/chat/completions", request)) as events:
+            with closing(self.engine.client.stream("/v1/chat/completions", request)) as events:
                 for event in events:
                     if progress := event.get("prompt_progress"):
                         listener.reading(_fraction_read(progress))
@@ -258,17 +271,17 @@ class Chat:
         Qwen's template writes a past answer without its thinking, so the engine must read it again.
         A placeholder question makes it keep a snapshot at the point where the real one will go.
         """
-        if self.server.shared:
+        if not self.engine.own:
             return  # It would take a slot that this chat no longer holds.
         request = self._request(self.conversation.remembered, Turn("?"))
         request |= {"max_tokens": 1, "return_progress": True}
         with suppress(VeizikError):  # The next question deals with a full context or the like.
-            events = self.server.stream("/v1/chat/completions", request)
+            events = self.engine.client.stream("/v1/chat/completions", request)
             next(self._prefilling.enter_context(closing(events)), None)
 
     def _spare_prompt(self, request: dict[str, Any]) -> dict[str, Any]:
         """Return a logit_bias that keeps the presence penalty off the conversation so far."""
-        call = self.server.call
+        call = self.engine.client.call
         bias = PromptBias.from_properties(call("/props"))
         text = bias.tokenize_request(call("/apply-template", request)["prompt"])
         return bias.fields(request, call("/tokenize", text)["tokens"])
@@ -279,7 +292,7 @@ class Chat:
         return f"The answer was stopped by the end of the context. {self._context_hint()}".strip()
 
     def _context_hint(self) -> str:
-        longest = trained_context(self.server.header)
+        longest = trained_context(self.engine.header)
         return f"--context allows up to {longest}." if self.context < longest else ""
 
     @property
@@ -316,37 +329,39 @@ class Chat:
 
     def _count(self, earlier: Sequence[Turn], new: Turn) -> int:
         request = self._request(earlier, new)
-        return int(self.server.call("/v1/chat/completions/input_tokens", request)["input_tokens"])
+        return int(
+            self.engine.client.call("/v1/chat/completions/input_tokens", request)["input_tokens"]
+        )
 
     def _request(self, earlier: Sequence[Turn], new: Turn) -> dict[str, Any]:
         # Thinking is kept apart from the answer here, so its tags in a message are only text.
-        escape = escaper(self.server.header, *THINK_TAGS)
+        escape = escaper(self.engine.header, *THINK_TAGS)
         shown = messages(self.conversation.system, earlier, new, escape, vision=self.vision)
         return {"messages": shown, **thinking_fields(self.thinking)}
 
     def _find_thinking(self) -> None:
         with self._engine_in_use():
-            self.thinking = thinks_by_default(self.model, self.server.call)
+            self.thinking = thinks_by_default(self.model, self.engine.client.call)
 
     @contextmanager
     def _engine_in_use(self) -> Iterator[None]:
         self._prefilling.close()
-        if not self.server.acquire():
-            if not self.server.shared:
+        if not self.engine.acquire():
+            if self.engine.own:
                 self._reporter.note("The engine had stopped. Checking and starting it again.")
             self._restart(self.context)
         try:
             yield
         finally:
-            self.server.release()
+            self.engine.release()
 
     def _restart(
         self, needed: int | None, name: str = "", options: ChatOptions | None = None
     ) -> None:
         name, options = name or self.name, options or self.options
         self._prefilling.close()
-        self.server = open_engine(self._home, name, options, self._reporter, needed, self.server)
-        self.name, self.options, licensed = name, options, self.server.licensed
+        self.engine = Engine(self._home, name, options, self._reporter, needed, self.engine)
+        self.name, self.options, licensed = name, options, self.engine.licensed
         self._lease.follow(licensed.engine.installed, licensed.licensed_as)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import shlex
 import sys
@@ -25,20 +24,13 @@ from veizik.site.config import MIN_CONTEXT
 from veizik.site.home import Home
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
-from veizik_base.platform import background
+from veizik_base.hints import Hint, InstallCommand
 from veizik_base.report import plural
 from veizik_base.times import parse_duration
 
 if TYPE_CHECKING:
     from veizik.serve.service import ServerInfo
 
-_DEFAULT_IDLE = "5m"
-# A service has none of the shell's variables, and these say where its files are.
-_PLACES = (
-    *("VEIZIK_HOME", "VEIZIK_CACHE", "VZ_WEIGHTS", "HF_HOME", "HF_HUB_CACHE"),
-    *("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME"),
-    "VEIZIK_TOKEN_FILE",
-)
 _MAX_SLOTS = 256
 
 
@@ -108,7 +100,7 @@ def serve(
         str | None,
         typer.Option(
             metavar="DURATION|never",
-            help=f"Unload a model that is unused for this long. Default: {_DEFAULT_IDLE}.",
+            help="Unload a model that is unused for this long. Default: 5m.",
         ),
     ] = None,
     max_models: Annotated[
@@ -140,58 +132,35 @@ def serve(
 
     Example: `veizik serve --detach`
     """
-    from veizik.serve.access import Access, read_keys
+    from veizik.serve import servers
+    from veizik.serve.http.access import Access, keys_for
+    from veizik.serve.pool.settings import PoolSettings
 
-    tokens = _context(context)
-    if model is None and weights:
-        raise UsageError("--weights needs a MODEL.", "Name one, or `veizik import` the weights.")
-    if model is not None and (idle is not None or max_models):
-        raise UsageError(
-            f"{'--max-models' if max_models else '--idle'} does not apply when a MODEL is given.",
-            "Leave out the model's name to load every model on demand.",
-        )
-    idle_seconds = _idle_seconds(_DEFAULT_IDLE if idle is None else idle)
-    if require_auth and keyfile is None:
-        raise UsageError("--require-auth needs --keyfile.", "Name a file with one key a line.")
-    # A key file alone turns the check on too: nobody names one and wants an open server.
-    keys = read_keys(user_path(keyfile)) if keyfile else ()
-    access = Access(allow_host or (), keys, allow_origin or (), host)
-    if systemd_unit:
-        console.say(_systemd_unit(invocation))
-        return
-    if model is None and os.environ.pop("VZ_WEIGHTS", ""):
-        console.note("VZ_WEIGHTS is for one model, so this server ignores it.")
-    if not access.address.is_loopback:
-        console.warn("Keys and prompts cross the network unencrypted, unless a proxy adds TLS.")
-
-    home, weights = Home.locate(), weights and user_path(weights)
-    log_file, ready = home.state / "serve.log", None
-    if detach:
-        os.environ.update(_absolute_places())  # It leaves the current folder.
-        outcome = background.detach(log_file)
-        if isinstance(outcome, int):
-            raise typer.Exit(outcome)
-        ready = outcome
-
-    from veizik.serve import service
-    from veizik.serve.chat import Reasoning
-    from veizik.serve.options import ServeOptions
-
-    options = ServeOptions(
+    settings = PoolSettings(
         model=model,
-        weights=weights,
+        weights=weights and user_path(weights),
         mode=mode,
-        port=port,
-        context=tokens,
+        context=_context(context),
         slots=slots,
         queue=queue,
         threads=threads,
         gpu=gpu,
-        reasoning=Reasoning({"on": True, "off": False}.get(reasoning), reasoning_budget),
-        access=access,
-        idle_seconds=idle_seconds,
+        thinks={"on": True, "off": False}.get(reasoning),
+        max_thinking=reasoning_budget,
+        idle_seconds=None if idle is None else _idle_seconds(idle),
         max_models=max_models,
     )
+    keys = keys_for(keyfile, required=require_auth)
+    access = Access(allow_host or (), keys, allow_origin or (), host)
+    if systemd_unit:
+        console.say(servers.systemd_unit(_arguments(invocation)))
+        return
+    home = Home.locate()
+    ready = servers.detach(home) if detach else None
+    if isinstance(ready, int):
+        raise typer.Exit(ready)
+
+    from veizik.serve import service
 
     def announce(started: "ServerInfo") -> None:
         if as_json:
@@ -199,12 +168,13 @@ def serve(
         else:
             _announce(started, needs_key=access.needs_key)
         if ready:
+            log_file = servers.log_file(home)
             console.note(f"It runs in the background until `veizik stop`. Its log is {log_file}")
             ready()
 
     logs = sys.stderr.isatty() and not detach if log_requests is None else log_requests
     log = (lambda line: console.note(line, "dim")) if logs else None
-    service.serve(home, options, console.REPORTER, announce, log)
+    service.serve(home, settings, access, port, console.REPORTER, announce, log)
 
 
 def _idle_seconds(text: str) -> float:
@@ -216,9 +186,9 @@ def _idle_seconds(text: str) -> float:
         ) from cause
 
 
-def _systemd_unit(invocation: typer.Context) -> str:
-    """Return a unit that runs `serve` with this command's options, from any folder."""
-    options: list[str] = []
+def _arguments(invocation: typer.Context) -> list[str]:
+    """Return this command's arguments as a service needs them."""
+    options = [model] if (model := invocation.params["model"]) else []
     for parameter in invocation.command.params:
         name = str(parameter.name)
         value = invocation.params.get(name)
@@ -230,13 +200,7 @@ def _systemd_unit(invocation: typer.Context) -> str:
         for each in value if isinstance(value, list | tuple) else [value]:
             given = user_path(each) if name in ("weights", "keyfile") else each
             options.append(f"{parameter.opts[0]}={given}")
-    model = invocation.params["model"]
-    command = [sys.executable, "-P", "-m", "veizik", "serve", *([model] if model else []), *options]
-    return background.systemd_unit("veizik's model server", command, _absolute_places())
-
-
-def _absolute_places() -> dict[str, str]:
-    return {name: str(user_path(os.environ[name])) for name in _PLACES if os.environ.get(name)}
+    return options
 
 
 def _context(text: str | None) -> int | Literal["auto"] | None:
@@ -265,7 +229,8 @@ def _announce(started: "ServerInfo", *, needs_key: bool) -> None:
     elif names:
         console.say(f"  {', '.join(names)}. Each loads when a request names it.")
     else:
-        console.say("  A model that `veizik pull MODEL` fetches is offered at once.")
+        pull = InstallCommand("pull MODEL")
+        console.say(Hint("  A model that ", pull, " fetches is offered at once."))
     if name := next((name for name in names if started.models[name] == "chat"), None):
         question = {"model": name, "messages": [{"role": "user", "content": "Hello"}]}
         key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""

@@ -1,18 +1,14 @@
-"""Sends JSON requests to the engine's socket.
+"""Sends requests to the engine's socket, and blocks until it answers."""
 
-It uses a bare parser, because importing even `http.client` takes a tenth of a warm answer's time.
-"""
-
-import json
 import socket
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from httptools import HttpParserError, HttpResponseParser
-
-from veizik_base.errors import MachineError, UsageError, VeizikError
+from veizik.engine.protocol import EngineError, Response, request
+from veizik_base.errors import MachineError, UsageError
+from veizik_base.schema import Schema
 
 
 class Process(Protocol):
@@ -20,82 +16,59 @@ class Process(Protocol):
         """Return the error that explains why the engine did not answer."""
 
 
-class Client:
-    def __init__(self, address: Path, process: Process, timeout: float | None = None) -> None:
-        self._address, self._process, self._timeout = address, process, timeout
+class LoadedEngine(Schema, frozen=True):
+    """Describes a running engine to its client, which may be in another process."""
 
-    def call(self, path: str, body: Mapping[str, object] | None) -> Any:
-        with self._request(path, body) as pieces:
-            return _parse(b"".join(pieces))
+    socket: str
+    model: str
+    mode: str
+    context: int
+    placement: str
+    vision: bool
+    weights_sha256: str
+    weights_type: str
+    engine_sha256: str
+
+
+class Client:
+    """Raises UsageError if the engine rejects a request, and MachineError for any other failure."""
+
+    def __init__(self, address: Path, process: Process, timeout: float | None = None) -> None:
+        self.socket, self._process, self._timeout = address, process, timeout
+
+    def call(self, path: str, body: Mapping[str, object] | None = None) -> Any:
+        """POST `body`, or GET with none, and return the JSON answer."""
+        with self._request(path, body) as (channel, response):
+            while not response.complete:
+                response.feed(_receive(channel))
+            return response.whole()
 
     def stream(self, path: str, body: Mapping[str, object]) -> Generator[Any, None, None]:
-        with self._request(path, {**body, "stream": True}) as pieces:
-            event: Any = {}
-            unfinished = b""
-            for piece in pieces:
-                *lines, unfinished = (unfinished + piece).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data: [DONE]"):
-                        return
-                    if line.startswith(b"data: "):
-                        event = _parse(line[6:])
-                        yield event
-            if not event.get("stop"):
-                raise ConnectionError("the answer was cut short")
+        """Yield each event of a streamed answer. Closing the iterator cancels the request."""
+        with self._request(path, {**body, "stream": True}) as (channel, response):
+            while not response.answered:
+                response.feed(_receive(channel))
+                yield from filter(None, response.events())
 
     @contextmanager
-    def _request(self, path: str, body: Mapping[str, object] | None) -> Iterator[Iterator[bytes]]:
-        data = b"" if body is None else json.dumps(body).encode()
-        head = (
-            f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\nHost: engine\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
-        )
+    def _request(self, path: str, body: object) -> Iterator[tuple[socket.socket, Response]]:
         try:
-            with socket.socket(socket.AF_UNIX) as channel:
+            with socket.socket(socket.AF_UNIX) as channel, closing(Response()) as response:
                 channel.settimeout(self._timeout)
-                channel.connect(str(self._address))
-                channel.sendall(head.encode() + data)
-                yield _Response().read(channel)
-        except (OSError, HttpParserError, ValueError) as cause:
+                channel.connect(str(self.socket))
+                channel.sendall(request(path, body))
+                yield channel, response
+        except OSError as cause:
             raise self._process.failure("answering") from cause
+        except EngineError as cause:
+            if cause.fault in ("rejected", "too_long"):
+                message = f"The engine refused the request: {cause.reason}"
+                raise UsageError(message, "Change the request and try again.") from cause
+            hint = "Try again; `veizik doctor` checks this machine."
+            raise MachineError(f"The engine failed: {cause.reason}", hint) from cause
 
 
-class _Response:
-    """Collects what the parser finds."""
-
-    def __init__(self) -> None:
-        self._body, self._complete = bytearray(), False
-
-    def on_body(self, piece: bytes) -> None:
-        self._body += piece
-
-    def on_message_complete(self) -> None:
-        self._complete = True
-
-    def read(self, channel: socket.socket) -> Iterator[bytes]:
-        """Yield the body as it arrives. Raise the engine's error if the status is not 200."""
-        parser = HttpResponseParser(self)
-        while not self._complete:
-            if not (data := channel.recv(1 << 16)):
-                raise ConnectionError("the engine closed the connection")
-            parser.feed_data(data)
-            if self._body and parser.get_status_code() == 200:
-                yield bytes(self._body)
-                self._body.clear()
-        if parser.get_status_code() != 200:
-            _parse(bytes(self._body))
-            raise ConnectionError(f"status {parser.get_status_code()}")
-
-
-def _parse(data: bytes) -> Any:
-    value = json.loads(data.decode(errors="replace"))
-    if isinstance(value, dict) and "error" in value:
-        raise _refusal(value["error"])
-    return value
-
-
-def _refusal(error: Mapping[str, Any]) -> VeizikError:
-    message = f"The engine refused the request: {error.get('message')}"
-    if error.get("code") == 400:
-        return UsageError(message, "Change the request and try again.")
-    return MachineError(message, "Try again; `veizik doctor` checks this machine.")
+def _receive(channel: socket.socket) -> bytes:
+    if not (data := channel.recv(1 << 16)):
+        raise ConnectionError("the engine closed the connection")
+    return data

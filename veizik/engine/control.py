@@ -10,20 +10,78 @@ import os
 import select
 import socket
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeVar
 
 from veizik import __version__
+from veizik.engine.client import LoadedEngine
 from veizik.site.home import Home
-from veizik_base.errors import MachineError, VeizikError
+from veizik_base.errors import IntegrityError, MachineError
+from veizik_base.schema import JsonReader, Schema
 
 _LOG = logging.getLogger(__name__)
-FORMAT = 1
-_ERRORS = {kind.__name__: kind for kind in VeizikError.__subclasses__()}
 _TIMEOUT_SECONDS, QUICK_SECONDS = 10, 2
+_READER = JsonReader("The server's reply")
+_Reply = TypeVar("_Reply", bound=Schema)
+
+
+class Request(Schema, tag_field="do", kw_only=True, frozen=True):
+    format: Literal[1] = 1
+
+
+class GetStatus(Request, tag="status", frozen=True):
+    """Its reply is a `Status`."""
+
+
+class Stop(Request, tag="stop", frozen=True):
+    """Unload a model, or with none stop the server. Its reply is a `Stopped`."""
+
+    model: str | None = None
+
+
+class Hold(Request, tag="hold", frozen=True):
+    """Keep a model and a slot until the connection closes. Its reply is a `LoadedEngine`."""
+
+    model: str
+    mode: str | None = None
+    context: int | None = None  # the fewest tokens that will do
+
+
+class LoadedModel(Schema, frozen=True):
+    """The field names are the keys of `ps --json`."""
+
+    model: str
+    devices: tuple[str, ...]
+    memory_bytes: int
+    idle_seconds: int
+    mode: str
+    context: int
+    slots: int
+    requests: int
+
+
+class Status(Schema, frozen=True):
+    version: str
+    url: str
+    on_demand: bool  # It loads any model that it is asked to hold.
+    open: int
+    models: list[LoadedModel]
+
+
+class Stopped(Schema, frozen=True):
+    server: bool
+    model: str | None = None
+
+
+class Refusal(Schema, frozen=True):
+    error: str = ""
+
+
+def as_line(message: Schema) -> bytes:
+    return json.dumps(message.to_json()).encode() + b"\n"
 
 
 class Connection:
@@ -34,90 +92,80 @@ class Connection:
 
     def ask(
         self,
-        request: Mapping[str, object],
-        timeout: float | None = _TIMEOUT_SECONDS,
+        request: Request,
+        kind: type[_Reply],
+        timeout: float | None,
         keep_waiting: Callable[[], bool] | None = None,
-    ) -> dict[str, Any]:
-        """Return the reply, or raise the server's error. `keep_waiting` outlasts `timeout`."""
+    ) -> _Reply:
+        """Return the reply, or raise MachineError. `keep_waiting` outlasts `timeout`."""
         try:
             self._channel.settimeout(timeout)
-            self._channel.sendall(json.dumps({"format": FORMAT, **request}).encode() + b"\n")
+            self._channel.sendall(as_line(request))
             while keep_waiting and not select.select([self._channel], [], [], timeout)[0]:
                 if not keep_waiting():
                     raise TimeoutError
             with self._channel.makefile("rb") as lines:
-                reply: dict[str, Any] = json.loads(lines.readline())
-        except (OSError, ValueError) as cause:
+                line = lines.readline()
+            if error := _READER.parse(line, Refusal).error:
+                raise MachineError(error)
+            return _READER.parse(line, kind)
+        except (OSError, IntegrityError) as cause:
             raise MachineError(
                 f"The running `veizik serve` (process {self.pid}) did not answer.",
                 "It may be loading its model, so try again. If it is stuck, end that process.",
             ) from cause
-        if "error" in reply:
-            raise _ERRORS.get(reply["error"], MachineError)(reply["message"], reply["hint"])
-        return reply
+
+    def status(self, timeout: float = _TIMEOUT_SECONDS) -> Status:
+        return self.ask(GetStatus(), Status, timeout)
 
     def wait_until_closed(self) -> None:
         self._channel.settimeout(None)
         with suppress(OSError):
             self._channel.recv(1)
 
-    def close(self) -> None:
-        self._channel.close()
 
-
-def connections(home: Home) -> Iterator[Connection]:
-    """Connect to each of this user's servers on this machine. The caller closes each connection."""
+def connections(home: Home) -> Generator[Connection, None, None]:
+    """Connect to each of this user's servers on this machine, until the next is asked for."""
     try:
         with private_folder(home) as folder:
             for path in sorted(folder.glob(f"{machine_prefix()}*.sock")):
-                if connection := _connect(path):
-                    yield connection
+                with socket.socket(socket.AF_UNIX) as channel:
+                    channel.settimeout(_TIMEOUT_SECONDS)
+                    pid, user = (0, None) if channel.connect_ex(str(path)) else peer(channel)
+                    if user == os.geteuid():
+                        yield Connection(channel, pid)
+                    else:
+                        _LOG.debug("No server of this user listens on %s.", path.name)
     except OSError as cause:
         _LOG.debug("No server can be reached through %s: %s", servers_folder(home), cause)
 
 
-def any_server(home: Home) -> bool:
-    for connection in connections(home):
-        connection.close()
-        return True
-    return False
-
-
 @contextmanager
-def hold(
-    home: Home, model: str, mode: str | None = None, context: int | None = None
-) -> Iterator[dict[str, Any] | None]:
+def hold(home: Home, request: Hold) -> Iterator[LoadedEngine]:
     """Have a server load a model, and keep it and one of its slots until the block ends.
 
-    `context` is the fewest tokens that will do. Yield the engine's socket and its properties, or
-    None if no server of this version both answers and loads models on demand.
+    Raise MachineError unless a server of this version answers and loads the model.
     """
-    for connection in connections(home):
-        with closing(connection):
+    with closing(connections(home)) as servers:
+        for connection in servers:
             try:
-                status = connection.ask({"do": "status"}, QUICK_SECONDS)
-            except VeizikError as error:
+                status = connection.status(QUICK_SECONDS)
+            except MachineError as error:
                 _LOG.debug("A server is passed over: %s", error.message)
                 continue
-            if (version := status.get("version")) != __version__:
-                _LOG.debug("A server is passed over: it is veizik %s.", version)
-            elif not status["on_demand"]:
-                _LOG.debug("A server is passed over: it was given one model, or is stopping.")
-            else:
-                request = {"do": "hold", "model": model, "mode": mode, "context": context}
+            if status.version != __version__:
+                _LOG.debug("A server is passed over: it is veizik %s.", status.version)
+            elif status.on_demand:
                 # A load may take any time, but a server that freezes meanwhile must not hang us.
-                yield connection.ask(
-                    request, QUICK_SECONDS, partial(_answers, home, connection.pid)
-                )
+                answers = partial(_answers, home, connection.pid)
+                yield connection.ask(request, LoadedEngine, QUICK_SECONDS, answers)
                 return
-    yield None
+    raise MachineError("none loads models on demand.")
 
 
 def _answers(home: Home, pid: int) -> bool:
-    for connection in connections(home):
-        with closing(connection), suppress(VeizikError):
-            if connection.pid == pid:
-                return bool(connection.ask({"do": "status"}))
+    with suppress(MachineError):
+        return any(each.status() for each in connections(home) if each.pid == pid)
     return False
 
 
@@ -153,15 +201,3 @@ def peer(channel: socket.socket) -> tuple[int, int]:
         channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
     )
     return pid, user
-
-
-def _connect(path: Path) -> Connection | None:
-    channel = socket.socket(socket.AF_UNIX)
-    channel.settimeout(_TIMEOUT_SECONDS)
-    if not channel.connect_ex(str(path)):
-        pid, user = peer(channel)
-        if user == os.geteuid():
-            return Connection(channel, pid)
-    _LOG.debug("No server of this user listens on %s.", path.name)
-    channel.close()
-    return None

@@ -3,14 +3,13 @@
 import logging
 import os
 import threading
-from collections.abc import Generator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from veizik.engine import devices, launch, tuning
-from veizik.engine.client import Client
+from veizik.engine.client import Client, LoadedEngine
 from veizik.engine.contention import is_contended, keep_on_free_cpus, unbind_other_threads
 from veizik.engine.launch import LaunchOptions
 from veizik.engine.loading import start_and_load
@@ -70,7 +69,7 @@ def require_context(verified: VerifiedModel, context: int) -> None:
     require_trained_context(verified.weights.header, context)
 
 
-class Server:
+class Server(Client):
     """A llama-server that has loaded its model. Close it, or use it in a `with` block."""
 
     def __init__(
@@ -91,7 +90,7 @@ class Server:
         for note in self.placement.notes:
             reporter.note(note)
         self.child = Child()
-        self.socket = self.child.folder / "engine.sock"
+        super().__init__(self.child.folder / "engine.sock", self.child)
         self._descriptors = ExitStack()
         try:
             self._descriptors.callback(os.close, hold(installed))
@@ -130,7 +129,6 @@ class Server:
         )
         if not contended:
             unbind_other_threads(self.child.pid)
-        self._client = Client(self.socket, self.child)
         threading.Thread(target=self._ping, daemon=True).start()
 
     def _ping(self) -> None:
@@ -145,13 +143,19 @@ class Server:
         """Whether the engine neither answers nor works. One that is only busy is not frozen."""
         return self.child.idle_seconds >= _FROZEN_SECONDS
 
-    def call(self, path: str, body: Mapping[str, object] | None = None) -> Any:
-        """POST `body`, or GET with none, and return the JSON answer."""
-        return self._client.call(path, body)
-
-    def stream(self, path: str, body: Mapping[str, object]) -> Generator[Any, None, None]:
-        """Yield each event of a streamed answer. Closing the iterator cancels the request."""
-        return self._client.stream(path, body)
+    def describe(self) -> LoadedEngine:
+        verified, weights = self.verified, self.verified.weights
+        return LoadedEngine(
+            socket=str(self.socket),
+            model=verified.model.key,
+            mode=verified.mode.name,
+            context=self.load_options.context,
+            placement=self.placement.description,
+            vision=weights.projector is not None,
+            weights_sha256=weights.model.sha256,
+            weights_type=weights.model.type,
+            engine_sha256=verified.engine.sha256,
+        )
 
     def close(self) -> None:
         self.child.close()

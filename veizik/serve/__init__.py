@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server. It validates and rebuilds each request for the engine."""
+"""A server of OpenAI's and Anthropic's APIs. It checks and rebuilds each request for the engine."""

@@ -1,30 +1,33 @@
-"""Answers `ps`, `stop` and `chat` on this user's private socket. See `host/control.py` too."""
+"""Answers `ps`, `stop` and `chat` on this user's private socket. See `engine.control` too."""
 
 import asyncio
 import errno
-import json
-import logging
 import os
 import socket
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from starlette.requests import ClientDisconnect
+
 from veizik import __version__
 from veizik.engine import control
+from veizik.engine.control import GetStatus, Hold, LoadedModel, Refusal, Status, Stop, Stopped
 from veizik.model.context import AGENT_CONTEXT
 from veizik.model.modes import find_mode
 from veizik.serve.errors import ApiError
-from veizik.serve.pool import HeldModel, Pool
-from veizik.serve.resident import Resident
+from veizik.serve.http.endpoints import unless_disconnected
+from veizik.serve.pool.pool import Pool
+from veizik.serve.pool.resident import Resident
 from veizik.site.home import Home
 from veizik_base.errors import UsageError, VeizikError
 from veizik_base.platform.processes import is_suspended
+from veizik_base.schema import JsonReader, Schema
 
-_LOG = logging.getLogger(__name__)
-Json = dict[str, Any]
+_READER = JsonReader("The request", UsageError)
+_Request: Any = GetStatus | Stop | Hold
 
 
 @contextmanager
@@ -67,142 +70,92 @@ class Controller:
     async def __call__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answer one connection's requests. A model that it holds is released when it closes."""
         pid, user = control.peer(writer.get_extra_info("socket"))
-        with closing(writer), suppress(OSError, ValueError, asyncio.CancelledError):
+        with (
+            closing(writer),
+            suppress(OSError, ValueError, ClientDisconnect, asyncio.CancelledError),
+        ):
             while user == os.geteuid() and (line := await reader.readline()):
                 try:
-                    request = _read(line)
-                    if request["do"] == "hold":
-                        await self._until_closed(reader, self._hold(request, pid, writer))
+                    request = _READER.parse(line, _Request)
+                    if isinstance(request, Hold):
+                        await unless_disconnected(self._hold(request, pid, writer), _closed(reader))
                         return
-                    _send(writer, await self._answer(request))
+                    stops = isinstance(request, Stop)
+                    _send(writer, await self._unload(request.model) if stops else self._status())
                 except (VeizikError, ApiError) as error:
-                    _send(writer, _as_json(error))
+                    _send(writer, Refusal(error.message))
 
-    async def _answer(self, request: Json) -> Json:
+    def _status(self) -> Status:
         pool = self._pool
-        if request["do"] == "status":
-            return {
-                "version": __version__,
-                "url": self._url,
-                "on_demand": pool.sole is None and not pool.stopping,
-                "open": pool.open,
-                "models": [
-                    _describe(each) for each in pool.loader.loaded if not each.supervisor.ended
-                ],
-            }
-        if request["do"] != "stop":
-            raise UsageError("This server does not know that request.", "Restart `veizik serve`.")
-        if request.get("model") is None:
-            self._stop()
-            return {"server": True, "model": None}
+        models = [_describe(each) for each in pool.loader.loaded if not each.ended]
+        return Status(__version__, self._url, not (pool.pinned or pool.stopping), pool.open, models)
+
+    async def _unload(self, model: str | None) -> Stopped:
+        """Unload a model. The server stops if none is named, or if that is its pinned model."""
+        pool = self._pool
         try:
-            key = (await pool.find(request["model"])).model.key
+            key = None if model is None else (await pool.find(model)).model.key
         except VeizikError:
-            return {"server": False, "model": None}
-        if pool.sole:
+            return Stopped(server=False)
+        if key is None or pool.pinned:
             self._stop()
-            return {"server": True, "model": key}
+            return Stopped(server=True, model=key)
         residents = [each for each in pool.loader.residents if each.wanted.key == key]
         for resident in residents:
             pool.loader.unload(resident, "`veizik stop` asked for it")
         for resident in residents:
             await resident.gone.wait()
-        return {"server": False, "model": key if residents else None}
+        return Stopped(server=False, model=key if residents else None)
 
-    async def _hold(self, request: Json, pid: int, writer: asyncio.StreamWriter) -> None:
+    async def _hold(self, request: Hold, pid: int, writer: asyncio.StreamWriter) -> None:
         """Name a model's engine to `chat`, and hold the model and a slot until cancelled."""
         pool = self._pool
-        if pool.sole:
+        if pool.pinned:
             raise UsageError("This server has one model, and does not share its engine.")
         async with AsyncExitStack() as stack:
             stack.enter_context(pool.admit())
-            offer = await pool.find(request["model"])
-            wanted, least = pool.wanted(offer), request.get("context")
-            if request.get("mode"):
-                wanted = replace(wanted, mode=find_mode(request["mode"]).name)
+            offer = await pool.find(request.model)
+            wanted, least = pool.wanted(offer), request.context
+            if request.mode:
+                wanted = replace(wanted, mode=find_mode(request.mode).name)
             if least and wanted.context != "auto" and least > (wanted.context or AGENT_CONTEXT):
                 wanted = replace(wanted, context=least)
             held = await stack.enter_async_context(pool.hold(offer, wanted))
             # Only a load shows how much of the default context fits in memory.
-            if least and held.resident.supervisor.engine.context < least:
+            if least and held.resident.engine.context < least:
                 held.release()
                 held = await stack.enter_async_context(
                     pool.hold(offer, replace(wanted, context=least))
                 )
             await stack.enter_async_context(held.slot())
-            _send(writer, _engine(held))
+            _send(writer, held.resident.server.describe())
             # A chat that was suspended with Ctrl-Z must not keep anything waiting for ever.
             resident = held.resident
             while not (
-                (resident.leaving or resident.queue.waiting or pool.stopping) and is_suspended(pid)
+                (resident.leaving or resident.waiting or pool.stopping) and is_suspended(pid)
             ):
                 await asyncio.sleep(1)
 
-    @staticmethod
-    async def _until_closed(reader: asyncio.StreamReader, work: Coroutine[Any, Any, None]) -> None:
-        task, closed = asyncio.create_task(work), asyncio.create_task(reader.read(1))
-        try:
-            await asyncio.wait((task, closed), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            task.cancel()
-            closed.cancel()
-            await asyncio.gather(task, closed, return_exceptions=True)
-        if not task.cancelled():
-            task.result()
+
+async def _closed(reader: asyncio.StreamReader) -> None:
+    with suppress(OSError):
+        await reader.read(1)
 
 
-def _read(line: bytes) -> Json:
-    request = json.loads(line)
-    if (
-        not isinstance(request, dict)
-        or request.get("format") != control.FORMAT
-        or "do" not in request
-    ):
-        raise UsageError(
-            f"The running server is veizik {__version__}, which can't read this request.",
-            "End its process, and start it again.",
-        )
-    return request
-
-
-def _send(writer: asyncio.StreamWriter, reply: Json) -> None:
+def _send(writer: asyncio.StreamWriter, reply: Schema) -> None:
     if not writer.is_closing():
-        writer.write(json.dumps(reply).encode() + b"\n")
+        writer.write(control.as_line(reply))
 
 
-def _as_json(error: VeizikError | ApiError) -> Json:
-    hint = error.hint if isinstance(error, VeizikError) else ""
-    return {"error": type(error).__name__, "message": error.message, "hint": hint}
-
-
-def _describe(resident: Resident) -> Json:
-    server = resident.supervisor.server
-    return {
-        "model": resident.wanted.key,
-        "devices": server.placement.devices,
-        "memory_bytes": server.placement.host_bytes + server.placement.gpu_bytes,
-        "idle_seconds": int(resident.idle_seconds),
-        "mode": server.verified.mode.name,
-        "context": resident.supervisor.engine.context,
-        "slots": resident.queue.slots,
-        "requests": resident.users,
-    }
-
-
-def _engine(held: HeldModel) -> Json:
-    supervisor = held.resident.supervisor
-    server, verified = supervisor.server, supervisor.server.verified
-    weights = verified.weights.model
-    return {
-        "socket": str(server.socket),
-        "pid": server.child.pid,
-        "model": verified.model.key,
-        "mode": verified.mode.name,
-        "context": supervisor.engine.context,
-        "placement": server.placement.description,
-        "vision": supervisor.engine.vision,
-        "weights": str(weights.path),
-        "weights_sha256": weights.sha256,
-        "weights_type": weights.type,
-        "engine_sha256": verified.engine.sha256,
-    }
+def _describe(resident: Resident) -> LoadedModel:
+    placement = resident.server.placement
+    return LoadedModel(
+        model=resident.wanted.key,
+        devices=placement.devices,
+        memory_bytes=placement.host_bytes + placement.gpu_bytes,
+        idle_seconds=int(resident.idle_seconds),
+        mode=resident.server.verified.mode.name,
+        context=resident.engine.context,
+        slots=resident.slots,
+        requests=resident.users,
+    )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,8 @@ from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
 from veizik.prompt.normalise import normalise
 from veizik.prompt.sampling import PromptBias
 from veizik.prompt.thinking import thinks_by_default
+from veizik.serve import upstream
 from veizik.serve.errors import ApiError
-from veizik.serve.token_counts import TokenCountCache
 from veizik_base.errors import MachineError
 from veizik_manifests.catalogue import Model
 
@@ -24,6 +25,36 @@ COUNT_CHAT = "/v1/chat/completions/input_tokens"
 CALL_TAG = CALL_TAGS[0]
 # Text beyond both of these is refused uncounted, since counting it would take seconds.
 _MAX_BYTES_PER_TOKEN, _ALWAYS_COUNTED_BYTES = 32, 1 << 18
+_MAX_COUNTS = 1024
+# A token is at least one byte. Twice that allows for what a template adds to each message.
+_MAX_TOKENS_PER_BYTE = 2
+
+
+class TokenCountCache:
+    """Remembers the token counts of recent conversations, so that few requests need counting.
+
+    Counting costs the engine as much as reading a cached prompt does, and most requests are an
+    earlier request with a little more at its end.
+    """
+
+    def __init__(self, template_tokens: int) -> None:
+        """`template_tokens` is the length of the shortest conversation that has a tool."""
+        self._template_tokens = template_tokens
+        self._known: dict[bytes, int] = {}
+
+    def upper_bound(self, parts: Sequence[bytes]) -> tuple[int, bytes]:
+        """Return the most tokens that `parts` can take, and the key to pass to `remember`."""
+        tokens, digest = self._template_tokens, hashlib.sha256()
+        for part in parts:
+            digest.update(part)
+            tokens = self._known.get(digest.digest(), tokens + _MAX_TOKENS_PER_BYTE * len(part))
+        return tokens, digest.digest()
+
+    def remember(self, key: bytes, tokens: int) -> None:
+        self._known.pop(key, None)
+        self._known[key] = tokens
+        if len(self._known) > _MAX_COUNTS:
+            del self._known[next(iter(self._known))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +74,7 @@ class EngineInfo:
     normalise: Callable[[str], str]
     escape: Callable[[str], str]  # for a client's text; it normalises too
     escape_generated: Callable[[str], str]  # for the model's text, when it is sent back
+    max_thinking: int | None = None  # the server's --reasoning-budget
     system: str = ""  # config.toml's system message, for a request that has none
     limit_is_ceiling: bool = False  # whether a max_tokens past the context is lowered, not refused
     embedder: Embedder | None = None  # for an embedding model or a reranker
@@ -85,6 +117,12 @@ class EngineInfo:
             escape_generated=escaper(verified.weights.header, *THINK_TAGS, *CALL_TAGS),
             embedder=None if chats else Embedder(server),
         )
+
+    async def post(
+        self, path: str, body: object, handler: upstream.EventHandler | None = None
+    ) -> Any:
+        """Do as `upstream.post` does. Every request on a client's behalf passes through here."""
+        return await upstream.post(self.socket, path, body, handler)
 
     def surely_fits(self, upper_bound: int, limit: int | None) -> bool:
         """Return True if a prompt of at most `upper_bound` tokens fits, so needs no counting."""

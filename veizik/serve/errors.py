@@ -1,11 +1,14 @@
 """Failures of one request, in OpenAI's form."""
 
-from typing import Any
+from typing import TypeVar
 
+from veizik.engine.protocol import EngineError, Json
 from veizik_base import errors
+from veizik_base.hints import Hint, sentences
 
 _TYPES = {401: "authentication_error", 403: "permission_error"}
 _LONGEST_QUOTE = 80
+_T = TypeVar("_T")
 
 
 class ApiError(Exception):
@@ -27,7 +30,7 @@ class ApiError(Exception):
             self.message = param + self.message[len(self.param or "") :]
         self.param = param
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status, usual)
         return {
@@ -45,7 +48,7 @@ class NoRoomError(errors.MachineError):
 
 def from_veizik_error(error: errors.VeizikError) -> ApiError:
     """Return the reply to a request whose model can't be found, licensed or loaded."""
-    message = f"{error.message} {error.hint}".strip()
+    message: str = sentences(error.message, error.hint)
     if isinstance(error, errors.NotAllowedError):
         return ApiError(403, "licence_refused", message)
     if isinstance(error, errors.NotActivatedError):
@@ -70,8 +73,29 @@ def from_veizik_error(error: errors.VeizikError) -> ApiError:
     return ApiError(503, code, message, "model", {"x-should-retry": "false"})
 
 
+def from_engine_error(error: EngineError) -> ApiError:
+    if error.fault == "too_long":
+        return invalid(None, f"{error.reason} with --context.", "context_length_exceeded")
+    if error.fault == "rejected":
+        return invalid(None, f"The model can't take this request: {error.reason}")
+    if error.fault == "unavailable":
+        return try_later("engine_unavailable", f"The engine is not ready ({error.reason}).")
+    return ApiError(500, "engine_error", f"The engine failed: {error.reason}")
+
+
+def for_log(event: str, cause: errors.VeizikError) -> Hint:
+    """Join an event and its cause, and keep the marks of the cause's hint."""
+    return sentences(f"{event} {cause.message}", cause.hint, separator="\n")
+
+
+def required(value: _T | None, param: str) -> _T:
+    if value is None:
+        raise invalid(param, "field required.", "missing_required_parameter")
+    return value
+
+
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:
-    return ApiError(400, code, f"{param}: {message}" if param else message, param)
+    return ApiError(400, code, Hint(f"{param}: ", message) if param else message, param)
 
 
 def try_later(code: str, message: str) -> ApiError:

@@ -1,4 +1,4 @@
-"""Runs the server: passes the guard, opens the port, and shuts down."""
+"""Runs the server: opens the port, tends the pool, and shuts down."""
 
 import asyncio
 import gc
@@ -8,38 +8,27 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import partial
 from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from veizik.device.lease import require_lease
-from veizik.device.watcher import LeaseWatcher
-from veizik.engine import devices
-from veizik.engine.server import check_system_config
-from veizik.guard.verify import VerifiedModel, guard
-from veizik.model.modes import find_mode
-from veizik.prompt.thinking import cannot_think
 from veizik.serve import control
-from veizik.serve.app import App, with_cors
-from veizik.serve.chat import Reasoning
-from veizik.serve.library import Library, LibraryReader
-from veizik.serve.listener import base_url, listen
-from veizik.serve.loader import Loader, in_thread
-from veizik.serve.options import ServeOptions
-from veizik.serve.pool import Pool
-from veizik.serve.resident import Wanted
-from veizik.serve.sizing import sole_load
-from veizik.serve.supervisor import Supervisor
+from veizik.serve.errors import for_log
+from veizik.serve.http.access import Access
+from veizik.serve.http.app import App, with_cors
+from veizik.serve.http.listener import base_url, listen
+from veizik.serve.pool.loader import in_thread
+from veizik.serve.pool.pool import Pool
+from veizik.serve.pool.settings import PoolSettings
 from veizik.site.home import Home
-from veizik_base.errors import UsageError, VeizikError
+from veizik_base.errors import VeizikError
 from veizik_base.http_server import DeadlineProtocol
-from veizik_base.report import SILENT, Reporter, plural
-from veizik_manifests.catalogue import Model
+from veizik_base.report import Reporter, plural
 
 _LOG = logging.getLogger(__name__)
 _SHUTDOWN_TIMEOUT_SECONDS = 300
@@ -64,7 +53,9 @@ class ServerInfo:
 
 def serve(
     home: Home,
-    options: ServeOptions,
+    settings: PoolSettings,
+    access: Access,
+    port: int,
     reporter: Reporter,
     on_started: Callable[[ServerInfo], None],
     log: Callable[[str], None] | None,
@@ -73,55 +64,20 @@ def serve(
 
     Raise KeyboardInterrupt after Ctrl-C.
     """
-
-    def verify_sole(reporter: Reporter = SILENT) -> VerifiedModel:
-        assert options.model is not None
-        return guard(
-            home,
-            options.model,
-            weights=options.weights,
-            mode=options.mode,
-            vision="if-present",
-            kind=None,
-            use_settings=True,
-            check_options=lambda model: _check_reasoning(model, options.reasoning),
-            reporter=reporter,
-        )
-
-    def verify(wanted: Wanted) -> VerifiedModel:
-        return guard(
-            home, wanted.key, kind=None, mode=wanted.mode, vision="if-present", reporter=reporter
-        )
-
-    source: Library | LibraryReader
-    if options.model is None:
-        verified, source = None, _check_machine(home, options, reporter)
-        lease = LeaseWatcher(home, source.engine.installed, (), reporter.warn)
-    else:
-        verified = verify_sole(reporter)
-        source, load = Library.of_one(verified, options.model), sole_load(verified, options)
-        lease = LeaseWatcher(home, verified.engine.installed, verified.licensed_as, reporter.warn)
-        _LOG.debug("The server has %s slots of %s tokens each.", load.slots, load.context)
-
-    lease.require()  # The metrics show this lease until the first periodic check.
-
+    if settings.model is None and os.environ.pop("VZ_WEIGHTS", ""):
+        reporter.note("VZ_WEIGHTS is for one model, so this server ignores it.")
+    if not access.address.is_loopback:
+        reporter.warn("Keys and prompts cross the network unencrypted, unless a proxy adds TLS.")
+    pool = Pool(home, settings, reporter)
     with ExitStack() as stack:
-        # A client that comes while the only model loads waits in the port's backlog.
-        listener = stack.enter_context(listen(home, options.access.address, options.port))
-        private = stack.enter_context(
-            control.listening(home, _LOG.debug if verified else reporter.warn)
-        )
-        stack.enter_context(closing(lease))
-        loader = stack.enter_context(closing(Loader(options, verify, reporter)))
-        pool = Pool(options, source, loader, lease, reporter)
-        if verified:
-            pool.keep(supervisor := Supervisor(verified, load, reporter))
-        url = base_url(options.access.address, listener.getsockname()[1])
-        app = with_cors(App(pool, options.access, reporter, log), options.access.origins)
+        listener = stack.enter_context(listen(home, access.address, port))
+        warn = _LOG.debug if settings.model else reporter.warn
+        private = stack.enter_context(control.listening(home, warn))
+        stack.enter_context(closing(pool))
+        pool.load_pinned()  # A client that comes meanwhile waits in the port's backlog.
+        url = base_url(access.address, listener.getsockname()[1])
+        app = with_cors(App(pool, access, reporter, log), access.origins)
         http = _HttpServer(app, pool, url, private, reporter, on_started)
-        http.run_beside(lambda: lease.watch(lambda error: _report_lease(error, reporter)))
-        if verified:
-            http.run_beside(lambda: supervisor.keep_running(verify_sole, lease))
         gc.freeze()  # A full collection would otherwise stall every stream.
         gc.set_threshold(2000)
         http.run([listener])
@@ -131,21 +87,9 @@ def serve(
         raise KeyboardInterrupt
 
 
-def _check_machine(home: Home, options: ServeOptions, reporter: Reporter) -> LibraryReader:
-    """Make the guard's checks that hold for every model, so that a start fails at once."""
-    if options.mode is not None:
-        find_mode(options.mode)
-    reader = LibraryReader(home, lru_cache(reporter.warn))
-    if options.gpu is not None:
-        devices.probe(reader.engine, home, options.gpu).choose_gpus(options.gpu)
-    require_lease(home, reader.engine.installed, (), reporter)
-    check_system_config()
-    return reader
-
-
-def _report_lease(error: VeizikError | None, reporter: Reporter) -> None:
+def _report_lease(reporter: Reporter, error: VeizikError | None) -> None:
     if error:
-        reporter.warn(f"No longer taking requests. {error}")
+        reporter.warn(for_log("No longer taking requests.", error))
     else:
         reporter.note("The licence holds again; taking requests.")
 
@@ -153,18 +97,11 @@ def _report_lease(error: VeizikError | None, reporter: Reporter) -> None:
 async def _describe(pool: Pool, url: str) -> ServerInfo:
     models = {name: offer.model.kind for name, offer in (await pool.library()).offers.items()}
     info = ServerInfo(url=url, models=models, pid=os.getpid())
-    if pool.sole is None:
+    if pool.pinned is None:
         return info
-    server, engine = pool.sole.supervisor.server, pool.sole.supervisor.engine
-    return replace(
-        info,
-        model=engine.model.key,
-        mode=server.verified.mode.name,
-        placement=server.placement.description,
-        context=engine.context,
-        slots=pool.slots,
-        vision=engine.vision,
-    )
+    loaded = pool.pinned.server.describe().to_json()
+    shown = {name: loaded[name] for name in ("model", "mode", "placement", "context", "vision")}
+    return replace(info, slots=pool.slots, **shown)
 
 
 class _HttpServer(uvicorn.Server):
@@ -199,35 +136,24 @@ class _HttpServer(uvicorn.Server):
         self.interrupted = False
         self.failure: Exception | None = None  # why the server could not go on
 
-    def run_beside(self, work: Callable[[], None]) -> None:
-        """Run `work` in a thread. If it raises, the server stops with that error."""
-
-        def run() -> None:
-            try:
-                work()
-            except Exception as failure:
-                self._fail(failure)
-
-        threading.Thread(target=run, daemon=True).start()
-
-    def _fail(self, failure: Exception) -> None:
-        if not self.should_exit:
-            self.failure = failure
-            self.stop()
-
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        pool = self._pool
         if self._private:
-            controller = control.Controller(self._pool, self._url, self.stop)
+            controller = control.Controller(pool, self._url, self.stop)
             self._control = await asyncio.start_unix_server(controller, sock=self._private.dup())
-        self._tending = asyncio.create_task(self._tend())
-        self._on_started(await _describe(self._pool, self._url))
+        watch = partial(pool.lease.watch, partial(_report_lease, self._reporter))
+        chores = (pool.tend(), pool.keep_pinned(), in_thread(watch))
+        self._chores = [asyncio.create_task(self._stop_if_it_fails(chore)) for chore in chores]
+        self._on_started(await _describe(pool, self._url))
 
-    async def _tend(self) -> None:
+    async def _stop_if_it_fails(self, chore: Coroutine[None, None, None]) -> None:
         try:
-            await self._pool.tend()
+            await chore
         except Exception as failure:
-            self._fail(failure)
+            if not self.should_exit:
+                self.failure = failure
+                self.stop()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if count := self._pool.open:
@@ -258,9 +184,3 @@ class _HttpServer(uvicorn.Server):
         self._pool.loader.close()
         time.sleep(0.5)
         self.force_exit = True
-
-
-def _check_reasoning(model: Model, reasoning: Reasoning) -> None:
-    if cannot_think(model) and (reasoning.default or reasoning.budget):
-        flag = "--reasoning on" if reasoning.default else "--reasoning-budget"
-        raise UsageError(f"{flag} does not apply to this model.", f"{model.key} does not think.")

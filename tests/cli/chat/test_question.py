@@ -11,8 +11,7 @@ from tests.cli.chat.terminal import Terminal
 from tests.support.cli import EXECUTABLE
 from veizik.chat import saved
 from veizik.chat.answer_schema import AnswerSchema
-from veizik.cli.chat.command import _means_a_model
-from veizik.site.home import Home
+from veizik.chat.models import means_a_model
 from veizik_base.errors import InputError, MachineError, UsageError
 
 DENSE, MOE = "qwen35_0p8b", "qwen36_35b_a3b"
@@ -71,12 +70,11 @@ def test_a_question_does_not_replace_the_conversation_that_was_typed(user):
     assert [turn.question for turn in turns] == ["One", "Two", "And three?"]
 
 
-def test_the_only_argument_of_continue_is_a_question_unless_it_names_a_model(user, monkeypatch):
+def test_the_only_argument_of_continue_is_a_question_unless_it_names_a_model(user):
     with (user.home.config / "config.toml").open("a") as config:
         config.write(f'[models.poet]\nmodel = "{DENSE}"\n')
-    monkeypatch.setattr(Home, "locate", lambda: user.home)
     models, questions = [DENSE, "qwen35_0p8", "poet"], ["shorter", "Why?", "2", "为什么", "And so?"]
-    assert list(filter(_means_a_model, models + questions)) == models
+    assert [each for each in models + questions if means_a_model(user.home, each)] == models
 
 
 def test_an_open_and_empty_pipe_does_not_hang_the_question(user):

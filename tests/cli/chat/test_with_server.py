@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -60,7 +60,7 @@ def test_two_questions_cause_one_load_and_import_little(served):
     assert OWN_ENGINE not in first.err + second.stderr
     assert engine_of(server) == engine
     imported = {line.rpartition("|")[2].strip() for line in second.stderr.splitlines()}
-    assert "veizik.chat.shared_engine" in imported
+    assert "veizik.engine.client" in imported
     assert not imported & {
         "veizik.engine.server",
         "rich",
@@ -88,7 +88,7 @@ def test_an_idle_chat_holds_nothing_and_outlasts_an_unload(served):
         wait_for(lambda: requests_held(user) == 0, "the chat to let go")
         user("stop", DENSE)
         chat.ask("Two", Recorder())
-        assert chat.server.shared
+        assert not chat.engine.own
         assert len(chat.conversation.turns) == 2
 
 
@@ -107,8 +107,8 @@ def test_a_wait_for_the_server_ends_if_it_stops_answering(served):
     user, server = served
     answers = [False, True]
     for connection in control.connections(user.home):
-        with closing(connection), frozen(server.pid), pytest.raises(MachineError):
-            connection.ask({"do": "status"}, 0.01, answers.pop)
+        with frozen(server.pid), pytest.raises(MachineError):
+            connection.ask(control.GetStatus(), control.Status, 0.01, answers.pop)
     assert answers == []
 
 
@@ -116,14 +116,14 @@ def test_a_server_of_another_version_is_passed_over(served, monkeypatch, caplog)
     monkeypatch.setattr(control, "__version__", "0.0.0")
     caplog.set_level("DEBUG", "veizik")
     with start(served[0], DENSE) as chat:
-        assert not chat.server.shared
+        assert chat.engine.own
     assert "passed over: it is veizik" in caplog.text
 
 
 def test_chat_makes_its_own_checks_and_outlasts_the_server(user):
     with server_of(user) as server, start(user, DENSE) as chat:
         chat.ask("One", Recorder())
-        assert chat.server.shared
+        assert not chat.engine.own
         (lease,) = user.home.state.rglob("lease.json")
         kept = lease.read_bytes()
         with frozen(server.pid):  # Asking it would leave a debug line.
@@ -135,7 +135,7 @@ def test_chat_makes_its_own_checks_and_outlasts_the_server(user):
         server.kill()
         server.wait()
         chat.ask("Two", Recorder())
-        assert not chat.server.shared
+        assert chat.engine.own
         assert len(chat.conversation.turns) == 2
 
 

@@ -1,11 +1,10 @@
 """Defines `veizik chat`, which answers one question or holds a conversation."""
 
 import math
-import re
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -24,11 +23,7 @@ from veizik.site.home import Home
 from veizik_base.errors import UsageError, VeizikError
 from veizik_base.files import user_path
 
-if TYPE_CHECKING:
-    from veizik.chat.session import Chat
-
 _SEE_HELP = "See `veizik chat --help`."
-_LIKE_A_MODEL = re.compile(r"[a-z][a-z.-]*[0-9_/][\w./:-]*", re.ASCII | re.IGNORECASE)
 
 
 def chat(
@@ -106,10 +101,12 @@ def chat(
     """
     from veizik.chat import saved
     from veizik.chat.conversation import Conversation
-    from veizik.chat.engine import ChatOptions
+    from veizik.chat.models import means_a_model
+    from veizik.chat.options import ChatOptions
     from veizik.chat.session import Chat
 
-    if resume and model and question is None and not _means_a_model(model):
+    home = Home.locate()
+    if resume and model and question is None and not means_a_model(home, model):
         model, question = None, model
     interactive = question is None and not stdin and sys.stdin.isatty()
     for wrong, message in (
@@ -140,10 +137,10 @@ def chat(
         max_tokens=max_tokens,
         interactive=interactive,
     )
-    home = Home.locate()
-    file, conversation, last_model, typed = None, Conversation(), "", interactive
+    file = saved.ChatFile(home)
+    conversation, last_model, typed = Conversation(), "", interactive
     if load:
-        file, conversation = saved.find(home, load)
+        conversation = file.load(load)
     elif resume:
         last = saved.load_last(home, prefer_typed=interactive)
         conversation, last_model, typed = last.conversation, last.model, typed or last.typed
@@ -155,8 +152,11 @@ def chat(
             conversation.system = session.default_system
 
         def remember() -> None:
-            if not no_save:
-                _save_last(home, session, typed)
+            try:
+                if session.conversation.turns and not no_save:
+                    saved.save_last(home, session.conversation, session.name, typed=typed)
+            except VeizikError as error:
+                console.warn(f"--continue won't have this answer. {error.message}")
 
         if not (interactive or lines):
             answer_once(session, message_for(question, stdin), answer_schema, as_json, remember)
@@ -174,33 +174,3 @@ def chat(
             session.grow_context_for("")
             commands.recall()
         loop.read_typed(home, save=not no_save)
-
-
-def _means_a_model(argument: str) -> bool:
-    """Return whether the only argument of `--continue` is a model's name, and not a question."""
-    from veizik.guard.engine import current_catalogue
-    from veizik.library.library import find_entry
-    from veizik.library.store import WeightsStore
-    from veizik.site.config import Config
-
-    if _LIKE_A_MODEL.fullmatch(argument):  # A mistyped name should get an error, not an answer.
-        return True
-    if len(argument.split()) != 1:
-        return False
-    home = Home.locate()
-    name, catalogue = Config.load(home).target(argument), current_catalogue(home)
-    try:
-        find_entry(catalogue, WeightsStore(home), name)
-    except UsageError:
-        return name != argument
-    return True
-
-
-def _save_last(home: Home, session: "Chat", typed: bool) -> None:
-    from veizik.chat import saved
-
-    try:
-        if session.conversation.turns:
-            saved.save_last(home, session.conversation, session.name, typed=typed)
-    except VeizikError as error:
-        console.warn(f"--continue won't have this answer. {error.message}")

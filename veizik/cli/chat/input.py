@@ -14,8 +14,9 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from veizik.chat import saved
+from veizik.chat.options import SETTINGS
 from veizik.cli import console
-from veizik.cli.chat.slash_commands import HELP, SETTINGS
+from veizik.cli.chat.slash_commands import HELP
 from veizik.cli.shared.options import model_names
 from veizik.site.config import Config
 from veizik.site.home import Home

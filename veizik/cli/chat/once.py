@@ -43,13 +43,8 @@ def answer_once(
     finally:
         remember()
     text = chat.conversation.turns[-1].answer
-    if schema and cut_short:
-        raise UsageError(
-            f"The JSON is incomplete. {cut_short}",
-            "Allow more tokens, or limit the schema's strings and arrays.",
-        )
     if schema:
-        text = schema.checked(text)
+        text = schema.checked(text, cut_short)
     if as_json:
         assert chat.stats is not None
         console.say_json(

@@ -1,28 +1,20 @@
 """The commands that begin with a slash."""
 
-import os
 import re
 import shlex
-import time
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
 
 from veizik.chat import saved
 from veizik.chat.conversation import Conversation
-from veizik.chat.saved import FileVersion
+from veizik.chat.models import chat_models
+from veizik.chat.options import SETTINGS, read_setting
 from veizik.chat.session import Chat
 from veizik.cli import console
 from veizik.cli.shared.text_input import MAX_TEXT_BYTES
-from veizik.library.library import find_entry, known_models, local_weights
-from veizik.library.store import WeightsStore
-from veizik.prompt.sampling import SAMPLING_NAMES
-from veizik.site.config import setting_fault
 from veizik.site.home import Home
-from veizik_base.errors import InputError, UsageError, VeizikError
+from veizik_base.errors import InputError, UsageError
 from veizik_base.files import read_text
 from veizik_base.report import plural
-from veizik_manifests.catalogue import Catalogue
 
 HELP = {
     "/help": ("", "Show this."),
@@ -39,8 +31,6 @@ HELP = {
     "/stats": ("", "Show the context used and the last answer's speed."),
     "/exit": ("", "Leave."),
 }
-_WHOLE = {"seed": (0, (1 << 31) - 1), "max_tokens": (1, 1 << 30), "context": (64, 1 << 24)}
-SETTINGS = (*SAMPLING_NAMES, *_WHOLE)
 _KEYS = (
     ("Alt-Enter", 'Start a new line. So does Enter between """ and """.'),
     ("Up, Ctrl-R", "Recall or search earlier messages."),
@@ -74,11 +64,10 @@ def parse(line: str) -> tuple[str, str] | None:
 
 
 class Commands:
-    """Runs all commands but /exit and /retry. `file` is where the chat was last saved or loaded."""
+    """Runs all commands but /exit and /retry."""
 
-    def __init__(self, home: Home, chat: Chat, file: FileVersion | None) -> None:
+    def __init__(self, home: Home, chat: Chat, file: saved.ChatFile) -> None:
         self._home, self._chat, self._file = home, chat, file
-        self._asked_to_replace: FileVersion | None = None
         self._texts: list[str] = []  # from /file
 
     def run(self, name: str, argument: str) -> None:
@@ -101,7 +90,7 @@ class Commands:
 
     def _clear(self) -> None:
         self._chat.switch_to(Conversation(self._chat.conversation.system))
-        self._file, self._texts = None, []
+        self._file, self._texts = saved.ChatFile(self._home), []
         _confirm("The conversation is cleared.")
 
     def _model(self, name: str) -> None:
@@ -110,30 +99,18 @@ class Commands:
             chat.switch_model(name)
             _confirm(describe(chat))
             return
-        catalogue, store = chat.server.licensed.engine.catalogue, WeightsStore(self._home)
-        here = [
-            model.key
-            for model in known_models(catalogue, store)
-            if _can_chat(catalogue, store, model.key)
-        ]
-        for each in dict.fromkeys([*here, *chat.server.licensed.config.aliases]):
+        for each in chat_models(chat.engine.licensed):
             console.say(f"{each} (in use)" if each == chat.model.key else each)
 
     def _set(self, text: str) -> None:
-        chat, options = self._chat, self._chat.options
         # Ollama's users type "/set parameter NAME VALUE".
         words = text.lower().replace("=", " ").removeprefix("parameter ").split()
         if not words:
-            now = chat.sampling() | {"max_tokens": options.max_tokens, "context": chat.context}
+            now = self._chat.settings()
             console.table([(n, "default" if now.get(n) is None else now[n]) for n in SETTINGS])
             return
-        name, value = _read_setting(words)
-        if name == "context":
-            chat.resize(value)
-        elif name in SAMPLING_NAMES:
-            chat.options = replace(options, sampling={**options.sampling, name: value})
-        else:
-            chat.options = replace(options, **{name: value})
+        name, value = read_setting(words)
+        self._chat.change(name, value)
         _confirm(f"{name} is {'back at its default' if value is None else value}.")
 
     def _add_file(self, text: str) -> None:
@@ -167,54 +144,34 @@ class Commands:
         _confirm(f"The image goes with your next message, as {picture.tokens:,} tokens.")
 
     def _save(self, name: str) -> None:
-        dated = time.strftime("%Y-%m-%d-%H%M%S")
-        path = saved.locate(self._home, _unquote_path(name) or dated)
-        if not name and self._file:
-            path = self._file.path
-        with saved.one_chat_at_a_time(self._home):
-            self._check_may_replace(FileVersion.of(path))
-            saved.save(path, self._chat.conversation, self._chat.model.key)
-            self._file, self._asked_to_replace = FileVersion.of(path), None
+        path = self._file.save(_unquote_path(name), self._chat.conversation, self._chat.model.key)
         _confirm(f"Saved in {path}")
-
-    def _check_may_replace(self, file: FileVersion) -> None:
-        """Raise UsageError, once, for a file whose contents this chat did not load or save."""
-        path = file.path
-        if not os.path.lexists(path) or file in (self._file, self._asked_to_replace):
-            return
-        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file can raise)
-            raise UsageError(f"{path} is not a file.", "Give a name, or a file's path.")
-        self._asked_to_replace = file
-        own = self._file and self._file.path == path
-        finding = "has changed since this chat loaded or saved it" if own else "exists already"
-        raise UsageError(f"{path} {finding}.", "Choose another name, or repeat this to replace it.")
 
     def _load(self, name: str) -> None:
         if not name:
             console.say("\n".join(saved.names(self._home)) or "No conversation is saved yet.")
             return
-        self._file, conversation = saved.find(self._home, _unquote_path(name))
-        self._chat.switch_to(conversation)
+        self._chat.switch_to(self._file.load(_unquote_path(name)))
         self._texts = []
         self.recall()
 
     def recall(self) -> None:
         """Remind the user where a loaded conversation stopped."""
-        source = self._file.path if self._file else "the last conversation."
+        source = self._file.path or "the last conversation."
         turns = self._chat.conversation.turns
         _confirm(f"Loaded {plural(len(turns), 'turn')} from {source}")
         for turn in turns[-1:]:
             _confirm(f"You: {_brief(turn.question)}\nModel: {_brief(turn.answer)}")
 
     def _stats(self) -> None:
-        chat, stats = self._chat, self._chat.stats
+        chat, stats, loaded = self._chat, self._chat.stats, self._chat.engine.loaded
         conversation = chat.conversation
         forgotten = f", {conversation.forgotten} forgotten" if conversation.forgotten else ""
         used = f"{stats.context_tokens:,} of " if stats else ""
         sampling = ", ".join(f"{name} {value}" for name, value in chat.sampling().items())
         rows = [
-            ("Model", f"{chat.model.key}, {chat.server.mode}, {chat.server.weights_type}"),
-            ("Runs on", chat.server.description),
+            ("Model", f"{chat.model.key}, {loaded.mode}, {loaded.weights_type}"),
+            ("Runs on", loaded.placement),
             ("Sampling", sampling or "the engine's defaults"),
             ("Turns", f"{len(conversation.turns)}{forgotten}"),
             ("Context", f"{used}{chat.context:,} tokens"),
@@ -230,39 +187,7 @@ class Commands:
 
 
 def describe(chat: Chat) -> str:
-    server = chat.server
-    return f"{chat.model.name}, {server.mode}, on {server.description}."
-
-
-def _can_chat(catalogue: Catalogue, store: WeightsStore, key: str) -> bool:
-    try:
-        entry = find_entry(catalogue, store, key)
-        return entry.model.kind == "chat" and bool(local_weights(entry, store))
-    except VeizikError:  # A damaged record stops only its own model.
-        return False
-
-
-def _read_setting(words: list[str]) -> tuple[str, Any]:
-    """Return a setting's name and its value, which is None for the default."""
-    name = words[0].lstrip("-").replace("-", "_")
-    if name not in SETTINGS:
-        raise UsageError(f"There is no setting {name[:100]}.", f"There are {', '.join(SETTINGS)}.")
-    if len(words) != 2:
-        raise UsageError(f"{name} takes one value.", f"Type /set {name} and a number, or default.")
-    if words[1] == "default":
-        return name, None
-    value: Any = words[1]
-    with suppress(ValueError):
-        value = int(value) if value.lstrip("-").isdecimal() else float(value)
-    if name in _WHOLE:
-        lowest, highest = _WHOLE[name]
-        fits = type(value) is int and lowest <= value <= highest
-        fault = "" if fits else f"{name} must be a whole number from {lowest} to {highest}"
-    else:
-        fault = setting_fault(name, value)
-    if fault:
-        raise UsageError(f"{fault}.", f"Type /set {name} and such a number, or default.")
-    return name, value
+    return f"{chat.model.name}, {chat.engine.loaded.mode}, on {chat.engine.loaded.placement}."
 
 
 def _unquote_path(text: str) -> str:

@@ -1,4 +1,5 @@
-"""OpenAI's Responses API and Anthropic's Messages API, as translations to and from chat.
+"""Each API's requests and replies.
 
-Only a body's own structure is checked here. Every other rule is the chat request's.
+OpenAI's Responses and Anthropic's Messages are translated to chat requests. Only such a body's
+structure is checked here, and every other rule is the chat request's.
 """

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
-from veizik.serve.conversation import parse_arguments
+from veizik.engine.protocol import Json, encode
+from veizik.serve.answers.conversation import parse_arguments
+from veizik.serve.answers.reply import CallPiece, Reply, Usage
 from veizik.serve.errors import ApiError
-from veizik.serve.reply import CallPiece, Reply, Usage
-from veizik.serve.upstream import Json, encode
 
 Kind = Literal["thinking", "text", "call"]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from veizik.serve.bodies import (
+from veizik.serve.answers.bodies import (
     MAX_MESSAGES,
     MAX_TOOLS,
     JsonList,
@@ -16,7 +16,8 @@ from veizik.serve.bodies import (
     validate,
 )
 from veizik.serve.dialects.messages_reply import MessagesReply
-from veizik.serve.dialects.translation import ChatBuilder, Translation, required, unsupported_type
+from veizik.serve.dialects.translation import ChatBuilder, Translation, unsupported_type
+from veizik.serve.errors import required
 
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 

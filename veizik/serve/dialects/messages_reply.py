@@ -3,11 +3,11 @@
 import os
 import re
 
-from veizik.serve.bodies import ChatRequest
+from veizik.engine.protocol import Json
+from veizik.serve.answers.bodies import ChatRequest
 from veizik.serve.dialects.blocks import Block, BlockReply, named_event
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError
-from veizik.serve.upstream import Json
 
 # Nothing checks a signature here, but clients send back only the thinking that has one.
 _SIGNATURE = "unsigned"
@@ -92,10 +92,6 @@ class MessagesReply(BlockReply):
             "output_tokens": self.usage.completion,
             "output_tokens_details": {"thinking_tokens": self.usage.thinking},
         }
-
-
-def token_count(tokens: int) -> Json:
-    return {"input_tokens": tokens}
 
 
 def error_json(error: ApiError) -> Json:

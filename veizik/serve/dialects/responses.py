@@ -6,19 +6,21 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from veizik.serve.bodies import (
+from veizik.engine.protocol import Json
+from veizik.serve.answers.bodies import (
     MAX_MESSAGES,
     MAX_TOOLS,
     JsonList,
     JsonObject,
     ToolName,
+    as_choice,
     as_parts,
     decode,
     validate,
 )
 from veizik.serve.dialects.responses_reply import CUSTOM_INPUT, CalledTool, ResponsesReply
-from veizik.serve.dialects.translation import ChatBuilder, Translation, required, unsupported_type
-from veizik.serve.upstream import Json
+from veizik.serve.dialects.translation import ChatBuilder, Translation, unsupported_type
+from veizik.serve.errors import required
 
 _STATELESS = (
     'This server stores nothing. Send the whole conversation in input, with "store": false.'
@@ -111,7 +113,7 @@ class _Request(JsonObject):
     input: JsonList[_Item] = Field(min_length=1, max_length=MAX_MESSAGES)
     instructions: str | None = None
     tools: JsonList[_ToolOrNamespace] = Field(default=[], max_length=MAX_TOOLS)
-    tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    tool_choice: Annotated[_ToolChoice, BeforeValidator(as_choice)] = _ToolChoice(type="auto")
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
     include: JsonList[str] = []
@@ -121,11 +123,6 @@ class _Request(JsonObject):
     @classmethod
     def _from_text(cls, value: object) -> object:
         return [{"role": "user", "content": value}] if isinstance(value, str) else value
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _from_string(cls, value: object) -> object:
-        return {"type": value} if isinstance(value, str) else value
 
 
 def translate(data: bytes) -> Translation:

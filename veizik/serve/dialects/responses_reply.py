@@ -5,11 +5,11 @@ import os
 import time
 from dataclasses import dataclass
 
-from veizik.serve.bodies import ChatRequest
+from veizik.engine.protocol import Json
+from veizik.serve.answers.bodies import ChatRequest
 from veizik.serve.dialects.blocks import Block, BlockReply, named_event
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError
-from veizik.serve.upstream import Json
 
 # A custom tool takes free text, and the model sees it as a function with this one parameter.
 CUSTOM_INPUT = "input"
@@ -158,10 +158,6 @@ class ResponsesReply(BlockReply):
     def _place(self, block: Block) -> Json:
         place = {"item_id": self._id(block), "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
-
-
-def token_count(tokens: int) -> Json:
-    return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
 def _part(block: Block) -> Json:

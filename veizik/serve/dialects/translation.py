@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
 
-from veizik.serve.bodies import ChatRequest, validate
+from veizik.engine.protocol import Json
+from veizik.serve.answers.bodies import ChatRequest, TextRequest, validate
+from veizik.serve.answers.reply import Reply
 from veizik.serve.engine import EngineInfo
-from veizik.serve.errors import ApiError, invalid, quoted
-from veizik.serve.reply import Reply
-from veizik.serve.upstream import Json
+from veizik.serve.errors import ApiError, invalid, quoted, required
 
 # These fields have the same name and meaning in every API that the server speaks.
 _SHARED_FIELDS = (
@@ -30,7 +29,6 @@ _SHARED_FIELDS = (
     "reasoning_budget_tokens",
     "parallel_tool_calls",
 )
-_T = TypeVar("_T")
 
 
 class ChatBuilder:
@@ -116,10 +114,12 @@ class ChatBuilder:
 
 @dataclass(frozen=True)
 class Translation:
-    request: ChatRequest
+    """A request of any API for text, and how to make its reply."""
+
+    request: ChatRequest | TextRequest
     new_reply: Callable[[EngineInfo], Reply]
-    origins: dict[str, str]  # the client's path for each path in `request` that differs
-    skipped_tools: bool  # The request has a tool that only the API's own vendor can provide.
+    origins: dict[str, str] = field(default_factory=dict)  # the client's path, where it differs
+    skipped_tools: bool = False  # The request has a tool that only the API's vendor can provide.
 
     @contextmanager
     def in_use(self, warn: Callable[[str], None]) -> Iterator[None]:
@@ -131,12 +131,6 @@ class Translation:
             )
         with _renaming(self.origins):
             yield
-
-
-def required(value: _T | None, where: str) -> _T:
-    if value is None:
-        raise invalid(where, "field required.", "missing_required_parameter")
-    return value
 
 
 def unsupported_type(kind: str, where: str, instead: str) -> ApiError:

@@ -1,0 +1,1 @@
+"""The port, who may use it, and the routes that it answers."""

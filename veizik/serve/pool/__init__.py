@@ -1,0 +1,1 @@
+"""Which models are on offer, which are loaded, and the memory that they take."""

@@ -1,0 +1,232 @@
+"""Loads models through the guard when requests need them, and unloads them again.
+
+Models load one at a time, in the order in which they were asked for. A model that must make room
+takes no new request, and is unloaded when its last one ends. A request holds one model at most, so
+no request waits for ever, and no answer is cut short.
+"""
+
+import asyncio
+import gc
+import math
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from copy import copy
+from functools import partial
+from typing import Any, TypeVar
+
+from veizik.engine.launch import LaunchOptions
+from veizik.engine.server import Server, machine_for
+from veizik.guard.verify import VerifiedModel
+from veizik.serve.engine import EngineInfo
+from veizik.serve.errors import NoRoomError, for_log
+from veizik.serve.pool.ledger import choose_evictions, machine_after
+from veizik.serve.pool.resident import Resident, Wanted
+from veizik.serve.pool.settings import PoolSettings
+from veizik.serve.pool.sizing import Demand, base_load
+from veizik_base.errors import MachineError, NotAllowedError, VeizikError
+from veizik_base.report import Reporter
+
+_T = TypeVar("_T")
+# A last message from the assistant is history, as at OpenAI, and not text to continue.
+_LAUNCH = LaunchOptions(arguments=("--no-prefill-assistant", "--no-slots"), suit_load=False)
+# After a longer wait for room, the guard's check is too old to start an engine on.
+_FRESH_SECONDS = 1
+# Each check of a model outside the plan asks the licence service, so its refusal is kept a while.
+_REFUSAL_SECONDS = 5
+
+
+class Loader:
+    def __init__(
+        self, settings: PoolSettings, verify: Callable[[Wanted], VerifiedModel], reporter: Reporter
+    ) -> None:
+        self._settings, self._verify, self._reporter = settings, verify, reporter
+        self.residents: list[Resident] = []
+        self.on_load: Callable[[], None] = lambda: None
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._refusals: dict[str, tuple[float, NotAllowedError]] = {}
+        self.closed = False
+
+    @property
+    def loaded(self) -> list[Resident]:
+        return [resident for resident in self.residents if resident.loaded]
+
+    def get(self, wanted: Wanted) -> Resident:
+        """Return the model that serves `wanted`, and start to load it if there is none."""
+        self.drop_ended()
+        for resident in self.residents:
+            if resident.serves(wanted):
+                return resident
+        until, refusal = self._refusals.get(wanted.key, (0, None))
+        if refusal and time.monotonic() < until:
+            raise copy(refusal)
+        resident = Resident(wanted)
+        self.residents.append(resident)
+        self._spawn(self._load(resident))
+        return resident
+
+    def load_first(self, wanted: Wanted, verified: VerifiedModel) -> Resident:
+        """Load a model before the event loop runs, and block until it is loaded."""
+        resident = Resident(wanted)
+        self._start_if_room(resident, verified, [])
+        resident.finish_loading()
+        self.residents.append(resident)
+        return resident
+
+    async def wait_for_other_loads(self, wanted: Wanted) -> None:
+        """Wait while the model loads with other settings, since it may then serve `wanted` too."""
+        if not any(resident.serves(wanted) for resident in self.residents):
+            for resident in list(self.residents):
+                if resident.wanted.key == wanted.key and not resident.leaving:
+                    await resident.settled.wait()
+
+    def unload(self, resident: Resident, reason: str) -> None:
+        """Unload a model once it has no users. It takes no new ones."""
+        if not resident.leaving:
+            resident.leaving = True
+            self._spawn(self._unload(resident, reason))
+
+    def drop_ended(self) -> None:
+        """Forget the models whose engines have died, so that the next request loads them again."""
+        for resident in self.loaded:
+            if resident.ended and not resident.leaving and not self.closed:
+                failure = resident.server.child.failure("serving")
+                self._reporter.warn(f"{resident.wanted.key}: {failure.message}")
+                self.unload(resident, "its engine had stopped")
+
+    def close(self) -> None:
+        """End every engine, and load no more. Any thread may call this."""
+        self.closed = True
+        for resident in self.loaded:
+            resident.close()
+
+    async def _load(self, resident: Resident) -> None:
+        key = resident.wanted.key
+        try:
+            async with self._turn:
+                await self._start(resident)
+                resident.finish_loading()
+        except Exception as failure:
+            if isinstance(failure, NotAllowedError):
+                self._refusals[key] = time.monotonic() + _REFUSAL_SECONDS, copy(failure)
+            if isinstance(failure, VeizikError) and resident.users:
+                self._reporter.warn(for_log(f"{key} was not loaded.", failure))
+            resident.failure = failure
+            self.residents.remove(resident)
+            resident.settled.set()
+            resident.gone.set()
+            return
+        self.on_load()
+        loaded = resident.server.describe()
+        self._reporter.note(
+            f"Loaded {key} on {loaded.placement}; {loaded.mode} mode; "
+            f"{loaded.context:,} tokens a request, {resident.slots} at once."
+        )
+
+    async def _start(self, resident: Resident) -> None:
+        wanted, verified = resident.wanted, None
+        while True:
+            if self.closed:
+                raise MachineError("The server is stopping.", "Start it again.")
+            if not resident.users:
+                raise MachineError("No request waits for the model any more.")
+            if verified is None:
+                verified = await in_thread(lambda: self._verify(wanted))
+                checked = time.monotonic()
+                continue
+            victims = await in_thread(partial(self._start_if_room, resident, verified, self.loaded))
+            if not victims:
+                break
+            for victim in victims if resident.users else ():
+                self.unload(victim, f"{wanted.key} needs its place")
+            if busy := ", ".join(victim.wanted.key for victim in victims if victim.users):
+                self._reporter.note(f"{wanted.key} waits for {busy} to finish answering.")
+            # An evicted model may free less than was planned for it, so the plan is made again.
+            await _wait_for_room(resident, victims)
+            if busy and time.monotonic() - checked > _FRESH_SECONDS:
+                verified = None
+        if self.closed:
+            resident.close()
+
+    def _start_if_room(
+        self, resident: Resident, verified: VerifiedModel, loaded: list[Resident]
+    ) -> list[Resident]:
+        """Start the engine, or else return the models to unload for it. Raise NoRoomError."""
+        # An engine that ends between these readings counts twice, so `Server` checks again.
+        promises, wanted = {each: each.promise() for each in loaded}, resident.wanted
+        machine, promised = machine_for(verified, base_load(self._settings)), [*promises.values()]
+        try:
+            empty = machine_after(machine, (), promised)
+            demand = Demand(verified, self._settings, wanted.context, empty)
+        except MachineError as cause:
+            raise NoRoomError(cause.message, cause.hint) from cause
+
+        def enough(gone: list[Resident]) -> bool:
+            kept = [each for each in loaded if each not in gone]
+            after = machine_after(machine, [promises[r] for r in kept], [promises[r] for r in gone])
+            return (
+                len(kept) < (self._settings.max_models or math.inf)
+                and all(each.wanted.key != wanted.key for each in kept)
+                and demand.is_met_by(after)
+            )
+
+        in_order = sorted(loaded, key=lambda r: (not r.leaving, r.users > 0, r.last_used))
+        if victims := choose_evictions(in_order, enough):
+            return victims
+        load = demand.load_on(machine_after(machine, promised, ()))
+        reserved = sum(each.outstanding for each in promised)
+        resident.server = Server(verified, load, _LAUNCH, self._reporter, reserved)
+        try:
+            resident.engine = EngineInfo.inspect(resident.server)
+        except BaseException:
+            resident.close()
+            raise
+        resident.usual_context = demand.usual_context
+        return []
+
+    async def _unload(self, resident: Resident, reason: str) -> None:
+        await resident.settled.wait()
+        if not resident.loaded:
+            return
+        if resident.users:
+            await resident.unused.wait()
+        try:
+            await in_thread(resident.close)
+        finally:
+            self.residents.remove(resident)
+            resident.gone.set()
+        gc.collect()  # Each load leaves cycles, and too few to set off a full collection.
+        self._reporter.note(f"Unloaded {resident.wanted.key}: {reason}.")
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+async def in_thread(work: Callable[[], _T]) -> _T:
+    """Run `work` in a thread that, unlike an executor's, does not delay the process's exit."""
+    outcome: Future[_T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as failure:
+            outcome.set_exception(failure)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+async def _wait_for_room(resident: Resident, victims: list[Resident]) -> None:
+    """Wait until the victims are gone, or until no request waits for `resident` any more."""
+    while resident.users and (left := [each for each in victims if not each.gone.is_set()]):
+        waits = [asyncio.create_task(event.wait()) for event in (left[0].gone, resident.unused)]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()

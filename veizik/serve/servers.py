@@ -1,0 +1,82 @@
+"""Starts a server in the background, and stops this user's running servers."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from veizik.engine import control
+from veizik.site.home import Home
+from veizik_base.errors import VeizikError
+from veizik_base.files import user_path
+from veizik_base.platform import background
+from veizik_base.report import Reporter, plural
+
+# These say where veizik's files are. A server in the background leaves the current folder, and a
+# service has none of the shell's variables.
+_PLACES = (
+    *("VEIZIK_HOME", "VEIZIK_CACHE", "VZ_WEIGHTS", "HF_HOME", "HF_HUB_CACHE"),
+    *("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME"),
+    "VEIZIK_TOKEN_FILE",
+)
+
+
+def log_file(home: Home) -> Path:
+    return home.state / "serve.log"
+
+
+def detach(home: Home) -> int | Callable[[], None]:
+    """Fork, and return as `background.detach` does."""
+    os.environ.update(_absolute_places())
+    return background.detach(log_file(home))
+
+
+def systemd_unit(arguments: list[str]) -> str:
+    """Return a unit that runs `veizik serve` with those arguments, from any folder."""
+    command = [sys.executable, "-P", "-m", "veizik", "serve", *arguments]
+    return background.systemd_unit("veizik's model server", command, _absolute_places())
+
+
+def _absolute_places() -> dict[str, str]:
+    return {name: str(user_path(os.environ[name])) for name in _PLACES if os.environ.get(name)}
+
+
+def stop(home: Home, model: str | None, reporter: Reporter) -> tuple[list[str], list[str]]:
+    """Unload a model, or with none stop every server. Return the keys and the URLs that stopped.
+
+    If a server does not answer, raise its error once the others have been asked.
+    """
+    models, urls, failure = [], [], None
+    for connection in control.connections(home):
+        try:
+            status = connection.status()
+            if status.open and model is None:
+                reporter.note(f"Waiting for {plural(status.open, 'open request')} at {status.url}.")
+            stopped = connection.ask(control.Stop(model), control.Stopped, None)
+        except VeizikError as error:
+            failure = error
+            continue
+        if stopped.model:
+            models.append(stopped.model)
+        if stopped.server:
+            connection.wait_until_closed()
+            urls.append(status.url)
+    if failure:
+        raise failure
+    if model is not None and not models:
+        reporter.note(f"{_known_model(home, model)} is not loaded.")
+    elif model is None and not urls:
+        reporter.note("No server is running.")
+    return models, urls
+
+
+def _known_model(home: Home, name: str) -> str:
+    """Return the model's key. Raise UsageError, with a suggestion, if the name is mistyped."""
+    from veizik.guard.engine import current_catalogue
+    from veizik.library.library import known_models
+    from veizik.library.store import WeightsStore
+    from veizik.model.catalogue import find_model
+    from veizik.site.config import Config
+
+    models = known_models(current_catalogue(home), WeightsStore(home))
+    return find_model(models, Config.load(home).target(name)).key
