@@ -9,13 +9,14 @@ import pytest
 
 from tests.support.minilm import EMBEDDER, RERANKER
 from veizik.device.licensee import Licensee
-from veizik.device.news import Due, Latest, Withdrawals
+from veizik.device.update_check import Latest
 from veizik.embed.embedder import Embedder, TooLongError, run
 from veizik.embed.lines import MAX_LINE, read_lines
 from veizik.embed.session import load_options
 from veizik.engine.server import Server
 from veizik.guard.verify import guard
 from veizik_base.errors import InputError
+from veizik_installer.slots import Withdrawals
 from veizik_installer.store import Store
 
 
@@ -83,7 +84,7 @@ def test_a_long_job_stops_when_it_may_no_longer_run(owner, user, end, code):
             user("deactivate")
         else:
             withdrawals = Withdrawals((Store(user.home.data).require().pack.version,))
-            Licensee.current(user.home).news.record(Latest(unrecorded=withdrawals), Due())
+            Licensee.current(user.home).update_check.record(Latest(unrecorded=withdrawals))
         assert (process.communicate(b"second\n")[0], process.returncode) == (b"", code)
 
 
