@@ -29,8 +29,8 @@ from veizik_installer.weights.digest_cache import DigestCache
 _ROUNDS = 15
 _CHECK_ENGINE = """
 from veizik.guard.engine import check_engine
-from veizik.site.home import Home
-check_engine(Home.locate())
+from veizik.site import Site
+check_engine(Site.locate())
 """
 
 

@@ -7,11 +7,11 @@ import os
 import subprocess
 from pathlib import Path
 
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik.vendor.packs import fetch
 from veizik_base.report import SILENT
 
-CACHE = Home.locate().cache
+CACHE = Site.locate().cache
 BINARIES = CACHE / "benchmarks" / "default-build" / "bin"
 
 

@@ -22,6 +22,7 @@ from harness import argument_parser, in_turns, ratio, spread, time_and_memory
 
 from tests.support.cli import EXECUTABLE
 from veizik.cli.console import table
+from veizik_base.platform.machine import platform_name
 from veizik_base.report import format_size
 
 _SHARES = (0.5, 0.25, 0.15, *[0.002] * 50)
@@ -34,7 +35,6 @@ tar --zstd --extract --file "$2"
 
 def release(folder, megabytes):
     """Return the root's digest and the pack's name."""
-    from veizik_installer import machine
     from veizik_installer.publish import Publisher
     from veizik_manifests.keys import PrivateKey, PublicKey
     from veizik_manifests.manifest import PackId, Requirements
@@ -46,7 +46,7 @@ def release(folder, megabytes):
                 file.write(os.urandom(int(share * megabytes * 1e4)))
     publisher, pack = (
         Publisher(folder / "state"),
-        PackId("qwen", "cpu", "1.0.0", machine.platform()),
+        PackId("qwen", "cpu", "1.0.0", platform_name()),
     )
     publisher.init("https://licence.example.com", PublicKey.of(PrivateKey.generate()))
     publisher.pack(staged, pack, "random bytes", Requirements())

@@ -24,7 +24,7 @@ from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model, read_catalogue
 from veizik.model.gguf_header import Header, Tensor
 from veizik_base.disk import require_space
 from veizik_base.errors import UsageError, VeizikError
-from veizik_base.files import replacing
+from veizik_base.platform.files import replacing
 from veizik_base.report import format_size
 from veizik_base.schema import JsonReader
 

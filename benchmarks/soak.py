@@ -29,7 +29,7 @@ from tests.support import tiny_qwen
 from tests.support.processes import has_ended
 from veizik.cli.console import table
 from veizik.engine import control
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.report import format_size
 
 _CLIENTS, _STAGES = 8, 10
@@ -171,7 +171,7 @@ class Soak:
         return int(float(re.search(rb"\nveizik_%b (\S+)" % name.encode(), text)[1]))
 
     def status(self):
-        for connection in control.connections(Home.locate()):
+        for connection in control.connections(Site.locate()):
             if connection.pid == self.server.pid:
                 return connection.status().to_json()
         sys.exit("The server has no private socket.")

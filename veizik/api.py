@@ -6,7 +6,7 @@ import ctypes
 import logging
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,16 +16,19 @@ from typing import TYPE_CHECKING, Any
 from veizik.engine import devices
 from veizik.engine.memory.placement import LoadOptions, Machine, Placement, place
 from veizik.engine.server import apply_settings, longest_context
-from veizik.guard.bindings import device_list, import_from
-from veizik.guard.verify import VerifiedModel, guard
+from veizik.engine.start import verified_model
+from veizik.guard.bindings import import_from
+from veizik.guard.verify import ModelRequest, VerifiedModel
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import CHAT, EMBEDDING, POOLING_TYPES, pooling_of, require_kind
+from veizik.model.model import Model
+from veizik.site import Site
+from veizik.site.advice import word
 from veizik.site.config import MAX_THREADS
-from veizik.site.home import Home
-from veizik_base.errors import MachineError, UsageError
+from veizik_base.errors import MachineError, UsageError, VeizikError
 from veizik_base.report import Reporter
+from veizik_installer.machine import Gpu
 from veizik_installer.store import hold
-from veizik_manifests.catalogue import Model
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
@@ -41,11 +44,14 @@ _HELD: dict[Path, int] = {}
 
 
 class _LoggingReporter(Reporter):
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
     def note(self, message: str) -> None:
-        _LOG.info(message)
+        _LOG.info(word(self._site, message))
 
     def warn(self, message: str) -> None:
-        _LOG.warning(message)
+        _LOG.warning(word(self._site, message))
 
 
 def load(
@@ -66,24 +72,23 @@ def load(
     if options.get("n_threads") == -1:  # This is a common way to ask for the default.
         del options["n_threads"]
     _check_arguments(model, weights, mode, options)
-    reporter = _LoggingReporter()
+    site = Site.locate()
+    reporter = _LoggingReporter(site)
     try:
         with _LOADING:
             path = None if weights is None else Path(weights)
-            verified = guard(
-                Home.locate(),
-                model,
-                weights=path,
-                mode=mode,
-                kind=None,
-                check_options=_refuse_reranker,
-                reporter=reporter,
+            verified = verified_model(
+                site,
+                ModelRequest(
+                    model, weights=path, mode=mode, kind=None, check_options=_refuse_reranker
+                ),
+                reporter,
             )
             installed = verified.engine.installed
             if installed.path not in _HELD:
                 _HELD[installed.path] = hold(installed)
             on_cpu = options.get("n_gpu_layers") == 0
-            machine = devices.probe(verified.engine, verified.home, "none" if on_cpu else None)
+            machine = devices.probe(verified.engine, verified.site, "none" if on_cpu else None)
             requested = _load_options(verified, options, machine)
             placement = place(verified.weights.header, verified.mode, requested, machine)
             if machine.gpus and _asks_for_more_layers(options, placement):
@@ -92,6 +97,9 @@ def load(
             for note in placement.notes:
                 reporter.note(note)
             return _construct(verified, requested, placement, options)
+    except VeizikError as error:
+        error.hint = word(site, error.hint)
+        raise
     except OSError as cause:
         raise MachineError(f"Could not load {model}: {cause}.", "Run `veizik doctor`.") from cause
 
@@ -177,7 +185,7 @@ def _construct(
     for_model: dict[str, object] = {"use_extra_bufts": placement.repack}
     # Left to itself, the engine takes every GPU, even one that is hidden or that it can't run on.
     if all(options.get(name) is None for name in _DEVICE_OPTIONS):
-        named = device_list(verified.engine.binaries, placement.gpus)
+        named = _device_list(verified.engine.binaries, placement.gpus)
         for_model["devices"] = ctypes.addressof(named)
     chosen |= {name: value for name, value in options.items() if value is not None}
     # Left at 0, the engine reserves a row of logits for each token of a batch, and not one in all.
@@ -213,3 +221,30 @@ def _defaults(bindings: ModuleType, function: str, **values: object) -> Iterator
         yield
     finally:
         setattr(bindings.llama_cpp, function, usual)
+
+
+def _device_list(binaries: Path, gpus: Sequence[Gpu]) -> ctypes.Array[ctypes.c_void_p]:
+    """Return these GPUs as the engine takes them, once `import_from` has loaded it.
+
+    This process may number them differently from the engine that listed them, as when a Vulkan
+    layer puts a laptop's integrated GPU first. So a GPU's name counts for more than its number.
+    """
+    ggml = ctypes.CDLL(str(next(binaries.glob("libggml.so*"))))
+    ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
+    ggml.ggml_backend_dev_name.restype = ggml.ggml_backend_dev_description.restype = ctypes.c_char_p
+    left = {}
+    for number in range(ggml.ggml_backend_dev_count()):
+        device = ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(number)))
+        name = ggml.ggml_backend_dev_description(device).decode(errors="replace")
+        left[ggml.ggml_backend_dev_name(device).decode()] = name, device
+    found = []
+    for gpu in gpus:
+        alike = [handle for handle, (name, _) in left.items() if name == gpu.name]
+        handle = alike[0] if alike and gpu.handle not in alike else gpu.handle
+        if handle not in left:
+            raise MachineError(
+                f"In this process the engine does not find {gpu.name}.",
+                "Set the GPU's variables before Python starts, or pass n_gpu_layers=0.",
+            )
+        found.append(left.pop(handle)[1])
+    return (ctypes.c_void_p * (len(found) + 1))(*found)

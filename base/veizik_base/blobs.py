@@ -24,7 +24,8 @@ from veizik_base.errors import (
     explaining,
     reading,
 )
-from veizik_base.files import replacing, write_atomically
+from veizik_base.files import write_atomically
+from veizik_base.platform.files import replacing
 from veizik_base.report import SILENT, Reporter
 from veizik_base.schema import DIGEST, MODEL_KEY
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from veizik_base.errors import MachineError
-from veizik_base.locks import locked, mark_in_use
+from veizik_base.platform.locks import locked, mark_in_use
 from veizik_base.report import Reporter, format_size
 
 _FREE_SPACE = "Free some space there and try again."
@@ -47,11 +47,6 @@ def needing(folder: Path, needed: int) -> Iterator[None]:
                 f"{_needs(folder, needed)}, and the disk filled up.", _FREE_SPACE
             ) from cause
         raise
-
-
-def forbids_programs(folder: Path) -> bool:
-    """Return whether `folder` is on a file system that is mounted noexec."""
-    return bool(os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0))
 
 
 def size_of(path: Path) -> int:

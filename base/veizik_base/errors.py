@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from veizik_base.hints import sentences
+
 
 class VeizikError(Exception):
     """The base of all errors. `message` says what happened, and `hint` what to do next."""
@@ -13,7 +15,7 @@ class VeizikError(Exception):
         self.hint = hint
 
     def __str__(self) -> str:
-        return f"{self.message}\n{self.hint}" if self.hint else self.message
+        return sentences(self.message, self.hint, separator="\n")
 
 
 class MachineError(VeizikError):

@@ -3,36 +3,12 @@
 import json
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from veizik_base.errors import InputError, MachineError, VeizikError, explaining, reading
-from veizik_base.fields import Fields
-
-
-@contextmanager
-def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
-    """Yield an empty file beside `path`, which becomes `path` once the block has filled it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.parent / f".{path.name[:50]}.{os.urandom(4).hex()}.partial"
-    os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
-    try:
-        yield partial
-        sync(partial)
-        partial.replace(path)
-        sync(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+from veizik_base.errors import InputError, explaining, reading
+from veizik_base.platform.files import replacing
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
@@ -94,27 +70,6 @@ def is_stdout(path: Path) -> bool:
         return os.path.samestat(path.stat(), os.fstat(1))
     except OSError:
         return False
-
-
-def write_record(path: Path, version: int, values: Mapping[str, object], mode: int = 0o644) -> None:
-    """Store a JSON object that carries its format version."""
-    text = json.dumps({"format": version, **values}, indent=2)
-    write_atomically(path, f"{text}\n".encode(), mode)
-
-
-def read_record(path: Path, newest: int, error: type[VeizikError], hint: str) -> Fields | None:
-    """Read what `write_record` stored, or None if there is no such file."""
-    try:
-        data = path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as cause:
-        raise MachineError(
-            f"Could not read {path}: {cause.strerror}.", "Check its owner and permissions."
-        ) from cause
-    record = Fields.parse(data, str(path), error, hint)
-    record.expect_format(newest)
-    return record
 
 
 def read_text(path: Path, what: str, limit: int) -> str:

@@ -1,6 +1,7 @@
 """Reads and writes the small JSON files in which veizik keeps its state."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -41,5 +42,12 @@ class RecordFormat(Generic[_Record]):
         return reader.parse(data, self._kind, newest=self._version)
 
     def write(self, path: Path, record: _Record, mode: int = 0o644) -> None:
-        text = json.dumps({"format": self._version, **record.to_json()}, indent=2)
-        write_atomically(path, f"{text}\n".encode(), mode)
+        write_versioned(path, self._version, record.to_json(), mode)
+
+
+def write_versioned(
+    path: Path, version: int, values: Mapping[str, object], mode: int = 0o644
+) -> None:
+    """Write a JSON object with its format's version."""
+    text = json.dumps({"format": version, **values}, indent=2)
+    write_atomically(path, f"{text}\n".encode(), mode)

@@ -6,12 +6,11 @@ Values are checked by `JsonReader` alone, and not when an instance is built in c
 
 import json
 import re
-from typing import Annotated, Any, NoReturn, Self, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import msgspec
 
 from veizik_base.errors import IntegrityError, UnavailableError, VeizikError
-from veizik_base.fields import Fields
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
 MODEL_KEY = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
@@ -43,14 +42,6 @@ Digest = Annotated[str, matching(DIGEST.pattern, "64 hexadecimal digits")]
 
 class Schema(msgspec.Struct, frozen=True):
     """A JSON object with known keys. Other keys are ignored, and null counts as absent."""
-
-    @classmethod
-    def read(cls, fields: Fields) -> Self:
-        """Build an instance. A wrong or missing value raises the error that `fields` was given."""
-        try:
-            return msgspec.convert(_without_nulls(fields.raw), cls, dec_hook=_read_key)
-        except (msgspec.ValidationError, UnicodeError, RecursionError) as cause:
-            fields.fail(_explain(str(cause)))
 
     def to_json(self) -> dict[str, Any]:
         values: dict[str, Any] = msgspec.to_builtins(self, enc_hook=str)

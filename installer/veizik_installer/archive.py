@@ -20,8 +20,8 @@ from blake3 import blake3
 
 from veizik_base import disk
 from veizik_base.errors import InputError, IntegrityError
-from veizik_base.files import sync
 from veizik_base.hints import ask_vendor
+from veizik_base.platform.files import sync
 from veizik_base.report import SILENT, Reporter
 from veizik_installer.store import AcceptedPack
 from veizik_manifests.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest

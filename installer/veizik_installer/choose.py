@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from veizik_base.errors import MachineError, UnavailableError, UsageError
 from veizik_base.hints import Hint, InstallCommand, ask_vendor
-from veizik_installer import libraries, machine
+from veizik_base.platform import libraries
+from veizik_base.platform.machine import platform_name
+from veizik_installer import machine
 from veizik_installer.backends import BACKENDS
 from veizik_installer.index import Index, IndexEntry
 from veizik_installer.store import Installed
@@ -142,8 +144,8 @@ def _library_advice(entries: list[IndexEntry]) -> str:
 
 
 def _obstacles(entry: IndexEntry) -> list[str]:
-    if entry.pack.platform != machine.platform():
-        return [f"it is for {entry.pack.platform}, and this is {machine.platform()}"]
+    if entry.pack.platform != platform_name():
+        return [f"it is for {entry.pack.platform}, and this is {platform_name()}"]
     if entry.pack.backend not in BACKENDS:
         return ["its back end needs a newer veizik"]
     return machine.obstacles(entry.requires)

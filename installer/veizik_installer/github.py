@@ -19,10 +19,11 @@ from veizik_base.errors import UnavailableError, UsageError
 from veizik_base.hints import ask_vendor
 from veizik_base.schema import JsonReader, Natural, Schema
 from veizik_installer import web
+from veizik_installer.addresses import (
+    base_url,
+)
 from veizik_installer.download import MissingError, WebFile
 
-PREFIX = "github:"
-_REPOSITORY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,38}/(?!\.\.?$)[A-Za-z0-9._-]{1,100}")
 _MAX_REPLY_BYTES = 64 << 20
 _MAX_PAGES = 100
 _MAX_PROBLEMS = 5
@@ -31,22 +32,15 @@ _READER = JsonReader("GitHub's reply", UnavailableError, web.CHECK_NETWORK)
 _Reply = TypeVar("_Reply", bound=Schema)
 
 
-def repository_of(source: str) -> str:
-    name = source[len(PREFIX) :].rstrip("/").removesuffix(".git")
-    if not _REPOSITORY.fullmatch(name):
-        raise UsageError(f"{source[:200]!r} names no repository.", "Write github:OWNER/REPO.")
-    return name
-
-
 def site_url() -> str:
-    return web.base_url(os.environ.get("VEIZIK_GITHUB_URL") or "https://github.com", "GitHub")
+    return base_url(os.environ.get("VEIZIK_GITHUB_URL") or "https://github.com", "GitHub")
 
 
 def api_url() -> str:
     """Return the API's address. It follows the site's, so an Enterprise token stays there."""
     site = site_url()
     usual = "https://api.github.com" if site == "https://github.com" else f"{site}/api/v3"
-    return web.base_url(os.environ.get("VEIZIK_GITHUB_API_URL") or usual, "GitHub's API")
+    return base_url(os.environ.get("VEIZIK_GITHUB_API_URL") or usual, "GitHub's API")
 
 
 def token() -> str:

@@ -16,10 +16,10 @@ from veizik_base import disk
 from veizik_base.errors import IntegrityError, UnavailableError, UsageError
 from veizik_base.hints import Hint, InstallCommand
 from veizik_base.report import SILENT, Reporter
+from veizik_installer.addresses import normalise
 from veizik_installer.choose import choose, label, replaces
 from veizik_installer.installer import LET_GO, Installer, InstallResult, changing, open_installer
 from veizik_installer.slots import Slot
-from veizik_installer.sources import normalise
 from veizik_installer.store import HOW_TO_INSTALL, STABLE, Origin, Store
 from veizik_installer.verify import verify_pack
 from veizik_manifests.manifest import PackId

@@ -20,8 +20,9 @@ from veizik_base.errors import (
     UsageError,
     VeizikError,
 )
-from veizik_base.files import decode_text, sync
+from veizik_base.files import decode_text
 from veizik_base.hints import Hint, InstallCommand
+from veizik_base.platform.files import forbids_programs, sync
 from veizik_base.report import Reporter
 from veizik_installer import catalogues
 from veizik_installer.archive import unpack
@@ -255,7 +256,7 @@ class Installer:
         sync(folder.parent)
 
     def _refuse_noexec(self) -> None:
-        if disk.forbids_programs(self._publisher.path):
+        if forbids_programs(self._publisher.path):
             raise MachineError(
                 f"{self._store.folder} is on a file system mounted noexec, so no engine can run "
                 "from it.",

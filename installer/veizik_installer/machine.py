@@ -4,14 +4,14 @@ import itertools
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 
-from veizik_installer import libraries
+from veizik_base.platform import libraries
+from veizik_base.platform.libraries import glibcxx
+from veizik_base.platform.machine import cpu_features, glibc
 from veizik_manifests.manifest import NEWEST_INTERFACE, Requirements
 
 _LOG = logging.getLogger(__name__)
@@ -33,50 +33,6 @@ class Gpu:
     @property
     def identity(self) -> str:
         return self.uuid or f"{self.index} {self.name}"
-
-
-def platform() -> str:
-    """Return the platform as a pack's name spells it, such as "linux-x86_64"."""
-    return f"{sys.platform}-{os.uname().machine.lower()}"
-
-
-def cpu_name() -> str:
-    return " ".join(_cpuinfo("model name")) or os.uname().machine
-
-
-def cpu_features() -> frozenset[str]:
-    return frozenset(_cpuinfo("flags", "Features"))
-
-
-def _cpuinfo(*names: str) -> list[str]:
-    """Return the words of the first line in /proc/cpuinfo that has one of these names."""
-    with suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
-        for line in lines:
-            name, _, value = line.partition(":")
-            if name.strip() in names:
-                return value.split()
-    return []
-
-
-def glibc() -> str:
-    """Return the version of glibc, or "" on a system with another C library, such as musl."""
-    with suppress(OSError, ValueError):
-        return (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")
-    return ""
-
-
-def glibcxx() -> str:
-    """Return the newest GLIBCXX symbol version in the system's C++ library, or "" with none."""
-    import ctypes
-
-    with suppress(OSError):
-        ctypes.CDLL("libstdc++.so.6")
-        maps = Path("/proc/self/maps").read_bytes()
-        if found := re.search(rb" (/[^\n]*/libstdc\+\+\.so[.0-9]*)$", maps, re.MULTILINE):
-            library = Path(os.fsdecode(found[1])).read_bytes()
-            versions = re.findall(rb"GLIBCXX_([0-9.]+)", library)
-            return max((version.decode() for version in versions), key=version_key, default="")
-    return ""
 
 
 def gpus() -> tuple[Gpu, ...]:

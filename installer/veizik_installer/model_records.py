@@ -8,8 +8,9 @@ from msgspec import Meta
 
 from veizik_base.schema import Digest, Schema
 from veizik_installer.slots import VersionId
+from veizik_manifests.catalogue import ModelKey
 from veizik_manifests.keys import PublicKey
-from veizik_manifests.model_package import MAX_PACKAGE_BYTES, ModelKey, Version
+from veizik_manifests.model_package import MAX_PACKAGE_BYTES, Version
 
 
 class Part(Schema, frozen=True):

@@ -1,45 +1,24 @@
 """Reads releases from a folder, a mirror or GitHub. Nothing that a source serves is trusted."""
 
 import logging
-import os
-import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote
 
-from veizik_base.errors import UnavailableError, UsageError
+from veizik_base.errors import UnavailableError
 from veizik_base.hints import ask_vendor
 from veizik_installer import github, web
+from veizik_installer.addresses import GITHUB_PREFIX, base_url, repository_of
 from veizik_installer.download import LocalFile, MissingError, Remote, WebFile
 
 _LOG = logging.getLogger(__name__)
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
 class Source(Protocol):
     def file(self, name: str, tag: str = "") -> Remote:
         """Return a file of the release with that tag, or of the latest one if `tag` is empty."""
-
-
-def normalise(source: str) -> str:
-    """Return the source in its stored form: `github:OWNER/REPO`, a URL or an absolute path."""
-    if not source.strip():
-        raise UsageError(
-            "The source is empty.", "Give github:OWNER/REPO, an https:// address or a folder."
-        )
-    if source.lower().startswith(github.PREFIX):
-        return github.PREFIX + github.repository_of(source.strip())
-    if source.startswith("file://"):
-        source = unquote(urlsplit(source).path)
-    if not _URL.match(source.strip()):
-        return os.path.normpath(Path(os.path.expanduser(source)).absolute())  # noqa: PTH111
-    url = web.base_url(source, "a source")
-    # People often copy a repository's address from the browser.
-    if page := re.fullmatch(r"https://github\.com/([^/]+/[^/]+)(/releases(/latest)?)?", url):
-        return normalise(github.PREFIX + page[1])
-    return url
 
 
 @contextmanager
@@ -54,10 +33,10 @@ def open_source(source: str) -> Iterator[Source]:
         yield Folder(Path(source))
         return
     with closing(web.Client()) as client:
-        if source.startswith(github.PREFIX):
-            yield _open_github(client, github.repository_of(source))
+        if source.startswith(GITHUB_PREFIX):
+            yield _open_github(client, repository_of(source))
         else:
-            yield _Mirror(client, web.base_url(source, "a source"))
+            yield _Mirror(client, base_url(source, "a source"))
 
 
 class Folder:

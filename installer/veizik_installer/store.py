@@ -25,14 +25,14 @@ from msgspec.structs import asdict, replace
 
 from veizik_base.errors import UnavailableError, VeizikError, explaining
 from veizik_base.hints import Hint, InstallCommand, ask_vendor, run
-from veizik_base.locks import mark_in_use
+from veizik_base.platform.locks import mark_in_use
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Digest, Schema
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.slots import Slot, VersionId, Withdrawals
+from veizik_manifests.catalogue import ModelKey
 from veizik_manifests.keys import PublicKey
 from veizik_manifests.manifest import PackId
-from veizik_manifests.model_package import ModelKey
 from veizik_manifests.product import Product
 
 REPAIR = run(InstallCommand("repair"), " to restore it.")
@@ -188,13 +188,6 @@ class _StoredRecord(PublisherRecord, frozen=True, kw_only=True):
 _ORIGIN = RecordFormat(Origin, hint=HOW_TO_INSTALL)
 _RECORD = RecordFormat(PublisherRecord, 2)
 _STORED_RECORD = RecordFormat(_StoredRecord, 2, hint=REPAIR)
-
-
-def InstallRecord(
-    service: str, key: PublicKey, withdrawn: tuple[()], current: AcceptedPack
-) -> PublisherRecord:
-    """Only tests/support/daemon.py calls this. Delete it once that builds a PublisherRecord."""
-    return PublisherRecord(licence_service=service, licence_key=key, engine=Slot(current=current))
 
 
 class PublisherFolder:

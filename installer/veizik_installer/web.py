@@ -14,9 +14,9 @@ from urllib.parse import urljoin, urlsplit
 import requests
 
 from veizik_base import https
-from veizik_base.addresses import is_loopback
-from veizik_base.errors import UnavailableError, UsageError
+from veizik_base.errors import UnavailableError
 from veizik_base.report import Reporter
+from veizik_installer.addresses import is_safe_url
 
 _LOG = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -37,36 +37,6 @@ class TransientError(UnavailableError):
 
     wait = 0.0
     status: int | None = None  # if the server answered
-
-
-def is_safe_url(url: str) -> bool:
-    """Return True for HTTPS, and for HTTP that never leaves this machine."""
-    try:
-        parts = urlsplit(url)
-        host, _ = parts.hostname or "", parts.port
-        if not host or parts.username is not None or "\\" in parts.netloc:
-            return False
-        if parts.scheme == "http":
-            return is_loopback(host)
-    except ValueError:
-        return False
-    return parts.scheme == "https"
-
-
-def base_url(url: str, what: str) -> str:
-    """Return a user's address without its final slash. Raises UsageError if it is unsafe."""
-    url = url.strip()
-    if "@" in url.partition("//")[2].partition("/")[0]:
-        raise UsageError(
-            f"The address of {what} holds a user name or password.",
-            "Leave them out. A mirror's go in ~/.netrc.",
-        )
-    if not is_safe_url(url) or not url.isprintable() or any(mark in url for mark in " ?#"):
-        raise UsageError(
-            f"{url[:200].partition('?')[0]!r} can't be the address of {what}.",
-            "Give an https:// address with no query. Plain http:// works for this machine only.",
-        )
-    return url.rstrip("/")
 
 
 def same_origin(first: str, second: str) -> bool:

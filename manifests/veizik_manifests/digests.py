@@ -57,6 +57,6 @@ def blake3_file(path: Path) -> str:
         hasher = blake3(max_threads=blake3.AUTO)
         for offset in range(0, size, _WINDOW_BYTES):
             length = min(_WINDOW_BYTES, size - offset)
-            with mmap.mmap(file.fileno(), length, prot=mmap.PROT_READ, offset=offset) as window:
+            with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset) as window:
                 hasher.update(window)
         return hasher.hexdigest()

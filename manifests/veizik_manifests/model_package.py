@@ -10,16 +10,31 @@ from typing import Annotated, Any
 from msgspec import Meta, field
 
 from veizik_base.hints import ask_vendor
-from veizik_base.schema import MODEL_KEY, JsonReader, Schema, matching
-from veizik_manifests.catalogue import Model, PackagedWeights
+from veizik_base.schema import JsonReader, Schema, matching
+from veizik_manifests.catalogue import File, ModelKey
 from veizik_manifests.envelope import EnvelopeType
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.manifest import VERSION
 
 MAX_PACKAGE_BYTES = 16 << 20
 
-ModelKey = Annotated[str, matching(MODEL_KEY.pattern, "a model's key")]
 Version = Annotated[str, matching(VERSION.pattern, "X.Y.Z")]
+
+
+class PackagedFile(File, frozen=True):
+    """One file of a vendor's own model. Servers hold it under its digest, and not its name."""
+
+    name: Annotated[str, matching(r"[a-z0-9][a-z0-9._-]{0,199}", "a plain name")]
+
+
+class PackagedWeights(Schema, frozen=True):
+    """One quantisation of a vendor's own model, or its projector."""
+
+    files: Annotated[tuple[PackagedFile, ...], Meta(min_length=1)]  # several if it is split
+    role: str
+    type: str
+    mtp: bool = False
+    header: str = ""  # the GGUF header for `fit`, as JSON text so that a start need not parse it
 
 
 class ModelPackage(Schema, frozen=True, kw_only=True):
@@ -41,22 +56,6 @@ class ModelPackage(Schema, frozen=True, kw_only=True):
     @classmethod
     def open(cls, data: bytes, signer: PublicKey) -> ModelPackage:
         return _ENVELOPE.open(data, [signer])[0]
-
-    @property
-    def model(self) -> Model:
-        return Model(
-            key=self.key,
-            name=self.name,
-            kind=self.kind,
-            version=self.version,
-            private=self.private,
-            architecture=self.architecture,
-            licence=self.licence,
-            options=self.options,
-            shape=self.shape,
-            packaged=self.weights,
-            min_engine=self.min_engine,
-        )
 
 
 _READER = JsonReader("The model's catalogue", hint=ask_vendor("Tell the publisher."))

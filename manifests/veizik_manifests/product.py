@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from veizik_base.errors import UsageError, VeizikError
+from veizik_base.errors import UsageError
 from veizik_base.hints import Hint, Support, parts_of
 from veizik_base.schema import Schema
 from veizik_manifests.manifest import ENGINE_PRODUCT, ENGINE_SUFFIX
@@ -17,19 +15,7 @@ UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u20
 
 _MAX_PACK_WORD = 40
 _SUPPORT_LABEL = "Support: "
-_REFERRAL = (
-    r"\b(ask|tell|contact|(check|send|give)[^.]{0,80}? (to|with)) (the|its|your) (vendor|publisher)"
-    "|the vendor can|the publisher must"
-)
 _EMAIL = r"[\w.+-]+@[\w-]+(\.[\w-]+)+"
-
-
-def refers_to_vendor(advice: str) -> bool:
-    """Return whether the text sends its reader to the vendor, and does not yet say where."""
-    lowered = advice.lower()
-    if _SUPPORT_LABEL in advice or not ("vendor" in lowered or "publisher" in lowered):
-        return False
-    return re.search(_REFERRAL, lowered) is not None
 
 
 class Product(Schema, frozen=True):
@@ -74,22 +60,6 @@ class Product(Schema, frozen=True):
         if not (contact and asks) or _SUPPORT_LABEL in hint:
             return hint
         return Hint(hint, f" {_SUPPORT_LABEL}{contact}")
-
-    def with_contact(self, advice: str) -> str:
-        """Add the name and support address to advice that sends its reader to the vendor."""
-        if not (self.name or self.support) or not refers_to_vendor(advice):
-            return advice
-        contact = f"{self.name} ({self.support})" if self.name and self.support else ""
-        return f"{advice} {_SUPPORT_LABEL}{contact or self.name or self.support}"
-
-    @contextmanager
-    def adding_contact(self) -> Iterator[None]:
-        """Apply `with_contact` to the hint of an error that the block raises."""
-        try:
-            yield
-        except VeizikError as error:
-            error.hint = self.with_contact(error.hint)
-            raise
 
 
 def _checked(text: str, what: str, limit: int) -> str:

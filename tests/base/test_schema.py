@@ -5,7 +5,6 @@ from typing import Annotated
 import pytest
 
 from veizik_base.errors import InputError
-from veizik_base.fields import Fields
 from veizik_base.schema import Digest, JsonReader, Natural, Schema, matching
 from veizik_manifests.keys import PublicKey
 
@@ -25,7 +24,9 @@ class Whole(Schema, frozen=True):
 
 
 def read(**part):
-    return Whole.read(Fields({"parts": [{"size": 1, **part}]}, "a.json", InputError, "Mend it."))
+    return JsonReader("a.json", InputError, "Mend it.").convert(
+        {"parts": [{"size": 1, **part}]}, Whole
+    )
 
 
 def test_null_counts_as_absent_and_unknown_keys_are_ignored():

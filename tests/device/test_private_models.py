@@ -7,37 +7,41 @@ import pytest
 
 from tests.device.test_start import Starter
 from tests.support.daemon import PASSWORD
-from veizik.device.lease import require_lease
+from veizik.device.lease import obtain_lease
+from veizik.guard.permission import licensed_as
 from veizik.library.importing import check_name
-from veizik.library.library import find_entry, known_models
-from veizik.library.originals import PinnedWeights
-from veizik.library.store import Import, WeightsStore
+from veizik.model.catalogue import Catalogue
+from veizik.model.lookup import KnownModels
+from veizik.model.model import Local, Model, Service, Variant
+from veizik.model.store import WeightsStore
 from veizik_base.errors import NotAllowedError, UsageError
-from veizik_installer.weights.digest_cache import Pin
 from veizik_licensing.daemon import stock, vendor
-from veizik_manifests.catalogue import Catalogue, HubFile, Model, WeightsFile
+from veizik_manifests.catalogue import File
 
 SECRET, SHARED = "1" * 64, "2" * 64
 
 
 def files(*digests):
-    return tuple(
-        WeightsFile(HubFile("a/b", "c", "d", 1, d), "model", "q8_0", False) for d in digests
-    )
+    return tuple(Variant((File("d", 1, digest),), "q8_0", path=Path("/d")) for digest in digests)
 
 
-ACME = Model("acme", "Acme Pro", ("acme-7b",), private=True, files=files(SECRET, SHARED))
-CATALOGUE = Catalogue((ACME, Model("open", "Open", files=files(SHARED))), allow_import=True)
+ACME = Model(
+    "acme",
+    "Acme Pro",
+    ("acme-7b",),
+    source=Service("1.0.0", "1.0.0"),
+    variants=files(SECRET, SHARED),
+)
+CATALOGUE = Catalogue((ACME, Model("open", "Open", variants=files(SHARED))), allow_import=True)
 
 
 def add_import(home, name, digest):
-    weights = PinnedWeights((Pin("d", 1, digest),), "q8_0", path=Path("/d"))
-    WeightsStore(home).save_import(Import(name, "", {}, (weights,)))
+    WeightsStore(home).save_import(Model(name, name, source=Local(), variants=files(digest)))
 
 
 def start(starter, name):
-    names = find_entry(CATALOGUE, WeightsStore(starter.home), name).licensed_as(CATALOGUE)
-    return require_lease(starter.home, starter.installed, names)
+    names = licensed_as(KnownModels(CATALOGUE, starter.home).find(name), CATALOGUE)
+    return obtain_lease(starter.home, starter.installed, names)
 
 
 @pytest.mark.parametrize(
@@ -75,12 +79,11 @@ def test_no_import_takes_a_private_name(name):
 
 
 def test_import_from_before_the_model_loses_the_name(cli):
-    store = WeightsStore(cli.home)
     for name in ("acme", "acme-7b"):
         add_import(cli.home, name, "3" * 64)
-        entry = find_entry(CATALOGUE, store, name)
-        assert (entry.model, entry.imported) == (ACME, ())
-    assert known_models(CATALOGUE, store) == list(CATALOGUE.models)
+        known = KnownModels(CATALOGUE, cli.home)
+        assert (known.find(name).key, known.find(name).source) == ("acme", ACME.source)
+    assert known.named == list(CATALOGUE.models)
 
 
 def test_issue_and_amend_warn_of_a_model_that_is_not_known(simple, cli, tmp_path):

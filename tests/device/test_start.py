@@ -17,7 +17,7 @@ from veizik.device import embedded
 from veizik.device import lease as licence
 from veizik.device.licensee import Licensee
 from veizik.device.seat import give_up_seat
-from veizik.site.home import EMBEDDED_SERVICE
+from veizik.site import EMBEDDED_SERVICE
 from veizik.tools.doctor.examine import examine
 from veizik.tools.doctor.licence import check_licence
 from veizik.vendor import quickstart
@@ -53,7 +53,7 @@ class Starter(Reporter):
         self.warnings.append(message)
 
     def start(self, model="qwen35_2b"):
-        return licence.require_lease(self.home, self.installed, (model,), self)
+        return licence.obtain_lease(self.home, self.installed, (model,), self)
 
     def verdicts(self):
         return {check.name: check.verdict for check in check_licence(self.licensee)}
@@ -63,9 +63,9 @@ def test_a_valid_start_imports_nothing_heavy_and_needs_no_service(simple):
     starter = Starter(simple)
     simple.stop()
     program = (
-        "import sys; from veizik.site.home import Home; from veizik_installer.store import Store;"
-        "from veizik.device.lease import require_lease;"
-        "h = Home.locate(); require_lease(h, Store(h.data).require(), ('m',));"
+        "import sys; from veizik.site import Home; from veizik_installer.store import Store;"
+        "from veizik.device.lease import obtain_lease;"
+        "h = Site.locate(); obtain_lease(h, Store(h.data).require(), ('m',));"
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], env=starter.cli.env)
@@ -260,9 +260,9 @@ def test_a_self_signed_home_can_be_copied_and_never_decays(tmp_path):
     installed = Store(first.home.data).require()
     quickstart.activate(first.home, installed)
     credentials = first.home.embedded_credentials
-    lease = licence.require_lease(first.home, installed, ("any",))
+    lease = licence.obtain_lease(first.home, installed, ("any",))
     quickstart.activate(first.home, installed)
-    assert licence.require_lease(first.home, installed, ("any",)) == lease
+    assert licence.obtain_lease(first.home, installed, ("any",)) == lease
     assert credentials.stat().st_mode & 0o777 == 0o600
     secret = json.loads(credentials.read_bytes())
     assert secret["password"] != PASSWORD
@@ -273,5 +273,5 @@ def test_a_self_signed_home_can_be_copied_and_never_decays(tmp_path):
     later = replace(licensee.records, clock=lambda: lease.issued_at + 400 * DAY)
     assert later.standing().state == "expired"
     assert "self-signed" in copy("status").out
-    assert licence.require_lease(copy.home, installed, ("any",)) != lease
+    assert licence.obtain_lease(copy.home, installed, ("any",)) != lease
     copy("activate", "--key", secret["key"], "--password-stdin", stdin=secret["password"])

@@ -14,9 +14,9 @@ from veizik_licensing.protocol import new_token
 
 TOKEN = new_token(ephemeral=False)
 START = (
-    "from veizik.site.home import Home; from veizik_installer.store import Store;"
-    "from veizik.device.lease import require_lease;"
-    "h = Home.locate(); print(require_lease(h, Store(h.data).require(), ()).device_id)"
+    "from veizik.site import Home; from veizik_installer.store import Store;"
+    "from veizik.device.lease import obtain_lease;"
+    "h = Site.locate(); print(obtain_lease(h, Store(h.data).require(), ()).device_id)"
 )
 
 

@@ -22,6 +22,7 @@ from veizik.device import background, downloads, lease
 from veizik.device.licensee import Licensee
 from veizik.device.update_check import Due
 from veizik.guard.withdrawals import require_not_withdrawn
+from veizik.model.model import Model, Release
 from veizik_base.errors import UnavailableError
 from veizik_base.report import SILENT
 from veizik_base.times import DAY, HOUR
@@ -33,7 +34,6 @@ from veizik_licensing.daemon import vendor as operations
 from veizik_licensing.device.activation import Device
 from veizik_licensing.device.client import Client, UnreachableError
 from veizik_licensing.protocol import OfflineRequest
-from veizik_manifests.catalogue import Model
 
 PAGE = Path(__file__).parents[2] / "docs/reference/device-data.md"
 
@@ -80,7 +80,7 @@ class Site:
 
     def start(self):
         before = len(self.mirror.requests)
-        lease.require_lease(self.home, self.first, ())
+        lease.obtain_lease(self.home, self.first, ())
         return len(self.mirror.requests) > before
 
     def age(self, name, key, seconds):
@@ -236,7 +236,7 @@ def test_each_update_is_mentioned_once_and_only_while_it_waits(site):
 def test_a_running_version_is_stopped_even_after_an_update_has_replaced_it(site):
     site.release_model("1.0.0")
     site.pull()
-    running = Model(key="acme", name="Acme", version="1.0.0", architecture="llama")
+    running = Model(key="acme", name="Acme", source=Release("1.0.0", "1.0.0"), architecture="llama")
     site.release_model("2.0.0")
     site.publisher.withdraw_model("acme", "1.0.0")
     site.renew()
@@ -258,7 +258,10 @@ def test_a_running_forgery_is_stopped_for_good(site, tmp_path, forged):
         installer.update(site.store)
     site.release_model("6.6.6")
     site.pull()
-    running, model = site.store.require(), Model(key="acme", name="Acme", version="6.6.6")
+    running, model = (
+        site.store.require(),
+        Model(key="acme", name="Acme", source=Release("6.6.6", "1.0.0")),
+    )
     assert withdrawn(site.home, running, model) is None
     site.vendor.add_model("1.0.0", publisher=honest)
     honest.release()
@@ -389,6 +392,6 @@ def test_the_docs_list_exactly_what_a_device_sends(site):
         {"acme": "1.0.0"},
     ]
     for setting in ("report_versions = false", 'report_versions = "no"'):
-        (site.home.config / "config.toml").write_text(setting)
+        (site.home.config_folder / "config.toml").write_text(setting)
         for action in ("activate", "renew"):
             assert set(sent(action)) == documented(action, optional=False)

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from tests.support.minilm import EMBEDDER, RERANKER
+from tests.support.starting import guard
 from veizik.device.licensee import Licensee
 from veizik.device.update_check import Latest
 from veizik.embed.embedder import Embedder, TooLongError, run
 from veizik.embed.lines import MAX_LINE, read_lines
 from veizik.embed.session import load_options
 from veizik.engine.server import Server
-from veizik.guard.verify import guard
 from veizik_base.errors import InputError
 from veizik_installer.slots import Withdrawals
 from veizik_installer.store import Store

@@ -12,10 +12,9 @@ import pytest
 from tests.support.gguf_files import rewrite
 from tests.support.minilm import EMBEDDER, RERANKER, checkpoint
 from tests.support.serving import error_of, serving
+from tests.support.starting import guard
 from tests.support.synthetic import llama_cpp_source
-from veizik.guard.verify import guard
 from veizik.library.convert.checkpoint import open_checkpoint
-from veizik.model.catalogue import BUNDLED_CATALOGUE
 from veizik.model.kinds import DOCUMENT_OFFSET
 from veizik_base.errors import InputError
 
@@ -112,9 +111,3 @@ def test_reranker_with_one_token_type_uses_the_engines_route(user, owner, tmp_pa
         reply = served.http.post("/v1/rerank", json=body | {"truncate": True}).json()
         assert [result["index"] for result in reply["results"]] == [1, 0]
         assert reply["usage"]["total_tokens"] == 64 + 12
-
-
-def test_first_release_sees_only_chat_models():
-    catalogue = json.loads(BUNDLED_CATALOGUE.read_bytes())
-    assert not any("kind" in model for model in catalogue["models"])
-    assert [model["key"] for model in catalogue["retrieval_models"]] == [EMBEDDER, RERANKER]

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from tests.support import gpu_packs
+from tests.support.starting import guard
 from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server
-from veizik.guard.verify import guard
-from veizik_installer import machine
+from veizik_base.platform.machine import cpu_features
 
 
 def test_the_best_variant_for_this_cpu_is_loaded_and_answers(world, tmp_path):
@@ -16,7 +16,7 @@ def test_the_best_variant_for_this_cpu_is_loaded_and_answers(world, tmp_path):
     assert len(list(verified.engine.binaries.glob("libggml-cpu-*"))) == 2
     with Server(verified, LoadOptions(256)) as server:
         maps = Path(f"/proc/{server.child.pid}/maps").read_text()
-    best = gpu_packs.VARIANTS[bool({"avx2", "asimddp"} & machine.cpu_features())]
+    best = gpu_packs.VARIANTS[bool({"avx2", "asimddp"} & cpu_features())]
     assert [name for name in gpu_packs.VARIANTS if f"libggml-cpu-{name}.so" in maps] == [best]
 
     done = user(

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import gpu_packs
+from tests.support.starting import guard
 from veizik.engine.launch import LaunchOptions
 from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server
-from veizik.guard.verify import guard
 from veizik.vendor.packs import vulkan
 
 DENSE, MOE = "qwen35_0p8b", "qwen36_35b_a3b"

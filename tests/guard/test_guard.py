@@ -9,10 +9,10 @@ from msgspec import structs
 
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit, unlocked
+from tests.support.starting import guard
 from veizik.engine import server
 from veizik.engine.memory.placement import LoadOptions
 from veizik.guard.engine import check_engine
-from veizik.guard.verify import guard
 from veizik_base.errors import MachineError
 from veizik_manifests.keys import PrivateKey
 from veizik_manifests.manifest import MANIFEST_NAME
@@ -90,7 +90,7 @@ def test_changed_weights_stop_the_run(user, tmp_path):
 
 
 def test_quick_check_is_shown_and_still_sees_a_rewrite(user, tmp_path):
-    (user.home.config / "config.toml").write_text('weights_check = "quick"\nthreads = 1\n')
+    (user.home.config_folder / "config.toml").write_text('weights_check = "quick"\nthreads = 1\n')
     weights = Path(shutil.copy(tiny_qwen.dense().gguf(), tmp_path))
     assert user(*RUN, "--weights", weights, "--json").json()["weights_check"] == "quick"
     assert "quick" in user("status").out

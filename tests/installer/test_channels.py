@@ -7,6 +7,7 @@ import pytest
 
 from tests.installer.vendor import RecordingReporter, running_version
 from veizik.guard.engine import require_new_enough
+from veizik.model.model import Model, Release
 from veizik_base.errors import UnavailableError, UsageError
 from veizik_installer import install as installer
 from veizik_installer import updates
@@ -14,7 +15,6 @@ from veizik_installer.index import Index
 from veizik_installer.publish.metadata import MetadataSet
 from veizik_installer.sources import Folder
 from veizik_installer.store import Store
-from veizik_manifests.catalogue import Model
 
 
 def offered(store):
@@ -151,7 +151,9 @@ def test_a_held_version_stays_until_it_is_let_go(vendor, customer):
     assert (found.engine, found.held, found.waiting) == ("1.1.0", True, False)
     assert offered(customer) == {"acme": "1.0.0"}
     with pytest.raises(UnavailableError) as too_old:
-        require_new_enough(customer.require(), Model("new", "New", min_engine="1.1.0"))
+        require_new_enough(
+            customer.require(), Model("new", "New", source=Release("1.0.0", "1.1.0"))
+        )
     assert "--no-hold" in too_old.value.hint
 
     vendor.publisher.withdraw("1.0.0")

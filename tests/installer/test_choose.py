@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from tests.installer.vendor import RecordingReporter, pack_id, refused
 from veizik.guard.engine import check_engine
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import MachineError, UnavailableError, UsageError
-from veizik_installer import backends, libraries, machine, vulkan
+from veizik_base.platform import libraries
+from veizik_base.platform.machine import cpu_features, glibc
+from veizik_installer import backends, machine, vulkan
 from veizik_installer import install as installer
 from veizik_installer.choose import choose
 from veizik_manifests.keys import PublicKey
@@ -101,7 +103,7 @@ def test_a_gpu_pack_that_was_asked_for_is_installed_with_a_warning_and_kept(
     ("requires", "reason"),
     [
         ({"cpu_features": ("avx9000",)}, "needs a CPU with avx9000"),
-        ({"glibc": "2.100"}, f"needs glibc 2.100, and this machine has {machine.glibc()}"),
+        ({"glibc": "2.100"}, f"needs glibc 2.100, and this machine has {glibc()}"),
         ({"glibcxx": "3.4.100"}, "GLIBCXX 3.4.100"),
     ],
 )
@@ -130,7 +132,7 @@ def test_a_newer_gpu_pack_that_the_driver_is_too_old_for_is_passed_over(both, ve
 
 
 def test_what_this_machine_has_is_no_obstacle(vendor, store):
-    features = tuple(machine.cpu_features())
+    features = tuple(cpu_features())
     assert features
     vendor.pack("1.0.0", cpu_features=features, glibc="2.9", glibcxx=machine.glibcxx())
     vendor.release()
@@ -206,4 +208,4 @@ def test_a_pack_with_an_unknown_engine_interface_is_refused(vendor, store, monke
     monkeypatch.setattr(machine, "NEWEST_INTERFACE", NEWEST_INTERFACE + 1)
     vendor.install(store)  # As a newer veizik would.
     with pytest.raises(UnavailableError, match="has interface 3"):
-        check_engine(Home(*[store.folder] * 4))
+        check_engine(Site(*[store.folder] * 4))

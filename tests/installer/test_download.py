@@ -215,7 +215,7 @@ def test_a_socks_proxy_carries_downloads_and_activation(customer, vendor, tls, m
         monkeypatch.setenv("ALL_PROXY", proxy.url)
         installer.install(customer, mirror.url)
         with closing(service), Client(service.url) as client:
-            assert client.call("GET", "/").flag("up")
+            assert client.call("GET", "/")["up"]
     assert {f"https://127.0.0.1:{port}" for port in proxy.ports} == {mirror.url, service.url}
 
 

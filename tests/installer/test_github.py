@@ -11,8 +11,8 @@ from tests.support.github import Reply, secondary_rate_limit
 from veizik_base.errors import IntegrityError, MachineError, UnavailableError, UsageError
 from veizik_installer import github as github_module
 from veizik_installer import install as installer
+from veizik_installer.addresses import normalise
 from veizik_installer.publish import github_releases
-from veizik_installer.sources import normalise
 from veizik_installer.store import Store
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.cli import EXECUTABLE, Cli
 from tests.support.github import GitHub
 from tests.support.hub import FakeHub
-from veizik.guard.verify import guard
+from tests.support.starting import guard
 
 MANUAL = Path(__file__).parents[2] / "docs/vendor/publishing.md"
 

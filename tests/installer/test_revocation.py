@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.daemon import PASSWORD, Daemon
-from veizik.device.lease import require_lease
+from veizik.device.lease import obtain_lease
 from veizik.device.licensee import Licensee
 from veizik_base.errors import IntegrityError, NotActivatedError
 from veizik_installer import install as installer
@@ -14,7 +14,7 @@ from veizik_licensing.daemon.rotation import rotate_key
 
 def test_a_device_replaces_a_lease_whose_key_was_revoked(cli, vendor, store, tmp_path):
     def start():
-        return require_lease(cli.home, store.require(), ("any",))
+        return obtain_lease(cli.home, store.require(), ("any",))
 
     def revoke(fingerprint, code=0):
         state = ("--state", vendor.state)

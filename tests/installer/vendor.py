@@ -10,17 +10,16 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.github import Reply, Server, serve_bytes
+from veizik_base.platform.machine import platform_name
 from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
 from veizik_installer import install as installer
-from veizik_installer import machine
 from veizik_installer.index import IndexEntry
 from veizik_installer.publish import Publisher
 from veizik_installer.verify import verify_pack
-from veizik_manifests.catalogue import PackagedFile, PackagedWeights
 from veizik_manifests.keys import PrivateKey, PublicKey, load_private_key
 from veizik_manifests.manifest import PackId, Requirements
-from veizik_manifests.model_package import ModelPackage
+from veizik_manifests.model_package import ModelPackage, PackagedFile, PackagedWeights
 
 SERVICE = "https://licence.example.com"
 
@@ -30,7 +29,7 @@ def new_public_key():
 
 
 def pack_id(version, backend="cpu"):
-    return PackId("qwen", backend, version, machine.platform())
+    return PackId("qwen", backend, version, platform_name())
 
 
 def stage(folder, version):

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import veizik.device.downloads  # noqa: F401  Each try is a fork, so this is imported only once.
 from tests.installer.interrupt import attempt
-from veizik.library.pull import pull_by_name
-from veizik.site.home import Home
+from veizik.library.pull import Puller
+from veizik.site import Site
 from veizik_base.report import SILENT
 
 
@@ -27,8 +27,8 @@ def in_child(folder, model, point):
         os.environ.update(VEIZIK_HOME=str(folder), VEIZIK_CACHE=str(folder / "cache"))
         if point is None:
             logging.basicConfig(filename=folder / "log", level=logging.DEBUG)
-        home = Home.locate()
-        os._exit(attempt("kill", lambda _: pull_by_name(home, model, None, SILENT), folder, point))
+        home = Site.locate()
+        os._exit(attempt("kill", lambda _: Puller(home, SILENT).pull(model), folder, point))
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 

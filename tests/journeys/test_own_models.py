@@ -19,13 +19,13 @@ from tests.support.gguf_files import rewrite
 from tests.support.hub import FakeHub
 from tests.support.minilm import EMBEDDER, RERANKER
 from tests.support.serving import serving
+from tests.support.starting import guard
 from veizik.device.licensee import Licensee
 from veizik.guard.engine import check_engine
-from veizik.guard.verify import guard
 from veizik.library.packages import Packages
-from veizik.library.pull import pull_by_name
-from veizik.library.store import WeightsStore
+from veizik.library.pull import Puller
 from veizik.model.catalogue import find_model
+from veizik.model.store import WeightsStore
 from veizik.vendor import models
 from veizik.vendor.models import NewModel, add_model
 from veizik_base.errors import (
@@ -105,7 +105,7 @@ def shop(world, tmp_path_factory):
 
 
 def pull(user, name, **options):
-    return pull_by_name(user.home, name, None, SILENT, **options)[1]
+    return Puller(user.home, SILENT, **options).pull(name)[1]
 
 
 def update(user):
@@ -277,11 +277,30 @@ def test_a_public_split_model_with_two_types_fits_before_its_download(shop, tmp_
     pull(user, "open", folder=shop.release)
     guard(user.home, "open")
 
-    (catalogue, *_) = user.home.data.glob("publishers/*/models/*")
+    installed = Store(user.home.data).require()
+    catalogue = installed.catalogue(installed.slot("open").current)
     flip_a_bit(catalogue)
     assert "veizik repair" in user("run", "open", "Hello", code=4).err
+    assert str(catalogue) in user("verify", code=4).err
     user("repair")
     user("verify")
+
+
+def test_a_damaged_catalogue_stops_only_its_model_and_frees_no_private_weights(shop, tmp_path):
+    paid = tmp_path / "paid.gguf"
+    paid.write_bytes(tiny_qwen.dense().gguf().read_bytes() + bytes(32 * 77))
+    shop.sell("costly", "1.0.0", paid)
+    user = shop.customer(tmp_path / "user", "all")
+    user("import", "copy", paid)
+    user("import", "mine", tiny_qwen.dense(any_token=True).gguf())
+    installed = Store(user.home.data).require()
+    flip_a_bit(installed.catalogue(installed.slot("costly").in_use))
+    guard(user.home, "mine")
+    assert "costly is left out" in user("models").err
+    with pytest.raises(IntegrityError, match="catalogue of costly"):
+        guard(user.home, "costly")
+    with pytest.raises(NotAllowedError, match="does not cover costly"):
+        guard(user.home, "copy")
 
 
 def test_a_checkpoint_is_converted_with_its_projector(shop, tmp_path):

@@ -14,7 +14,7 @@ from tests.support.upstream import Upstream, archive_of, lay_out
 from veizik.model.modes import MODES
 from veizik.vendor.packs import Archive, build_pack, seal_pack, upstream, vulkan
 from veizik.vendor.packs.sealing import backend_of
-from veizik_installer import machine
+from veizik_base.platform.machine import platform_name
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -56,7 +56,7 @@ def test_a_sealed_engine_answers_loads_quantises_and_runs_every_mode(world, tmp_
 
 
 def test_a_wrong_digest_exits_4_and_never_compiles(cli, tmp_path):
-    asset = upstream.BUILDS[machine.platform(), "cpu"].assets[0]
+    asset = upstream.BUILDS[platform_name(), "cpu"].assets[0]
     with FakeHub() as hub, closing(Upstream()) as github:
         github.add_asset(github.release, asset.name, bytes(asset.size))
         env = {**hub.env(tmp_path), **github.env, "VEIZIK_CACHE": tmp_path / "cache"}

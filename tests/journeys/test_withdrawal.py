@@ -9,7 +9,7 @@ from tests.support.serving import QWEN, serving
 from veizik.device.licensee import Licensee
 from veizik.device.update_check import Latest, Update
 from veizik_base.errors import UnavailableError
-from veizik_base.locks import locked
+from veizik_base.platform.locks import locked
 from veizik_installer import updates
 from veizik_installer.publish import Publisher
 from veizik_installer.slots import Withdrawals

@@ -10,10 +10,9 @@ from PIL import Image
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit, repeat_a_piece
 from veizik.guard.engine import check_engine
-from veizik.library.convert import VERSION
 from veizik.library.importing import import_weights
-from veizik.library.library import find_entry, known_models
-from veizik.library.store import WeightsStore
+from veizik.model.lookup import KnownModels
+from veizik.model.store import CONVERTER_VERSION, WeightsStore
 from veizik_base.errors import NotAllowedError, UsageError
 from veizik_base.report import SILENT
 
@@ -143,15 +142,16 @@ def test_fit_measures_the_imported_file_that_run_loads(user, own):
     assert user("fit", "mine", "--mode", "balanced", "--json").json()["weights"] < as_it_is
 
 
-def test_newer_converter_makes_the_file_again(user, tmp_path):
+def test_another_converters_file_counts_as_absent(user, tmp_path):
     folder = shutil.copytree(tiny_qwen.dense(any_token=True).checkpoint, tmp_path / "checkpoint")
     user("import", "mine", folder)
     run = ("run", "mine", *HELLO, "--mode", "quality")
     user(*run)
     (record,) = WeightsStore(user.home).records_folder("mine").glob("derived-*.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"converter": VERSION - 1}))
+    other = {"converter": CONVERTER_VERSION + 1}
+    record.write_text(json.dumps(json.loads(record.read_text()) | other))
     away = folder.rename(tmp_path / "away")
-    assert "An older converter" in user(*run).err
+    assert "no longer at" in user(*run, code=3).err
     away.rename(folder)
     assert "Converting" in user(*run).err
     assert "onvert" not in user(*run).err
@@ -185,14 +185,14 @@ def test_bad_name_or_a_folder_of_several_models_is_refused(reader, own):
 
 def test_publisher_can_turn_importing_off(user, own):
     user("import", "earlier", own)
-    store = WeightsStore(user.home)
     closed = structs.replace(check_engine(user.home).catalogue, allow_import=False)
+    known = KnownModels(closed, user.home)
     with pytest.raises(NotAllowedError, match="catalogue's weights only"):
-        import_weights(closed, store, "mine", own, None, SILENT)
-    assert known_models(closed, store) == list(closed.models)
+        import_weights(known, "mine", own, None, SILENT)
+    assert known.named == list(closed.models)
     for name in ("mine", "./mine.gguf", "acme/mine-GGUF"):
         with pytest.raises(UsageError) as refusal:
-            find_entry(closed, store, name)
+            known.find(name)
         assert refusal.value.hint.endswith("catalogue's weights only.")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from veizik.library.layout import choose_variant, projector_for, variants
+from veizik.library.layout import choose_offer, offers, projector_for
 from veizik.model.modes import MODES
 from veizik_base.errors import UsageError
 
@@ -20,7 +20,7 @@ TWO_SIZES = "M-2B-Q4_K_M.gguf M-7B-Q4_K_M.gguf mmproj-M-2B-f16.gguf mmproj-M-7B-
 
 
 def choose(listing, wanted, mode="balanced"):
-    return choose_variant(variants(listing.split()), wanted, MODES[mode], "a/b")
+    return choose_offer(offers(listing.split()), wanted, MODES[mode], "a/b")
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def choose(listing, wanted, mode="balanced"):
 def test_file_is_chosen(listing, wanted, first, count):
     chosen = choose(listing, wanted)
     assert (chosen.files[0], len(chosen.files)) == (first, count)
-    for each in variants(listing.split()):
+    for each in offers(listing.split()):
         assert choose(listing, each.tag) == each
 
 

@@ -12,12 +12,11 @@ from tests.support import tiny_qwen
 from tests.support.gguf_files import rewrite
 from tests.support.hub import FakeHub
 from veizik.guard.engine import check_engine
-from veizik.library.choice import choose_download
-from veizik.library.originals import catalogue_originals
 from veizik.model.catalogue import BUNDLED_CATALOGUE, read_catalogue
+from veizik.model.choice import downloads
 from veizik.model.modes import MODES
 from veizik.serve.pool.library import Library
-from veizik_installer.weights.cache import delete_from_cache
+from veizik_installer.weights.deletion import delete_from_cache
 
 MODEL = "qwen35_0p8b"
 
@@ -52,7 +51,7 @@ def test_size_context_and_abilities_are_known_before_a_pull(cli, tmp_path):
 
 def test_every_qwen_model_has_pinned_low_memory_weights():
     mode, models = MODES["low-memory"], read_catalogue(BUNDLED_CATALOGUE).models
-    chosen = [choose_download(mode, catalogue_originals(m)) for m in models if "qwen" in m.key]
+    chosen = [downloads(m, mode)[0] for m in models if "qwen" in m.key]
     assert [each.type in mode.types for each in chosen] == [True] * 5
 
 

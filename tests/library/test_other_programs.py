@@ -10,10 +10,9 @@ import pytest
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
 from tests.support.gguf_files import rewrite
-from veizik.guard.engine import check_engine
-from veizik.guard.verify import guard
+from tests.support.starting import guard
+from veizik.guard.engine import known_models
 from veizik.library import other_programs
-from veizik.library.store import WeightsStore
 from veizik_base.report import SILENT
 
 HELLO = ("Hello", "--tokens", 2, "--json")
@@ -155,7 +154,6 @@ def test_models_of_the_user_and_of_ollamas_service_are_both_found(
     monkeypatch.setenv("HOME", str(ollama.folder.parents[1]))
     monkeypatch.delenv("OLLAMA_MODELS", raising=False)
     monkeypatch.setattr(other_programs, "_OLLAMA_SERVICE_FOLDER", service.folder)
-    catalogue, store = check_engine(user.home).catalogue, WeightsStore(user.home)
-    entries = other_programs.import_from(catalogue, store, "ollama", None, SILENT)
-    places = {entry.model.key: entry.imported[0].path.parents[1] for entry in entries}
+    models = other_programs.import_from(known_models(user.home), "ollama", None, SILENT)
+    places = {model.key: model.variants[0].path.parents[1] for model in models}
     assert places == {"both:latest": ollama.folder, "other:latest": service.folder}

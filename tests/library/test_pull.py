@@ -8,15 +8,12 @@ from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
 from tests.support.hub import FakeHub
-from veizik.guard.engine import check_engine
-from veizik.guard.verify import guard
-from veizik.library import pull as pulling
-from veizik.library.store import WeightsStore, remove_all
-from veizik.model.catalogue import find_model
-from veizik.model.modes import MODES
+from tests.support.starting import guard
+from veizik.library.deletion import remove_all
+from veizik.library.pull import Puller
 from veizik_base.errors import MachineError
 from veizik_base.report import SILENT
-from veizik_installer.weights.digest_cache import DigestCache
+from veizik_installer.weights import digest_cache
 
 MODEL = "qwen35_0p8b"
 RUN = ("run", MODEL, "Hello", "--tokens", 2)
@@ -124,16 +121,15 @@ def test_pull_reads_each_file_that_is_already_here_once(user, monkeypatch):
     user("pull", MODEL)
     for name, value in user.extra_env.items():
         monkeypatch.setenv(name, str(value))
-    checked, matches = [], DigestCache.matches
+    checked = []
+    for name in ("blake3_file", "digest_file"):
 
-    def counting(digests, path, pin):
-        checked.append(str(path))
-        return matches(digests, path, pin)
+        def counting(path, *rest, read=getattr(digest_cache, name)):  # noqa: B008
+            checked.append(str(path))
+            return read(path, *rest)
 
-    monkeypatch.setattr(DigestCache, "matches", counting)
-    engine = check_engine(user.home)
-    model = find_model(engine.catalogue.models, MODEL)
-    pulling.pull(engine, WeightsStore(user.home), model, MODES["balanced"], SILENT)
+        monkeypatch.setattr(digest_cache, name, counting)
+    Puller(user.home, SILENT).pull(MODEL)
     assert checked == weights(user)
 
 

@@ -12,12 +12,13 @@ from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
 from tests.support.gguf_files import rewrite
 from tests.support.hub import FakeHub
+from tests.support.starting import guard
 from veizik.cli.shared.pulling import pull_model
 from veizik.guard.engine import check_engine
-from veizik.guard.verify import guard
 from veizik.library import repository
-from veizik.library.pull import pull_by_name
-from veizik.library.store import WeightsStore
+from veizik.library.pull import Puller
+from veizik.model.lookup import KnownModels
+from veizik.model.store import WeightsStore
 from veizik_base.errors import InputError, NotAllowedError, UnavailableError, UsageError
 from veizik_base.report import SILENT
 from veizik_installer import web
@@ -47,7 +48,7 @@ def user(world, hub, tmp_path):
 
 
 def pull(user, name=REPO, **options):
-    return pull_by_name(user.home, name, None, SILENT, **options)
+    return Puller(user.home, SILENT).pull(name, **options)
 
 
 def test_split_model_in_a_subfolder_is_pulled_run_and_removed(user, hub, parts, tmp_path):
@@ -109,7 +110,7 @@ def test_stopped_first_pull_keeps_its_revision_and_can_be_removed(user, hub, mod
             pull(user)
         if ending == "remove":
             assert user("remove", REPO, "--json").json()["freed_bytes"] > 1_000_000
-            assert store.models() == []
+            assert store.keys() == []
     file.cuts = []
     hub.add(REPO, {NAME: b"a newer revision"})
     assert pull(user)[1].sha256 == file.sha256
@@ -159,7 +160,8 @@ def test_two_owners_models_of_one_name_are_kept_apart(user, hub, model):
 def test_rules_on_imports_and_plans_apply(user, hub):
     closed = structs.replace(check_engine(user.home).catalogue, allow_import=False)
     with pytest.raises(NotAllowedError):
-        repository.pull(closed, WeightsStore(user.home), REPO, "", None, None, SILENT, print)
+        pulling = repository.RepositoryPull(KnownModels(closed, user.home), None, SILENT)
+        pulling.pull(REPO, "", None, None, print)
     assert hub.requests == []
     hub.add("acme/copy", {"Copy-Q8_0.gguf": tiny_qwen.dense().gguf()})
     for name in (REPO, "acme/copy"):

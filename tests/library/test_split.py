@@ -6,10 +6,10 @@ import pytest
 
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
-from veizik.guard.verify import guard
+from tests.support.starting import guard
 from veizik.library.importing import read_weights
-from veizik.library.store import WeightsStore
 from veizik.model.gguf_header import read_header
+from veizik.model.store import WeightsStore
 from veizik_base.errors import InputError, IntegrityError
 
 HELLO = ("Hello", "--tokens", 8)

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from securesystemslib.dsse import Envelope
 
 from veizik_base.errors import InputError, IntegrityError, UnavailableError
-from veizik_base.files import decode_text, read_record, replacing, write_record
+from veizik_base.files import decode_text
+from veizik_base.platform.files import replacing
+from veizik_base.records import RecordFormat
 from veizik_base.schema import JsonReader, Schema
 from veizik_manifests.digests import blake3_file, digest_file
 from veizik_manifests.envelope import EnvelopeType
@@ -160,11 +162,11 @@ def test_both_ways_of_taking_blake3_agree(tmp_path, size):
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     path = tmp_path / "record.json"
-    write_record(path, 1, {"a": "old"})
+    RecordFormat(Note).write(path, Note(1))
     with pytest.raises(KeyboardInterrupt), replacing(path) as partial:
         partial.write_text("half")
         raise KeyboardInterrupt
-    assert read_record(path, 1, IntegrityError, "").text("a") == "old"
+    assert RecordFormat(Note).read(path) == Note(1)
     assert list(tmp_path.iterdir()) == [path]
 
 

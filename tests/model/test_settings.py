@@ -3,7 +3,6 @@ import pytest
 from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model, read_catalogue
 from veizik.model.settings import ModelSettings, settings_for, with_sampling
 from veizik.prompt.sampling import sampling_settings
-from veizik.site.config import Config
 from veizik_base.errors import UsageError
 
 MODELS = read_catalogue(BUNDLED_CATALOGUE).models
@@ -17,7 +16,7 @@ def find_settings(config, name):
 def load(cli, text):
     cli.folder.mkdir()
     (cli.folder / "config.toml").write_text(text)
-    return Config.load(cli.home)
+    return cli.home.config
 
 
 def test_an_alias_has_its_model_s_settings_and_its_own(cli):

@@ -1,7 +1,7 @@
 import pytest
 
+from veizik.model.model import Model
 from veizik.prompt.sampling import sampling_settings
-from veizik_manifests.catalogue import Model
 
 ADVICE = {"temperature": 0.7, "presence_penalty": 1.5}
 MODEL = Model("a", "a", sampling={"plain": ADVICE | {"n_predict": 1}, "thinking": {"top_k": 20}})

@@ -1,7 +1,7 @@
 import pytest
 
+from veizik.model.model import Model
 from veizik.prompt.thinking import cannot_think, thinks_by_default
-from veizik_manifests.catalogue import Model
 
 IMPORTED = Model("mine", "mine")
 

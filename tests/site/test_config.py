@@ -12,7 +12,7 @@ from veizik_base.errors import UsageError
 def test_settings_read_the_same_however_they_were_saved(cli, data):
     cli.folder.mkdir()
     (cli.folder / "config.toml").write_bytes(data)
-    assert Config.load(cli.home).threads == 3
+    assert cli.home.config.threads == 3
 
 
 @pytest.mark.parametrize(
@@ -31,4 +31,4 @@ def test_wrong_setting_names_the_file(cli, text):
     cli.folder.mkdir()
     (cli.folder / "config.toml").write_text(text)
     with pytest.raises(UsageError, match=r"config\.toml"):
-        Config.load(cli.home)
+        Config.read(cli.folder / "config.toml")

@@ -20,8 +20,10 @@ def read(tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_it_is_read_as_windows_saves_it(read, encoding):
     text = 'source = "/srv/mes modèles"\r\nmodels = [\r\n  "a",\r\n]\r\nallow_import = false\r\n'
-    expected = Policy(source="/srv/mes modèles", models=("a",), allow_import=False)
-    assert read(text, encoding) == expected
+    found = read(text, encoding)
+    assert found == Policy(
+        path=found.path, source="/srv/mes modèles", models=("a",), allow_import=False
+    )
 
 
 @pytest.mark.parametrize(

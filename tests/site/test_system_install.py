@@ -93,6 +93,18 @@ def test_root_imports_for_everyone_and_an_account_for_itself(shared, site):
     assert not list(shared.path(f"{SYSTEM}/cache").rglob("tune*"))
 
 
+def test_advice_about_an_accounts_import_never_names_the_shared_model(shared, site):
+    weights = shutil.copy(site.model.gguf(), shared.folder / "both.gguf")
+    shared.root("import", "--system", "both", weights)
+    shared.alice("import", "both", weights)
+    (record,) = shared.alice.folder.rglob("models/both/import.json")
+    record.write_text("{")
+    assert "Run `veizik remove both`, then" in shared.alice("run", "both", *HELLO, code=4).err
+    shared.alice("remove", "both")
+    shared.alice("run", "both", *HELLO)
+    shared.root("remove", "--system", "both")
+
+
 def test_an_account_with_veizik_home_pulls_into_it(shared, site):
     own = shared.alice.folder / "pod"
     env = site.hub | {"VEIZIK_HOME": own, "HF_HUB_CACHE": own / "hub"}

@@ -7,11 +7,11 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from veizik.site.home import Home
+from veizik.site import Site
 
 EXECUTABLE = str(Path(sys.executable).with_name("veizik"))
 # The cache that `scripts/quickstart` uses, so that the two share one engine build.
-SHARED_CACHE = Home.locate().cache
+SHARED_CACHE = Site.locate().cache
 NO_GITHUB = "http://127.0.0.1:1"  # A closed port, so that no test reaches the real GitHub.
 _NOT_INHERITED = ("VEIZIK_", "VZ_", "GITHUB_TOKEN", "DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION")
 
@@ -55,7 +55,7 @@ class Cli:
     @property
     def home(self):
         cache = Path(self.env["VEIZIK_CACHE"])
-        return Home(self.folder, self.folder / "data", self.folder / "state", cache)
+        return Site(self.folder, self.folder / "data", self.folder / "state", cache)
 
     def __call__(self, *arguments, code=0, stdin="", env=None, cwd=None, timeout=300):
         done = subprocess.run(

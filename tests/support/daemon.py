@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 import requests
 
 from tests.support.cli import EXECUTABLE, Cli
-from veizik_installer.store import AcceptedPack, InstallRecord, Origin, Store
+from veizik_installer.slots import Slot
+from veizik_installer.store import AcceptedPack, Origin, PublisherRecord, Store
 from veizik_licensing.daemon import vendor
 from veizik_licensing.daemon.access import owners
 from veizik_licensing.daemon.seating import leases, seats
@@ -137,7 +138,13 @@ class Daemon:
             PackId("qwen", "cpu", "1.0.0", "linux-x86_64"), root, root, self.authority
         )
         store = Store(cli.home.data)
-        store.publisher(root).write(InstallRecord(url or self.url, self.authority, (), pack))
+        store.publisher(root).write(
+            PublisherRecord(
+                licence_service=url or self.url,
+                licence_key=self.authority,
+                engine=Slot(current=pack),
+            )
+        )
         store.set_origin(Origin(str(self.folder / "no release"), root))
         return cli
 

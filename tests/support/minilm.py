@@ -12,6 +12,6 @@ EMBEDDER, RERANKER = "minilm_l6", "minilm_rerank"
 
 @cache
 def checkpoint(key):
-    pins = find_model(read_catalogue(BUNDLED_CATALOGUE).models, key).checkpoint
-    names = [pin.name for pin in pins]
-    return Path(snapshot_download(pins[0].repo, revision=pins[0].revision, allow_patterns=names))
+    *_, variant = find_model(read_catalogue(BUNDLED_CATALOGUE).models, key).variants
+    (repo, revision), names = variant.snapshot, [file.name for file in variant.files]
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=names))

@@ -13,11 +13,8 @@ import pytest
 from tests.support import tiny_qwen
 from tests.support.cli import SHARED_CACHE, Cli
 from tests.support.hub import FakeHub
-from veizik.guard.engine import check_engine
-from veizik.library.pull import pull
-from veizik.library.store import WeightsStore
-from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model
-from veizik.model.modes import MODES
+from veizik.library.pull import Puller
+from veizik.model.catalogue import BUNDLED_CATALOGUE
 from veizik.vendor import quickstart
 from veizik.vendor.packs import cache, engine_folder
 from veizik_base.report import SILENT
@@ -73,9 +70,7 @@ class World:
 
 
 def _pull(home, key):
-    engine = check_engine(home)
-    model = find_model(engine.catalogue.models, key)
-    pull(engine, WeightsStore(home), model, MODES["balanced"], SILENT)
+    Puller(home, SILENT).pull(key)
 
 
 def _copy(source, folder):

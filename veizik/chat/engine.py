@@ -7,7 +7,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -15,9 +15,10 @@ from veizik.chat.models import header_of
 from veizik.chat.options import ChatOptions
 from veizik.engine import control
 from veizik.engine.client import Client, LoadedEngine
-from veizik.guard.verify import LicensedModel, VerifiedModel, check_licensed, guard
+from veizik.engine.start import licensed_model, verified_model
+from veizik.guard.verify import ModelRequest, Selection, VerifiedModel
 from veizik.model.context import CHAT_CONTEXT, require_trained_context, trained_context
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import MachineError, VeizikError
 from veizik_base.report import SILENT, Reporter
 
@@ -35,20 +36,20 @@ class Engine:
     another engine, so `client`, `loaded` and `header` are those of the last hold.
     """
 
-    licensed: LicensedModel
+    licensed: Selection
     client: Client
     loaded: LoadedEngine
 
     def __init__(
         self,
-        home: Home,
+        site: Site,
         name: str,
         options: ChatOptions,
         reporter: Reporter,
         needed: int | None = None,
         old: Engine | None = None,
     ) -> None:
-        """Run the checks, and acquire an engine. Raise as `guard` does.
+        """Run the checks, and acquire an engine. Raise as `verified_model` does.
 
         `needed` is a context to use in place of the default. `old` is closed once the checks pass.
         """
@@ -57,15 +58,21 @@ class Engine:
         self._hold: ExitStack | None = None
         self._weights = ""  # the digest of the weights that `header` is from
         task = (reporter if options.interactive else SILENT).task
-        checks: dict[str, Any] = {"mode": options.mode, "check_options": options.check_applies}
-        checks |= {"use_settings": True, "reporter": reporter}
-        if _may_use_a_server(home, options):
-            self.licensed = check_licensed(home, name, **checks)
+        request = ModelRequest(
+            name,
+            weights=options.weights,
+            mode=options.mode,
+            vision="if-present",
+            use_settings=True,
+            check_options=options.check_applies,
+        )
+        if _may_use_a_server(site, options):
+            self.licensed = licensed_model(site, request, reporter)
             with task(f"Loading {self.licensed.model.name}"):
                 self.acquire()
         verified = None
         if not self._hold:
-            verified = guard(home, name, weights=options.weights, vision="if-present", **checks)
+            verified = verified_model(site, request, reporter)
             require_trained_context(verified.weights.header, options.context or 0)
         if old:
             old.close()  # Its memory may be needed.
@@ -130,7 +137,7 @@ class Engine:
         mode = licensed.mode.name if licensed.mode_named else None
         request = control.Hold(self._name, mode, needed)
         with ExitStack() as stack:
-            held = stack.enter_context(control.hold(licensed.home, request))
+            held = stack.enter_context(control.hold(licensed.site, request))
             if held.engine_sha256 != licensed.engine.sha256:
                 raise MachineError("its engine is not the one that this chat checked.")
             if held.model != licensed.model.key or mode not in (None, held.mode):
@@ -152,7 +159,7 @@ class Engine:
             return stack.pop_all()
 
 
-def _may_use_a_server(home: Home, options: ChatOptions) -> bool:
+def _may_use_a_server(site: Site, options: ChatOptions) -> bool:
     given = {
         "--weights": options.weights,
         "VZ_WEIGHTS": os.environ.get("VZ_WEIGHTS") or None,
@@ -165,4 +172,4 @@ def _may_use_a_server(home: Home, options: ChatOptions) -> bool:
         if value is not None:
             _LOG.debug("No server is used: %s needs an engine of its own.", name)
             return False
-    return any(control.connections(home))
+    return any(control.connections(site))

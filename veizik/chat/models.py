@@ -3,48 +3,47 @@
 import re
 from contextlib import suppress
 
-from veizik.guard.engine import current_catalogue
-from veizik.guard.verify import LicensedModel
-from veizik.library.library import find_entry, known_models, local_weights
-from veizik.library.store import WeightsStore
+from veizik.guard.engine import known_models
+from veizik.guard.verify import Selection
 from veizik.model.gguf_header import Header
 from veizik.model.kinds import CHAT
-from veizik.site.config import Config
-from veizik.site.home import Home
+from veizik.model.lookup import KnownModels
+from veizik.model.store import WeightsStore
+from veizik.site import Site
 from veizik_base.errors import MachineError, UsageError, VeizikError
 
 _LIKE_A_MODEL = re.compile(r"[a-z][a-z.-]*[0-9_/][\w./:-]*", re.ASCII | re.IGNORECASE)
 
 
-def means_a_model(home: Home, argument: str) -> bool:
+def means_a_model(site: Site, argument: str) -> bool:
     """Return whether the only argument of `--continue` is a model's name, and not a question."""
     if _LIKE_A_MODEL.fullmatch(argument):  # A mistyped name should get an error, not an answer.
         return True
     if len(argument.split()) != 1:
         return False
-    name, catalogue = Config.load(home).target(argument), current_catalogue(home)
+    name, known = site.config.target(argument), known_models(site)
     try:
-        find_entry(catalogue, WeightsStore(home), name)
+        known.find(name)
     except UsageError:
         return name != argument
     return True
 
 
-def chat_models(licensed: LicensedModel) -> list[str]:
+def chat_models(licensed: Selection) -> list[str]:
     """Return the chat models that have weights on this machine, and then the aliases."""
-    catalogue, store, keys = licensed.engine.catalogue, WeightsStore(licensed.home), []
-    for model in known_models(catalogue, store):
+    known, keys = KnownModels(licensed.engine.catalogue, licensed.site), []
+    for named in known.named:
         with suppress(VeizikError):  # A damaged record stops only its own model.
-            entry = find_entry(catalogue, store, model.key)
-            if entry.model.kind == CHAT and local_weights(entry, store):
+            model = known.find(named.key)
+            if model.kind == CHAT and known.store.here(model):
                 keys.append(model.key)
     return list(dict.fromkeys([*keys, *licensed.config.aliases]))
 
 
-def header_of(licensed: LicensedModel, sha256: str) -> Header:
+def header_of(licensed: Selection, sha256: str) -> Header:
     """Return the header of the model's weights that a server has loaded."""
-    store = WeightsStore(licensed.home)
-    for weights in local_weights(licensed.entry, store):
-        if weights.id == sha256:
+    store = WeightsStore(licensed.site)
+    for weights in store.here(licensed.model):
+        if weights.sha256 == sha256:
             return store.header(weights)
     raise MachineError("it has other weights under that name.")

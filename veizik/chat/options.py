@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from veizik.prompt.sampling import SAMPLING_NAMES
+from veizik.model.model import Model
 from veizik.prompt.thinking import cannot_think
-from veizik.site.config import setting_fault
+from veizik.site.config import SAMPLING_NAMES, setting_fault
 from veizik_base.errors import UsageError
-from veizik_manifests.catalogue import Model
 
 if TYPE_CHECKING:
     from veizik.engine.memory.plan import GpuChoice

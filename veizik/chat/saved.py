@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from veizik.chat.conversation import Conversation, Turn
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import InputError, UsageError, VeizikError, explaining
 from veizik_base.files import link_target, read_text, user_path
-from veizik_base.locks import locked
+from veizik_base.platform.locks import locked
 from veizik_base.records import RecordFormat
 from veizik_base.schema import JsonReader, Schema
 
@@ -62,16 +62,16 @@ class LastChat:
 class ChatFile:
     """The file that a chat was last saved in or loaded from."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, site: Site) -> None:
+        self._site = site
         self.path: Path | None = None
         # The versions that may be replaced: the chat's own, and one that the user was warned of.
         self._own: object = None
         self._warned_of: object = None
 
     def load(self, name: str) -> Conversation:
-        path = locate(self._home, name)
-        if path.parent == folder(self._home) and path.stem not in (known := names(self._home)):
+        path = locate(self._site, name)
+        if path.parent == folder(self._site) and path.stem not in (known := names(self._site)):
             raise InputError(
                 f"There is no saved conversation {name[:100]!r}.",
                 f"These are saved: {', '.join(known)}." if known else "/save NAME makes one.",
@@ -83,8 +83,8 @@ class ChatFile:
     def save(self, name: str, conversation: Conversation, model: str) -> Path:
         """Raise UsageError, once, for a file whose contents this chat did not load or save."""
         dated = time.strftime("%Y-%m-%d-%H%M%S")
-        path = self.path if self.path and not name else locate(self._home, name or dated)
-        with _one_chat_at_a_time(self._home):
+        path = self.path if self.path and not name else locate(self._site, name or dated)
+        with _one_chat_at_a_time(self._site):
             if os.path.lexists(path) and _version(path) not in (self._own, self._warned_of):
                 if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file can raise)
                     raise UsageError(f"{path} is not a file.", "Give a name, or a file's path.")
@@ -108,28 +108,28 @@ def _version(path: Path) -> object:
 
 
 @contextmanager
-def _one_chat_at_a_time(home: Home) -> Iterator[None]:
+def _one_chat_at_a_time(site: Site) -> Iterator[None]:
     """Keep other chats from saving a conversation or the history during the block."""
     with ExitStack() as stack:
         # If the state folder is full or read-only, a conversation can still be saved elsewhere.
         with suppress(VeizikError):
-            stack.enter_context(locked(home.state, name=".chat.lock"))
+            stack.enter_context(locked(site.state, name=".chat.lock"))
         yield
 
 
-def folder(home: Home) -> Path:
-    return home.state / "chats"
+def folder(site: Site) -> Path:
+    return site.state / "chats"
 
 
-def names(home: Home) -> list[str]:
-    return sorted(path.stem for path in folder(home).glob("*.json"))
+def names(site: Site) -> list[str]:
+    return sorted(path.stem for path in folder(site).glob("*.json"))
 
 
-def locate(home: Home, name: str) -> Path:
+def locate(site: Site, name: str) -> Path:
     """Return a saved conversation's file: a path as given, or a name in the chats folder."""
     if "/" in name or name.lower().endswith(".json"):
         return typed_path(name)
-    return typed_path(f"{folder(home)}/{name}.json")
+    return typed_path(f"{folder(site)}/{name}.json")
 
 
 def typed_path(text: str) -> Path:
@@ -158,23 +158,23 @@ def load(path: Path) -> Conversation:
     return _load(path)[0]
 
 
-def save_last(home: Home, conversation: Conversation, model: str, *, typed: bool) -> None:
+def save_last(site: Site, conversation: Conversation, model: str, *, typed: bool) -> None:
     """Keep a typed conversation, or else a question, in place of the last of its kind.
 
     A question's file exists only while it is the newer of the two, so no clock is needed.
     """
-    question = home.state / _LAST_QUESTION
-    save(home.state / _LAST_TYPED if typed else question, conversation, model)
+    question = site.state / _LAST_QUESTION
+    save(site.state / _LAST_TYPED if typed else question, conversation, model)
     if typed:
         with explaining(f"remove {question}"):
             question.unlink(missing_ok=True)
 
 
-def load_last(home: Home, *, prefer_typed: bool = False) -> LastChat:
+def load_last(site: Site, *, prefer_typed: bool = False) -> LastChat:
     """Return what last got an answer. `prefer_typed` passes over a question if it can."""
     for name in (_LAST_TYPED, _LAST_QUESTION) if prefer_typed else (_LAST_QUESTION, _LAST_TYPED):
-        if (home.state / name).exists():
-            return LastChat(*_load(home.state / name), typed=name == _LAST_TYPED)
+        if (site.state / name).exists():
+            return LastChat(*_load(site.state / name), typed=name == _LAST_TYPED)
     raise InputError("There is no conversation to continue.", "Leave out --continue.")
 
 
@@ -201,25 +201,25 @@ def _picture(data: bytes, path: Path) -> Picture:
     return load_picture(data, DEFAULT_IMAGE_PIXELS, f"image in {path}")
 
 
-def read_history(home: Home) -> list[str]:
+def read_history(site: Site) -> list[str]:
     """Return the lines typed before, oldest first, or none if they can't be read."""
     try:
-        return _history(home)
+        return _history(site)
     except VeizikError as cause:
         _LOG.debug("The chat history is not used: %s", cause.message)
         return []
 
 
-def add_history(home: Home, line: str) -> None:
+def add_history(site: Site, line: str) -> None:
     if len(line) <= _LONGEST_HISTORY_LINE:
         # Read again, to keep what other chats have added. A newer format is left as it is.
-        with suppress(VeizikError), _one_chat_at_a_time(home):
-            lines = (*_history(home), line)[-_HISTORY_LINES:]
-            _HISTORY.write(home.state / _HISTORY_FILE, _History(lines), _PRIVATE)
+        with suppress(VeizikError), _one_chat_at_a_time(site):
+            lines = (*_history(site), line)[-_HISTORY_LINES:]
+            _HISTORY.write(site.state / _HISTORY_FILE, _History(lines), _PRIVATE)
 
 
-def _history(home: Home) -> list[str]:
+def _history(site: Site) -> list[str]:
     with suppress(InputError):
-        if record := _HISTORY.read(home.state / _HISTORY_FILE):
+        if record := _HISTORY.read(site.state / _HISTORY_FILE):
             return list(record.lines)
     return []

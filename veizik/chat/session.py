@@ -17,14 +17,16 @@ from veizik.chat.engine import Engine
 from veizik.chat.options import ChatOptions, thinking_error
 from veizik.device.watcher import LeaseWatcher
 from veizik.model.context import CHAT_CONTEXT, trained_context
+from veizik.model.model import Model
+from veizik.model.settings import with_sampling
 from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
-from veizik.prompt.sampling import SAMPLING_NAMES, PromptBias, penalises_prompt, sampling_settings
+from veizik.prompt.sampling import PromptBias, penalises_prompt, sampling_settings
 from veizik.prompt.thinking import thinking_budget, thinking_fields, thinks_by_default
-from veizik.site.home import Home
+from veizik.site import Site
+from veizik.site.config import SAMPLING_NAMES
 from veizik_base.errors import InputError, UsageError, VeizikError
 from veizik_base.hints import InstallCommand, run
 from veizik_base.report import Reporter
-from veizik_manifests.catalogue import Model
 
 if TYPE_CHECKING:
     from veizik.prompt.images import Picture
@@ -58,9 +60,9 @@ class Chat:
     """A conversation and its engine. Creating one runs the guard and starts the engine."""
 
     def __init__(
-        self, home: Home, model: str, options: ChatOptions, start: Conversation, reporter: Reporter
+        self, site: Site, model: str, options: ChatOptions, start: Conversation, reporter: Reporter
     ) -> None:
-        self._home, self._reporter = home, reporter
+        self._site, self._reporter = site, reporter
         self.name, self.options = model, options  # The name may be an alias.
         self.conversation = start
         self.attached: list[Picture] = []  # for the next question
@@ -68,12 +70,12 @@ class Chat:
         self.thinking: bool | None = None
         self._unanswered: Turn | None = None
         self._prefilling = ExitStack()
-        self.engine = Engine(home, model, options, reporter)
+        self.engine = Engine(site, model, options, reporter)
         # A warning waits for the next question, so that it can't break into a line or an answer.
         self._warnings: deque[str] = deque(maxlen=1)
         licensed = self.engine.licensed
         self._lease = LeaseWatcher(
-            home, licensed.engine.installed, licensed.licensed_as, self._warnings.append
+            site, licensed.engine.installed, licensed.licensed_as, self._warnings.append
         )
         try:
             threading.Thread(target=self._lease.watch, daemon=True).start()
@@ -104,7 +106,8 @@ class Chat:
 
     def sampling(self, *, prose: bool = True) -> dict[str, Any]:
         chosen = {**self.options.sampling, "seed": self.options.seed}
-        return sampling_settings(self.model, chosen, thinking=bool(self.thinking), prose=prose)
+        model = with_sampling(self.model, self.engine.licensed.settings)
+        return sampling_settings(model, chosen, thinking=bool(self.thinking), prose=prose)
 
     def close(self) -> None:
         self._lease.close()
@@ -360,7 +363,7 @@ class Chat:
     ) -> None:
         name, options = name or self.name, options or self.options
         self._prefilling.close()
-        self.engine = Engine(self._home, name, options, self._reporter, needed, self.engine)
+        self.engine = Engine(self._site, name, options, self._reporter, needed, self.engine)
         self.name, self.options, licensed = name, options, self.engine.licensed
         self._lease.follow(licensed.engine.installed, licensed.licensed_as)
 

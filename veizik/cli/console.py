@@ -12,6 +12,7 @@ from typing import Annotated, TextIO
 
 import typer
 
+from veizik_base.hints import Hint
 from veizik_base.report import Reporter, format_size
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -19,7 +20,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "33", "cyan": "36"}
 _CONTROLS = dict.fromkeys(c for c in (*range(0x20), *range(0x7F, 0xA0)) if chr(c) not in "\n\t")
 _SECONDS_BETWEEN_LINES = 20
-_advice_filters: list[Callable[[str], str]] = [str]
+_wording: list[Callable[[str], str]] = [str]
 
 
 def clean(text: str) -> str:
@@ -46,14 +47,13 @@ def say_json(value: object) -> None:
     _line(sys.stdout, json.dumps(value, indent=2, default=str))
 
 
-def add_to_advice(extend: Callable[[str], str]) -> None:
-    """Pass each later note, warning and hint through `extend`."""
-    _advice_filters[:] = [extend]
+def word_advice_with(word: Callable[[str], str]) -> None:
+    """Pass each later hint through `word`, in notes, warnings and errors."""
+    _wording[:] = [word]
 
 
 def advice(text: str) -> str:
-    """Return the text as `add_to_advice` has asked for it to be shown."""
-    return _advice_filters[0](text)
+    return _wording[0](text) if isinstance(text, Hint) else text
 
 
 def note(text: str = "", style: str = "") -> None:
@@ -65,7 +65,7 @@ def warn(text: str) -> None:
 
 
 def error(message: str, hint: str = "") -> None:
-    _line(sys.stderr, f"{styled('error:', 'red', sys.stderr)} {clean(message)}")
+    _line(sys.stderr, f"{styled('error:', 'red', sys.stderr)} {clean(advice(message))}")
     if hint:
         note(hint)
 

@@ -13,7 +13,7 @@ from veizik.cli.shared.options import (
     ThreadsOption,
     WeightsOption,
 )
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import InputError, UsageError
 
 
@@ -48,7 +48,8 @@ def embed(
     from contextlib import closing
 
     from veizik.embed import lines, session
-    from veizik.guard.verify import guard
+    from veizik.engine.start import verified_model
+    from veizik.guard.verify import ModelRequest
     from veizik.model.kinds import EMBEDDING
 
     if not texts and sys.stdin.isatty():
@@ -57,8 +58,8 @@ def embed(
         if lines.NOT_TEXT.search(text):
             raise InputError(f"Text {number} is not UTF-8.", "Convert it, as `iconv` does.")
     reporter = console.REPORTER
-    verified = guard(
-        Home.locate(), model, weights=weights, mode=mode, kind=EMBEDDING, reporter=reporter
+    verified = verified_model(
+        Site.locate(), ModelRequest(model, weights=weights, mode=mode, kind=EMBEDDING), reporter
     )
     stdin: Any = sys.stdin.buffer
     results = session.embed_batches(

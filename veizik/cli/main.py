@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Annotated, Any, NoReturn
 
@@ -16,6 +17,9 @@ from veizik import __version__
 from veizik.cli import console
 from veizik.cli.help import with_plain_help
 from veizik_base import errors
+from veizik_base.platform.accounts import (
+    is_administrator,
+)
 
 EXIT_CODES: dict[type[errors.VeizikError], int] = {
     errors.MachineError: 1,
@@ -140,10 +144,7 @@ def main() -> NoReturn:
         arguments, debug = _read_shared_flags(sys.argv[1:])
         if debug:
             console.show_debug_log()
-        if not _concerns_another_vendor(arguments):
-            console.add_to_advice(
-                lambda advice: _with_contact(_for_this_machine(advice, arguments))
-            )
+        console.word_advice_with(partial(_worded, arguments))
         code = _dispatch(arguments or ["--help"])
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
@@ -186,42 +187,23 @@ def _read_shared_flags(arguments: list[str]) -> tuple[list[str], bool]:
     return kept, debug
 
 
-def _concerns_another_vendor(arguments: list[str]) -> bool:
-    """Return whether the command may mean some other vendor than the installed engine's."""
-    new_source = any(word.startswith(("--root-sha256", "--replace-source")) for word in arguments)
-    return new_source or arguments[:1] in (["publish"], ["licensing"], ["quickstart"])
+def _worded(arguments: list[str], advice: str) -> str:
+    """Word advice for the install that this command acts on."""
+    from veizik.site import Site
+    from veizik.site.advice import word
 
-
-def _for_this_machine(advice: str, arguments: list[str]) -> str:
-    """Name commands that the policy allows, and the administrator's for the system install."""
-    if "`veizik " not in advice:
-        return advice
-    from veizik.site.config import load_policy
-    from veizik.site.home import Home
-
-    with suppress(errors.VeizikError):
-        if "`veizik install --" in advice and (policy := load_policy()):
-            advice = policy.reword(advice)
+    new_source = any(it.startswith(("--root-sha256", "--replace-source")) for it in arguments)
+    # Such a command may mean another vendor than the installed engine's.
+    other_vendor = new_source or arguments[:1] in (["publish"], ["licensing"], ["quickstart"])
     # To `chat`, --system means something else.
     asked = "--system" in arguments and arguments[0] not in _SECTIONS["Use a model"]
     with suppress(errors.VeizikError):
-        if asked or (os.geteuid() != 0 and Home.locate().read_only):
-            from veizik.site.system import naming_administrator
-
-            return naming_administrator(advice)
-    return advice
-
-
-def _with_contact(advice: str) -> str:
-    """Say where to find the installed engine's vendor, if the advice sends the user there."""
-    from veizik_manifests.product import refers_to_vendor
-
-    if refers_to_vendor(advice):
-        from veizik.site.home import Home
-        from veizik_installer.store import Store
-
-        with suppress(errors.VeizikError):
-            return Store(Home.locate().data).licensor().product.with_contact(advice)
+        site = Site.locate()
+        if asked:
+            site = Site.of_system() if is_administrator() else site.on_system()
+        elif other_vendor:
+            site = Site.own()
+        return word(site, advice, support=not other_vendor)
     return advice
 
 

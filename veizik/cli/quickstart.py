@@ -16,7 +16,7 @@ from veizik.cli.shared.running import stream_run
 from veizik.guard.engine import check_engine
 from veizik.model.kinds import CHAT, EMBEDDING
 from veizik.run.folders import Folders, default_base
-from veizik.site.home import EMBEDDED_SERVICE, Home
+from veizik.site import EMBEDDED_SERVICE, Site
 from veizik.vendor import quickstart as steps
 from veizik.vendor.quickstart import FIRST_CHOICE, QUERY, QUESTION, SECOND_CHOICE
 from veizik_base.errors import UsageError
@@ -54,14 +54,14 @@ def quickstart(
         given = Archive.given(user_path(archive) if archive else None, archive_sha256)
     if build and given:
         raise UsageError("--build and --archive are two ways to get an engine.", "Choose one.")
-    home = Home.locate()
-    plan = steps.plan_engine(home, None if backend == "auto" else backend, build, given, REPORTER)
-    key = steps.choose_model(home, model, plan, REPORTER)
+    site = Site.locate()
+    plan = steps.plan_engine(site, None if backend == "auto" else backend, build, given, REPORTER)
+    key = steps.choose_model(site, model, plan, REPORTER)
 
     _step(1, "Engine")
     if plan:
-        steps.make_and_install(home, plan, REPORTER)
-    engine = check_engine(home)
+        steps.make_and_install(site, plan, REPORTER)
+    engine = check_engine(site)
     installed = engine.installed
     signed = " and signed by this machine" * (installed.licence_service == EMBEDDED_SERVICE)
     console.note(
@@ -69,22 +69,22 @@ def quickstart(
     )
 
     _step(2, "Licence")
-    entry = steps.license_model(home, engine, key, REPORTER)
+    chosen = steps.license_model(site, engine, key, REPORTER)
     console.note("This device is activated.")
 
-    _step(3, f"Weights for {entry.model.name}")
-    if weights := steps.fetch_weights(home, engine, entry, REPORTER):
+    _step(3, f"Weights for {chosen.name}")
+    if weights := steps.fetch_weights(site, chosen, REPORTER):
         console.note(f"They match the signed catalogue: {weights}")
 
-    if entry.model.kind == CHAT:
+    if chosen.kind == CHAT:
         _step(4, QUESTION)
         folders = Folders(default_base() / "quickstart")
-        stream_run(home, key, steps.question_for(entry, weights), folders)
+        stream_run(site, key, steps.question_for(chosen, weights), folders)
     else:
         _step(4, f"How well does each sentence match this? {QUERY}")
-        for score, sentence in steps.rank_sentences(home, key, weights, REPORTER):
+        for score, sentence in steps.rank_sentences(site, key, weights, REPORTER):
             console.say(f"{score:5.2f}  {sentence}")
-    _what_next(key, entry.model.kind, steps.own_credentials(home, installed))
+    _what_next(key, chosen.kind, steps.own_credentials(site, installed))
 
 
 def _step(number: int, title: str) -> None:

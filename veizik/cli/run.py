@@ -19,7 +19,7 @@ from veizik.model.modes import find_mode
 from veizik.run import runner
 from veizik.run.folders import Folders
 from veizik.run.settings import MAX_SEED, RunSettings, does_not_apply
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import UsageError
 from veizik_base.files import read_text, user_path
 
@@ -148,12 +148,12 @@ def run(
     if as_json:
         pieces: list[str] = []
         record = runner.run(
-            Home.locate(), model, settings, folders, pieces.append, console.REPORTER
+            Site.locate(), model, settings, folders, pieces.append, console.REPORTER
         )
         text = "".join(pieces)
         console.say_json(record | {"text": text})
     else:
-        record, text = stream_run(Home.locate(), model, settings, folders)
+        record, text = stream_run(Site.locate(), model, settings, folders)
     if record["finish_reason"] == "stop" and not (text.strip() or record["settings"].get("chat")):
         console.note(
             "The model added nothing: `run` continues a text, and this one looked finished.\n"

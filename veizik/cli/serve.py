@@ -20,8 +20,8 @@ from veizik.cli.shared.options import (
     model_names,
 )
 from veizik.model.context import AGENT_CONTEXT, DEFAULT_CONTEXT
+from veizik.site import Site
 from veizik.site.config import MIN_CONTEXT
-from veizik.site.home import Home
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
 from veizik_base.hints import Hint, InstallCommand
@@ -155,8 +155,8 @@ def serve(
     if systemd_unit:
         console.say(servers.systemd_unit(_arguments(invocation)))
         return
-    home = Home.locate()
-    ready = servers.detach(home) if detach else None
+    site = Site.locate()
+    ready = servers.detach(site) if detach else None
     if isinstance(ready, int):
         raise typer.Exit(ready)
 
@@ -168,13 +168,13 @@ def serve(
         else:
             _announce(started, needs_key=access.needs_key)
         if ready:
-            log_file = servers.log_file(home)
+            log_file = servers.log_file(site)
             console.note(f"It runs in the background until `veizik stop`. Its log is {log_file}")
             ready()
 
     logs = sys.stderr.isatty() and not detach if log_requests is None else log_requests
     log = (lambda line: console.note(line, "dim")) if logs else None
-    service.serve(home, settings, access, port, console.REPORTER, announce, log)
+    service.serve(site, settings, access, port, console.REPORTER, announce, log)
 
 
 def _idle_seconds(text: str) -> float:

@@ -8,7 +8,7 @@ from veizik.cli import console
 from veizik.cli.shared.options import model_names
 from veizik.engine import control
 from veizik.serve import servers
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import VeizikError
 from veizik_base.report import format_size, plural
 from veizik_base.times import show_span
@@ -23,7 +23,7 @@ def ps(as_json: console.JsonFlag = False) -> None:
     """
     rows: list[dict[str, Any]] = []
     urls, silent = [], False
-    for connection in control.connections(Home.locate()):
+    for connection in control.connections(Site.locate()):
         try:
             status = connection.status()
         except VeizikError as error:
@@ -73,7 +73,7 @@ def stop(
 
     Example: `veizik stop qwen35_9b`
     """
-    keys, urls = servers.stop(Home.locate(), model, console.REPORTER)
+    keys, urls = servers.stop(Site.locate(), model, console.REPORTER)
     if as_json:
         console.say_json({"models": keys, "servers": urls})
         return

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from veizik.device.licensee import Licensee
 from veizik.device.update_check import UpdateCheck
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.platform.processes import python_command, start_detached
 from veizik_installer.store import Store
 
@@ -27,7 +27,7 @@ def check_in_background(licensee: Licensee) -> None:
 
 
 def _start(function: Callable[..., None], licensee: Licensee) -> None:
-    arguments = (licensee.root_sha256, *(str(each.absolute()) for each in astuple(licensee.home)))
+    arguments = (licensee.root_sha256, *(str(each.absolute()) for each in astuple(licensee.site)))
     if licensee.ephemeral:  # No other process has this seat, and none may outlive it.
         threading.Thread(target=function, args=arguments, daemon=True).start()
         return
@@ -38,9 +38,9 @@ def _start(function: Callable[..., None], licensee: Licensee) -> None:
 
 
 def _renew(root_sha256: str, *folders: str) -> None:
-    home = Home(*map(Path, folders))
-    if publisher := Store(home.data).publisher(root_sha256).read():
-        licensee = Licensee.of(home, publisher)
+    site = Site(*map(Path, folders))
+    if publisher := Store(site.data).publisher(root_sha256).read():
+        licensee = Licensee.of(site, publisher)
         standing = licensee.records.standing()
         if standing.wants_renewal:
             standing, _ = licensee.try_renewal(standing, _TIMEOUT_SECONDS)
@@ -49,4 +49,4 @@ def _renew(root_sha256: str, *folders: str) -> None:
 
 
 def _check(root_sha256: str, *folders: str) -> None:
-    UpdateCheck(Home(*map(Path, folders)), root_sha256).run(_TIMEOUT_SECONDS)
+    UpdateCheck(Site(*map(Path, folders)), root_sha256).run(_TIMEOUT_SECONDS)

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 from veizik.device.lease import enrolled
 from veizik.device.licensee import Licensee
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import NotAllowedError, UnavailableError
+from veizik_base.hints import ask_vendor
 from veizik_installer import web
+from veizik_installer.addresses import is_safe_url
 from veizik_installer.download import Body, Remote, StatusError, WebFile
 from veizik_installer.store import Licensor
 from veizik_licensing.device.client import UnreachableError
@@ -20,23 +22,23 @@ from veizik_manifests.keys import PrivateKey
 
 # Stores differ in how they refuse an address that has expired.
 _EXPIRED_STATUSES = (400, 401, 403, 410)
-_TELL_VENDOR = "Try again later. If it persists, tell the vendor."
+_TELL_VENDOR = ask_vendor("Try again later. If it persists, tell the vendor.")
 
 
-def private_file(home: Home, installed: Licensor, model: str, version: str, sha256: str) -> Remote:
+def private_file(site: Site, installed: Licensor, model: str, version: str, sha256: str) -> Remote:
     """Return the source of one file of a private model, for `download`.
 
     Raises NotActivatedError if this device is not activated. Opening the source raises
     NotAllowedError if the licence does not allow the download now.
     """
-    licensee = enrolled(home, installed)
+    licensee = enrolled(site, installed)
     if licensee.read_only:
         raise NotAllowedError(
             f"{model} is a private model, and only root has the key that fetches it.",
             f"Ask an administrator to run `sudo veizik pull {model} --system`.",
         )
     # Any other state is for the service to judge, since it may have changed.
-    if (standing := licensee.standing()).state == "inactive":
+    if (standing := licensee.records.standing()).state == "inactive":
         standing.require()
     return _PrivateFile(licensee, licensee.device().require_key(), model, version, sha256)
 
@@ -56,7 +58,7 @@ class _PrivateFile:
     @contextmanager
     def open(self, offset: int) -> Iterator[Body]:
         place, _, query = self._ask_for_address().partition("?")
-        if not web.is_safe_url(place) or not place.isprintable():
+        if not is_safe_url(place) or not place.isprintable():
             raise UnavailableError(
                 f"The licence service's address for {self.address} is not HTTPS.", _TELL_VENDOR
             )

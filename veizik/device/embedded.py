@@ -1,19 +1,27 @@
 """Runs the embedded publisher's licence service, and issues its one licence."""
 
-import getpass
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from veizik_base.errors import InputError, UnavailableError
-from veizik_base.files import read_record, write_record
+from veizik_base.platform.accounts import account_name
+from veizik_base.records import RecordFormat
+from veizik_base.schema import Schema
 from veizik_licensing.daemon.state import SETTINGS, State
 from veizik_licensing.licence_key import new_key, parse_key
 from veizik_manifests.keys import PublicKey
 
-_FORMAT = 1
 _TERMS = {"plan": "local", "seats": 5, "lease": "30d", "grace": "30d"}
+
+
+class _Credentials(Schema, frozen=True):
+    key: str
+    password: str
+
+
+_CREDENTIALS = RecordFormat(_Credentials, error=InputError, hint="Delete it and try again.")
 
 
 def prepare(folder: Path) -> PublicKey:
@@ -30,21 +38,23 @@ def issue(folder: Path, credentials: Path) -> tuple[str, str]:
 
     They are saved before the licence is issued, so that a kill loses no licence.
     """
-    from veizik_base.locks import locked
+    from veizik_base.platform.locks import locked
     from veizik_licensing.daemon.access import owners
     from veizik_licensing.daemon.service import Service
     from veizik_licensing.daemon.terms import licences
 
     _require_state(folder)
     with locked(folder), Service(folder) as service, service.writing("quickstart") as tx:
-        if record := read_record(credentials, _FORMAT, InputError, "Delete it and try again."):
-            key, password = parse_key(record.text("key")), record.text("password")
+        if record := _CREDENTIALS.read(credentials):
+            key, password = parse_key(record.key), record.password
         else:
             key, password = new_key(), secrets.token_urlsafe(12)
-            write_record(credentials, _FORMAT, {"key": key, "password": password}, 0o600)
+            _CREDENTIALS.write(credentials, _Credentials(key, password), 0o600)
         licence = licences.with_key(tx, key)
         if licence is None:
-            terms = licences.Terms().changed(tx.now, {"owner": _user_name(), **_TERMS})
+            terms = licences.Terms().changed(
+                tx.now, {"owner": account_name() or "local user", **_TERMS}
+            )
             licences.issue(tx, terms, key, owners.hash_password(password))
         elif not owners.matches(licence.password_hash, password):
             owners.set_password(tx, licence, owners.hash_password(password))
@@ -68,9 +78,3 @@ def _require_state(folder: Path) -> None:
             "Run `veizik quickstart`. If another machine or account signed this engine, ask that "
             "one for a lease with `veizik activate --offline-request FILE`.",
         )
-
-
-def _user_name() -> str:
-    with suppress(KeyError, OSError):
-        return getpass.getuser()
-    return "local user"

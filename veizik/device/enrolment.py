@@ -3,9 +3,8 @@
 import logging
 
 from veizik.device.licensee import Licensee
-from veizik.device.places import TOKEN_FILE, ephemeral_state
 from veizik.device.token_file import current_token
-from veizik.site.home import Home
+from veizik.site import TOKEN_FILE, Site
 from veizik_base.errors import InputError, UnavailableError
 from veizik_base.report import Reporter
 from veizik_installer.store import Licensor
@@ -14,17 +13,17 @@ _LOG = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 60
 
 
-def enrol_if_needed(home: Home, publisher: Licensor, reporter: Reporter) -> None:
+def enrol_if_needed(site: Site, publisher: Licensor, reporter: Reporter) -> None:
     """Take a seat, unless this device is activated or its licence is the administrator's.
 
     An ephemeral token gives this process a seat of its own, whatever the home holds.
     """
-    if ephemeral_state() is None:
+    if not site.ephemeral:
         try:
             token = current_token()
         except InputError as error:
             # An administrator may delete the file once the machine has enrolled.
-            if Licensee.of(home, publisher).records.standing().state == "inactive":
+            if Licensee.of(site, publisher).records.standing().state == "inactive":
                 raise
             _LOG.debug("This device is activated, so it needs no token. %s", error.message)
             return
@@ -32,7 +31,7 @@ def enrol_if_needed(home: Home, publisher: Licensor, reporter: Reporter) -> None
             from veizik.device import ephemeral
 
             ephemeral.begin()
-    licensee = Licensee.of(home, publisher)
+    licensee = Licensee.of(site, publisher)
     if licensee.records.standing().state != "inactive":
         return
     if licensee.read_only:

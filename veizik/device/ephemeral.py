@@ -5,7 +5,6 @@ is a killed one's, and return that seat too: a container that keeps crashing hol
 """
 
 import atexit
-import fcntl
 import logging
 import os
 import shutil
@@ -13,12 +12,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from veizik.device.places import EPHEMERAL_STATES, TOKEN_FILE
+from veizik.site import EPHEMERAL_STATES, TOKEN_FILE
 from veizik_base.errors import VeizikError, explaining
-from veizik_base.locks import mark_in_use
+from veizik_base.platform.locks import claiming_abandoned, mark_in_use
+from veizik_base.platform.machine import boot_id
 from veizik_licensing.device.client import Client, UnknownDeviceError
 from veizik_licensing.device.identity import regenerate_id
 from veizik_licensing.device.keystore import KeyStore
@@ -32,7 +32,7 @@ _seats: dict[Path, _Connect] = {}  # those that have been asked for, by the fold
 
 
 def begin() -> None:
-    """Make this process's folder, which `places.licence_state` gives from now on."""
+    """Make this process's folder, which `Site.licence_state` gives from now on."""
     with _ASKING:
         if os.environ[TOKEN_FILE] in EPHEMERAL_STATES:
             return
@@ -50,10 +50,7 @@ def _prefix() -> str:
 
     A cluster's nodes may share TMPDIR, and one node does not see the marks that another has made.
     """
-    boot = ""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-    return f"veizik-seat-{boot}-"
+    return f"veizik-seat-{boot_id()}-"
 
 
 @contextmanager
@@ -96,14 +93,9 @@ def _return_seat(keys: Path, connect: _Connect) -> None:
 
 
 def _return_abandoned_seats(root_sha256: str, connect: _Connect) -> None:
-    for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
-        with suppress(OSError, VeizikError), ExitStack() as stack:
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            stack.callback(os.close, descriptor)
-            if os.fstat(descriptor).st_uid != os.geteuid():
-                continue
-            # A folder with no key yet may be a new one, which its process has still to mark.
-            for key in list(folder.glob(f"machines/*/{root_sha256}/key.json")):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _return_seat(key.parent, connect)
-                shutil.rmtree(folder)
+    # A folder with no key yet may be a new one, which its process has still to mark.
+    keys = f"{_prefix()}*/machines/*/{root_sha256}/key.json"
+    for key in list(Path(tempfile.gettempdir()).glob(keys)):
+        with suppress(OSError, VeizikError), claiming_abandoned(key.parents[3]):
+            _return_seat(key.parent, connect)
+            shutil.rmtree(key.parents[3])

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from veizik.device.licensee import Licensee
 from veizik.device.seat import give_up_seat
-from veizik.site import system, systemd
-from veizik.site.home import POLICY_FILE, Home
+from veizik.site import Site, system, systemd
+from veizik.site.folders import POLICY_FILE
 from veizik.site.policy import Policy
 from veizik_base.errors import InputError, IntegrityError
 from veizik_base.files import read_text
@@ -17,8 +17,8 @@ from veizik_base.report import Reporter
 from veizik_base.schema import JsonReader
 from veizik_installer import install as installer
 from veizik_installer import updates
+from veizik_installer.addresses import normalise
 from veizik_installer.installer import InstallResult
-from veizik_installer.sources import normalise
 from veizik_installer.store import STABLE, Installed, Origin, Store
 from veizik_manifests.manifest import PackId
 
@@ -51,8 +51,9 @@ class Request:
         )
 
 
-def install(home: Home, policy: Policy, request: Request, reporter: Reporter) -> InstallResult:
-    store, default, request = Store(home.data), _default_origin(), request.under(policy)
+def install(site: Site, request: Request, reporter: Reporter) -> InstallResult:
+    store, default, policy = Store(site.data), _default_origin(), site.policy
+    request = request.under(policy)
 
     def attempt(wanted: Request) -> InstallResult:
         return installer.install(store, **asdict(wanted), default=default, reporter=reporter)
@@ -66,60 +67,60 @@ def install(home: Home, policy: Policy, request: Request, reporter: Reporter) ->
             outcome = replace(outcome, installed=attempt(request).installed)
     else:
         outcome = attempt(request)
-    if home.system:
+    if site.system:
         system.open_to_accounts()
         systemd.add_timer(reporter)
     return outcome
 
 
-def check(home: Home, policy: Policy, reporter: Reporter) -> updates.Updates:
+def check(site: Site, reporter: Reporter) -> updates.Updates:
     """Return what `update` would change. A version that the policy requires counts as held."""
-    found = updates.check(_allowed_store(home, policy), reporter)
+    policy, found = site.policy, updates.check(_allowed_store(site), reporter)
     if policy.version == found.installed.pack.version:
         return replace(found, held=True)
     return replace(found, engine=policy.version, held=False) if policy.version else found
 
 
-def update(home: Home, policy: Policy, reporter: Reporter) -> InstallResult:
+def update(site: Site, reporter: Reporter) -> InstallResult:
     """Install the newest version, or the version that the policy requires."""
-    store = _allowed_store(home, policy)
+    policy, store = site.policy, _allowed_store(site)
     if policy.version and store.installed():
         reporter.note(f"The policy in {POLICY_FILE} requires engine {policy.version}.")
         return installer.install(store, version=policy.version, reporter=reporter)
     return installer.update(store, reporter)
 
 
-def rollback(home: Home, policy: Policy, reporter: Reporter) -> InstallResult:
-    store = Store(home.data)
+def rollback(site: Site, reporter: Reporter) -> InstallResult:
+    store = Store(site.data)
     if (installed := store.installed()) and (previous := installed.engine.previous):
-        policy.require_rollback(installed, previous.pack.version)
+        site.policy.require_rollback(installed, previous.pack.version)
     return installer.rollback(store, reporter)
 
 
-def repair(home: Home, policy: Policy, reporter: Reporter) -> InstallResult:
-    outcome = installer.repair(_allowed_store(home, policy), reporter)
-    if home.system:
+def repair(site: Site, reporter: Reporter) -> InstallResult:
+    outcome = installer.repair(_allowed_store(site), reporter)
+    if site.system:
         system.open_to_accounts()
     return outcome
 
 
-def uninstall(home: Home, reporter: Reporter, *, models: bool, seat: bool) -> list[PackId]:
+def uninstall(site: Site, reporter: Reporter, *, models: bool, seat: bool) -> list[PackId]:
     """Remove the packs, and return them. It can also forget the models and give up the seat."""
-    store = Store(home.data)
+    store = Store(site.data)
     if seat:
-        give_up_seat(Licensee.of(home, store.licensor()), reporter, force=True)
+        give_up_seat(Licensee.of(site, store.licensor()), reporter, force=True)
     removed = installer.uninstall(store, reporter, forget_models=models)
-    if home.system:
+    if site.system:
         system.close_to_accounts()
         systemd.remove_timer(reporter)
     return removed
 
 
-def _allowed_store(home: Home, policy: Policy) -> Store:
+def _allowed_store(site: Site) -> Store:
     """Return the store. Raise NotAllowedError if the policy forbids its source or its channel."""
-    store = Store(home.data)
+    store = Store(site.data)
     if installed := _installed(store):
-        policy.require_source(installed)
+        site.policy.require_source(installed)
     return store
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from veizik.device.places import TOKEN_FILE, ephemeral_state, licence_state
 from veizik.device.update_check import UpdateCheck
-from veizik.site.home import EMBEDDED_SERVICE, Home
+from veizik.guard.lease import lease_records
+from veizik.site import EMBEDDED_SERVICE, TOKEN_FILE, Site
 from veizik_base.errors import (
     InputError,
     IntegrityError,
@@ -23,8 +22,8 @@ from veizik_base.errors import (
     UsageError,
     VeizikError,
 )
+from veizik_base.hints import sentences
 from veizik_installer.store import Licensor, Store
-from veizik_licensing.device.identity import Identity
 from veizik_licensing.device.records import Records
 from veizik_licensing.standing import Standing
 
@@ -36,7 +35,6 @@ if TYPE_CHECKING:
 
 _LOG = logging.getLogger(__name__)
 _EPHEMERAL_RENEWAL_SECONDS = 10
-_COMMAND = "`(veizik (?:de)?activate[^`]*?)(?: --system)?`"
 
 
 @dataclass(frozen=True)
@@ -45,32 +43,20 @@ class Licensee:
 
     records: Records
     service: str
-    home: Home
+    site: Site
     root_sha256: str
     ephemeral: bool = False  # true if the seat is this process's own
 
     @classmethod
-    def of(cls, home: Home, publisher: Licensor) -> Licensee:
-        ephemeral, root = ephemeral_state() is not None, publisher.root_sha256
-        shared = home.system and not ephemeral
-        identity = Identity.locate(licence_state(home), create=not (shared and home.read_only))
-        # The id keeps apart the machines that share an account's home folder.
-        own_clock = home.state / "clocks" / f"{identity.id}.json"
-        records = Records(
-            identity.folder / root,
-            identity.id,
-            publisher.licence_key,
-            revoked_keys=publisher.revoked_signing_keys,
-            shared=shared,
-            own_clock=own_clock if shared and home.read_only else None,
-        )
-        return cls(records, publisher.licence_service, home, root, ephemeral)
+    def of(cls, site: Site, publisher: Licensor) -> Licensee:
+        records = lease_records(site, publisher, create_id=True)
+        return cls(records, publisher.licence_service, site, publisher.root_sha256, site.ephemeral)
 
     @classmethod
-    def current(cls, home: Home) -> Licensee:
+    def current(cls, site: Site) -> Licensee:
         """Use the installed engine's publisher, even if that engine is withdrawn."""
-        store = Store(home.data)
-        return cls.of(home, store.installed() or store.require())
+        store = Store(site.data)
+        return cls.of(site, store.installed() or store.require())
 
     @property
     def self_signed(self) -> bool:
@@ -78,7 +64,7 @@ class Licensee:
 
     @property
     def update_check(self) -> UpdateCheck:
-        return UpdateCheck(self.home, self.root_sha256)
+        return UpdateCheck(self.site, self.root_sha256)
 
     @property
     def read_only(self) -> bool:
@@ -92,28 +78,6 @@ class Licensee:
                 "This machine has one licence for every account, which only root may change.",
                 "Ask an administrator to run this command with sudo and --system.",
             )
-
-    def standing(self, *, remember: bool = True) -> Standing:
-        """Judge the stored lease, and give a hint that suits the kind of seat."""
-        standing = self.records.standing(remember=remember)
-        return replace(standing, hint=self.reword(standing.hint)) if standing.hint else standing
-
-    def reword(self, hint: str) -> str:
-        """Turn a hint that names `veizik activate` into the one for this kind of seat."""
-        if not (self.ephemeral or self.records.shared) or not re.search(_COMMAND, hint):
-            return hint
-        if self.ephemeral:
-            return f"This process renews by itself once {self.service} gives it a lease."
-        hint = re.sub(_COMMAND, r"`sudo \1 --system`", hint)
-        return f"An administrator must do this. {hint}" if self.read_only else hint
-
-    @contextmanager
-    def rewording_hints(self) -> Iterator[None]:
-        try:
-            yield
-        except VeizikError as error:
-            error.hint = self.reword(error.hint)
-            raise
 
     def key_place(self, wanted: Place | None) -> Place | None:
         """Return where the key is to go. A timer or a container has no keyring."""
@@ -138,13 +102,12 @@ class Licensee:
     def versions(self) -> Versions | None:
         """Return what this device reports to the service, or None if it is to report nothing."""
         from veizik import __version__
-        from veizik.site.config import Config
         from veizik_licensing.versions import MAX_MODELS, Versions
 
         try:
-            if not Config.load(self.home).report_versions:
+            if not self.site.config.report_versions:
                 return None
-            installed = Store(self.home.data).installed()
+            installed = Store(self.site.data).installed()
         except VeizikError as error:
             _LOG.debug("No versions are reported. %s", error.message)
             return None
@@ -164,7 +127,7 @@ class Licensee:
             return
         from veizik.device.embedded import running_daemon
 
-        with running_daemon(self.home.embedded_licensing) as url, Client(url) as client:
+        with running_daemon(self.site.embedded_licensing) as url, Client(url) as client:
             yield client
 
     def enrol(self, *, unless_active: bool = False) -> Standing:
@@ -189,7 +152,9 @@ class Licensee:
         try:
             return ask()
         except MachineError as error:
-            hint = f"{error.hint} On a read-only system, use a token made with --ephemeral."
+            hint = sentences(
+                error.hint, "On a read-only system, use a token made with --ephemeral."
+            )
             raise MachineError(error.message, hint) from error
 
     def _renew_if_due(self) -> None:
@@ -223,15 +188,15 @@ class Licensee:
                 renew()
             else:
                 within(seconds, renew)
-            return self.standing(), ""
+            return self.records.standing(), ""
         except TimeoutError:
             failure = f"The licence service at {self.service} did not answer in time."
         except VeizikError as error:
             failure = error.message
             if isinstance(error, NotActivatedError | IntegrityError):
-                remedy = self.reword(error.hint)
+                remedy = error.hint
         _LOG.debug("Renewing failed: %s", failure)
-        standing = self.standing()
+        standing = self.records.standing()
         if remedy and standing.hint and not (standing.lease and standing.lease.offline):
             standing = replace(standing, hint=remedy)
         return standing, failure

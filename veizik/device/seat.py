@@ -1,11 +1,35 @@
-"""Gives this device's seat back to its licence."""
+"""Refreshes this device's seat, or gives it back to its licence."""
 
 from veizik.device.licensee import Licensee
-from veizik.site.home import Home
+from veizik.guard.withdrawals import require_not_withdrawn
+from veizik.site import Site
 from veizik_base.errors import NotActivatedError, UnavailableError, VeizikError
+from veizik_base.hints import Hint, LicenceCommand, sentences
 from veizik_base.report import Reporter
 from veizik_base.times import show_time
 from veizik_installer.store import Store
+from veizik_licensing.standing import Standing
+
+_CHECK_TIMEOUT_SECONDS = 10
+_TIMER_CHECK_TIMEOUT_SECONDS = 60  # Nobody waits for a system install's timer.
+
+
+def refresh_lease(licensee: Licensee, reporter: Reporter) -> Standing:
+    """Renew the lease, check for updates at once, and warn if the engine is withdrawn."""
+    records, check = licensee.records, licensee.update_check
+    standing = records.standing()
+    # The timer runs this, and must not swap an air-gap lease for a shorter one.
+    if records.shared and standing.lease and standing.lease.offline:
+        return standing
+    with licensee.connect() as client:
+        standing = licensee.device().renew(client)
+    if check.due and (installed := Store(licensee.site.data).installed()):
+        check.run(_TIMER_CHECK_TIMEOUT_SECONDS if records.shared else _CHECK_TIMEOUT_SECONDS)
+        try:
+            require_not_withdrawn(licensee.site, installed)
+        except UnavailableError as error:
+            reporter.warn(sentences(error.message, error.hint))
+    return standing
 
 
 def give_up_seat(
@@ -39,8 +63,9 @@ def give_up_seat(
                 reporter.warn(f"{error.message} {still_taken}")
                 device.deactivate(None)
             elif isinstance(error, UnavailableError | NotActivatedError):
-                hint = "Nothing was changed. `veizik deactivate --local` forgets it here alone."
-                raise type(error)(error.message, licensee.reword(hint)) from error
+                local_only = LicenceCommand("deactivate --local")
+                hint = Hint("Nothing was changed. ", local_only, " forgets it here alone.")
+                raise type(error)(error.message, hint) from error
             else:
                 raise
     if standing.lease and standing.lease.offline:
@@ -51,16 +76,16 @@ def give_up_seat(
     return standing.reason not in ("not_activated", "other_device")
 
 
-def leave_old_id(home: Home, reporter: Reporter, *, keep_seat: bool) -> None:
+def leave_old_id(site: Site, reporter: Reporter, *, keep_seat: bool) -> None:
     """Delete the key and lease for every publisher, before this device takes a new id.
 
     A key that was kept would take its old seat away when it was next activated. Unless `keep_seat`
     is set, the seats are given back, and failing to tell the publisher in use is an error.
     """
-    store = Store(home.data)
+    store = Store(site.data)
     origin = store.origin()
     for licensor in filter(None, (folder.read() for folder in store.publishers())):
-        licensee = Licensee.of(home, licensor)
+        licensee = Licensee.of(site, licensor)
         if keep_seat:
             licensee.device().deactivate(None)
         else:

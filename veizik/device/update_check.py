@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from veizik.guard.withdrawals import LATEST_FORMAT, update_check_folder
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import MachineError, VeizikError
 from veizik_base.hints import Hint, InstallCommand
-from veizik_base.locks import locked
+from veizik_base.platform.locks import locked
 from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter
 from veizik_base.schema import JsonReader, Schema
@@ -69,9 +69,9 @@ class _TufMetadata(Schema, frozen=True):
 class UpdateCheck:
     """This device's check of one publisher. A file that can't be read or written is passed over."""
 
-    def __init__(self, home: Home, root_sha256: str) -> None:
-        self._home, self._root_sha256 = home, root_sha256
-        self.folder = update_check_folder(home, root_sha256)
+    def __init__(self, site: Site, root_sha256: str) -> None:
+        self._site, self._root_sha256 = site, root_sha256
+        self.folder = update_check_folder(site, root_sha256)
         self._due, self._latest = self.folder / "due.json", self.folder / "latest.json"
 
     @property
@@ -111,21 +111,19 @@ class UpdateCheck:
         if _write(self._latest, latest, LATEST_FORMAT):
             self._due.unlink(missing_ok=True)
 
-    def mention_updates(
-        self, installed: Installed, reporter: Reporter, *, pinned: bool = False
-    ) -> None:
-        """Report each update that still waits, once. None waits for a `pinned` engine."""
+    def mention_updates(self, installed: Installed, reporter: Reporter) -> None:
+        """Report each update that still waits, once. None waits for an engine that is held."""
         if reporter is SILENT or not (updates := self.latest.updates):
             return
-        engine = "" if installed.held or pinned else installed.pack.version
+        engine = "" if installed.held or self._site.policy.version else installed.pack.version
         versions = {**installed.model_versions, "": engine}
         waiting = [
             VersionId(it.model, it.offered).label
             for it in updates
             if versions.get(it.model) == it.installed
         ]
-        own_folder = self._home.state / "news" / self._root_sha256
-        path = (own_folder if self._home.read_only else self.folder) / "mentioned.json"
+        own_folder = self._site.state / "news" / self._root_sha256
+        path = (own_folder if self._site.read_only else self.folder) / "mentioned.json"
         mentioned = (_read(path, _Mentioned) or _Mentioned()).labels
         new = [label for label in waiting if label not in mentioned]
         if new and _write(path, _Mentioned(tuple(waiting))):
@@ -135,16 +133,16 @@ class UpdateCheck:
     def _check(self) -> None:
         from veizik_installer import updates  # This is too slow for every start.
 
-        home, store = self._home, Store(self._home.data)
+        site, store = self._site, Store(self._site.data)
         origin = store.origin()
         if origin is None or origin.root_sha256 != self._root_sha256:
             _LOG.debug("This machine now installs from another publisher.")
             return
         # Every account reads this folder of a system install, but must not be able to lock it.
-        with locked(self.folder / "private" if home.system else self.folder):
+        with locked(self.folder / "private" if site.system else self.folder):
             found, unrecorded = None, Withdrawals()
             # Root could write to the system install, but with a umask that shuts others out.
-            if not home.read_only:
+            if not site.read_only:
                 try:
                     found = updates.check(store)
                 except MachineError as error:

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from veizik.device.lease import renew_if_due, require_lease
+from veizik.device.lease import obtain_lease, renew_if_due
 from veizik.device.licensee import Licensee
 from veizik.guard.withdrawals import require_not_withdrawn
-from veizik.site.home import Home
+from veizik.model.model import Model
+from veizik.site import Site
 from veizik_base.errors import VeizikError
 from veizik_base.report import Reporter
 from veizik_installer.store import Installed, Store
 from veizik_licensing.lease import Lease
-from veizik_manifests.catalogue import Model
 
 _SECONDS_BETWEEN_CHECKS = 2
 _SECONDS_BETWEEN_RENEWALS = 30  # while there is no usable lease
@@ -24,9 +24,9 @@ class LeaseWatcher:
     """Watches the lease that covers `models`. It calls `warn` at most once an hour."""
 
     def __init__(
-        self, home: Home, installed: Installed, models: tuple[str, ...], warn: Callable[[str], None]
+        self, site: Site, installed: Installed, models: tuple[str, ...], warn: Callable[[str], None]
     ) -> None:
-        self._home, self._reporter = home, _Reminders(warn)
+        self._site, self._reporter = site, _Reminders(warn)
         self._closed = threading.Event()
         self.error: VeizikError | None = None  # why the lease did not hold at the last check
         self.held: Lease | None = None  # the stored lease at the last check
@@ -37,13 +37,13 @@ class LeaseWatcher:
         self._running, self._models = installed, models
 
     def require(self) -> None:
-        """Check now, and raise as `require_lease` does. A valid lease needs no network."""
+        """Check now, and raise as `obtain_lease` does. A valid lease needs no network."""
         if not self._holds():
-            require_lease(self._home, self._latest_install(), self._models, self._reporter)
+            obtain_lease(self._site, self._latest_install(), self._models, self._reporter)
 
     def require_running(self, model: Model) -> None:
         """Do as `require` does, and raise UnavailableError if the engine or model is withdrawn."""
-        require_not_withdrawn(self._home, self._running, model.key, model.version)
+        require_not_withdrawn(self._site, self._running, model.key, model.version)
         self.require()
 
     def watch(self, on_change: Callable[[VeizikError | None], None] = lambda error: None) -> None:
@@ -55,7 +55,7 @@ class LeaseWatcher:
         while not self._closed.wait(_SECONDS_BETWEEN_CHECKS):
             before = self.error
             try:
-                renew_if_due(self._home, self._latest_install(), self._reporter)
+                renew_if_due(self._site, self._latest_install(), self._reporter)
                 if not self._holds():
                     if before and time.monotonic() < ask_at:
                         continue
@@ -76,7 +76,7 @@ class LeaseWatcher:
     def covers(self, models: tuple[str, ...]) -> bool:
         """Return whether the stored lease is usable and covers those names. It needs no network."""
         # It is read each time, since another command may have renewed it or heard a refusal.
-        standing = Licensee.of(self._home, self._latest_install()).records.standing()
+        standing = Licensee.of(self._site, self._latest_install()).records.standing()
         self.held = standing.lease
         return standing.usable and all(map(standing.require().covers, models))
 
@@ -86,7 +86,7 @@ class LeaseWatcher:
         An update can change the licence service's address, but another publisher's engine must not.
         """
         with suppress(VeizikError):
-            installed = Store(self._home.data).installed()
+            installed = Store(self._site.data).installed()
             if installed and installed.root_sha256 == self._running.root_sha256:
                 return installed
         return self._running

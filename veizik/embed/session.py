@@ -44,7 +44,7 @@ def embed_batches(
     The vectors of all the texts before it have then been yielded.
     """
     lease = LeaseWatcher(
-        verified.home, verified.engine.installed, verified.licensed_as, reporter.warn
+        verified.site, verified.engine.installed, verified.licensed_as, reporter.warn
     )
     with closing(lease), Server(verified, load, reporter=reporter) as server:
         threading.Thread(target=lease.watch, daemon=True).start()

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from veizik.engine.protocol import EngineError, Response, request
 from veizik_base.errors import MachineError, UsageError
+from veizik_base.platform.sockets import local_socket
 from veizik_base.schema import Schema
 
 
@@ -53,7 +54,7 @@ class Client:
     @contextmanager
     def _request(self, path: str, body: object) -> Iterator[tuple[socket.socket, Response]]:
         try:
-            with socket.socket(socket.AF_UNIX) as channel, closing(Response()) as response:
+            with local_socket() as channel, closing(Response()) as response:
                 channel.settimeout(self._timeout)
                 channel.connect(str(self.socket))
                 channel.sendall(request(path, body))

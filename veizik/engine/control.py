@@ -9,7 +9,6 @@ import logging
 import os
 import select
 import socket
-import struct
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -18,8 +17,10 @@ from typing import Literal, TypeVar
 
 from veizik import __version__
 from veizik.engine.client import LoadedEngine
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import IntegrityError, MachineError
+from veizik_base.platform.machine import host_name
+from veizik_base.platform.sockets import local_socket, own_peer, private_folder
 from veizik_base.schema import JsonReader, Schema
 
 _LOG = logging.getLogger(__name__)
@@ -124,29 +125,28 @@ class Connection:
             self._channel.recv(1)
 
 
-def connections(home: Home) -> Generator[Connection, None, None]:
+def connections(site: Site) -> Generator[Connection, None, None]:
     """Connect to each of this user's servers on this machine, until the next is asked for."""
     try:
-        with private_folder(home) as folder:
+        with private_folder(servers_folder(site)) as folder:
             for path in sorted(folder.glob(f"{machine_prefix()}*.sock")):
-                with socket.socket(socket.AF_UNIX) as channel:
+                with local_socket() as channel:
                     channel.settimeout(_TIMEOUT_SECONDS)
-                    pid, user = (0, None) if channel.connect_ex(str(path)) else peer(channel)
-                    if user == os.geteuid():
+                    if not channel.connect_ex(str(path)) and (pid := own_peer(channel)) is not None:
                         yield Connection(channel, pid)
                     else:
                         _LOG.debug("No server of this user listens on %s.", path.name)
     except OSError as cause:
-        _LOG.debug("No server can be reached through %s: %s", servers_folder(home), cause)
+        _LOG.debug("No server can be reached through %s: %s", servers_folder(site), cause)
 
 
 @contextmanager
-def hold(home: Home, request: Hold) -> Iterator[LoadedEngine]:
+def hold(site: Site, request: Hold) -> Iterator[LoadedEngine]:
     """Have a server load a model, and keep it and one of its slots until the block ends.
 
     Raise MachineError unless a server of this version answers and loads the model.
     """
-    with closing(connections(home)) as servers:
+    with closing(connections(site)) as servers:
         for connection in servers:
             try:
                 status = connection.status(QUICK_SECONDS)
@@ -157,47 +157,22 @@ def hold(home: Home, request: Hold) -> Iterator[LoadedEngine]:
                 _LOG.debug("A server is passed over: it is veizik %s.", status.version)
             elif status.on_demand:
                 # A load may take any time, but a server that freezes meanwhile must not hang us.
-                answers = partial(_answers, home, connection.pid)
+                answers = partial(_answers, site, connection.pid)
                 yield connection.ask(request, LoadedEngine, QUICK_SECONDS, answers)
                 return
     raise MachineError("none loads models on demand.")
 
 
-def _answers(home: Home, pid: int) -> bool:
+def _answers(site: Site, pid: int) -> bool:
     with suppress(MachineError):
-        return any(each.status() for each in connections(home) if each.pid == pid)
+        return any(each.status() for each in connections(site) if each.pid == pid)
     return False
 
 
-def servers_folder(home: Home) -> Path:
-    return home.state / "servers"
-
-
-@contextmanager
-def private_folder(home: Home) -> Iterator[Path]:
-    """Yield a path to the sockets' folder that is short enough for a socket's address.
-
-    Raise OSError if the folder is missing, is another user's, or is open to others.
-    """
-    descriptor = os.open(servers_folder(home), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        status = os.fstat(descriptor)
-        if status.st_uid != os.geteuid() or status.st_mode & 0o077:
-            raise PermissionError(0, "it is not private to this user")
-        yield Path(f"/proc/self/fd/{descriptor}")
-    finally:
-        os.close(descriptor)
+def servers_folder(site: Site) -> Path:
+    return site.state / "servers"
 
 
 def machine_prefix() -> str:
     """Return how the names of this machine's sockets start, since machines can share a home."""
-    return f"{hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:8]}-"
-
-
-def peer(channel: socket.socket) -> tuple[int, int]:
-    """Return the process id and the user id at the other end of a Unix socket."""
-    layout = struct.Struct("iII")
-    pid, user, _ = layout.unpack(
-        channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
-    )
-    return pid, user
+    return f"{hashlib.sha256(os.fsencode(host_name())).hexdigest()[:8]}-"

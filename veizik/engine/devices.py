@@ -7,7 +7,6 @@ memory can be read without the engine: from NVIDIA's driver, or as the host's.
 import hashlib
 import json
 import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
@@ -19,10 +18,12 @@ from veizik.engine.memory.footprint import MIB
 from veizik.engine.memory.machine import Machine, gpu_label
 from veizik.engine.memory.plan import GpuChoice
 from veizik.guard.engine import CheckedEngine
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import MachineError, VeizikError
 from veizik_base.platform import hardware
+from veizik_base.platform.accounts import group_ids
 from veizik_base.platform.child import Child
+from veizik_base.platform.machine import cpu_features, host_name
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Schema
 from veizik_installer import machine
@@ -51,10 +52,10 @@ _FORMAT = RecordFormat(_Remembered)
 
 
 def host_only() -> Machine:
-    return Machine(hardware.default_threads(), hardware.available_memory(), machine.cpu_features())
+    return Machine(hardware.default_threads(), hardware.available_memory(), cpu_features())
 
 
-def probe(engine: CheckedEngine, home: Home | None = None, choice: GpuChoice = None) -> Machine:
+def probe(engine: CheckedEngine, site: Site | None = None, choice: GpuChoice = None) -> Machine:
     """Describe this machine as the engine sees it. With no `home`, nothing is remembered."""
     backend = find_backend(engine.installed.pack.backend)
     host = replace(host_only(), backend=backend)
@@ -65,7 +66,7 @@ def probe(engine: CheckedEngine, home: Home | None = None, choice: GpuChoice = N
     unusable = {
         card: f"is hidden by {drivers.CUDA_VISIBLE}" for card in cards if card not in visible
     }
-    listed = _listed(engine, backend, visible, home) if visible or not cards else []
+    listed = _listed(engine, backend, visible, site) if visible or not cards else []
 
     requires = engine.manifest.requires
     too_old = machine.driver_obstacle(requires) if cards else ""
@@ -95,10 +96,10 @@ def probe(engine: CheckedEngine, home: Home | None = None, choice: GpuChoice = N
     return replace(host, gpus=gpus, unusable=unusable)
 
 
-def forget(home: Home) -> None:
+def forget(site: Site) -> None:
     """Have the next start ask the engine again."""
     with suppress(OSError):
-        _path(home).unlink()
+        _path(site).unlink()
 
 
 def _with_driver_facts(listed: Gpu, card: Gpu) -> Gpu:
@@ -112,15 +113,15 @@ def _with_driver_facts(listed: Gpu, card: Gpu) -> Gpu:
 
 
 def _listed(
-    engine: CheckedEngine, backend: Backend, cards: Sequence[Gpu], home: Home | None
+    engine: CheckedEngine, backend: Backend, cards: Sequence[Gpu], site: Site | None
 ) -> list[Gpu]:
     settings = drivers.environment(backend, cards)
-    if home is None:
+    if site is None:
         return _ask(engine, backend, settings)
     key = _key(engine, settings, cards)
     with suppress(VeizikError):
-        if (remembered := _FORMAT.read(_path(home))) and remembered.key == key:
-            _LOG.debug("The engine's list of GPUs is remembered in %s.", _path(home))
+        if (remembered := _FORMAT.read(_path(site))) and remembered.key == key:
+            _LOG.debug("The engine's list of GPUs is remembered in %s.", _path(site))
             return remembered.gpus
     listed = _ask(engine, backend, settings)
     if cards:
@@ -130,12 +131,12 @@ def _listed(
     if lasting:
         with suppress(MachineError):  # A cache that can't be written only costs time.
             gpus = [replace(gpu, memory_free=0) for gpu in listed]
-            _FORMAT.write(_path(home), _Remembered(key, gpus))
+            _FORMAT.write(_path(site), _Remembered(key, gpus))
     return listed
 
 
-def _path(home: Home) -> Path:
-    return home.cache / "drivers" / "devices.json"
+def _path(site: Site) -> Path:
+    return site.cache / "drivers" / "devices.json"
 
 
 def _key(engine: CheckedEngine, settings: Mapping[str, str], cards: Sequence[Gpu]) -> str:
@@ -144,7 +145,7 @@ def _key(engine: CheckedEngine, settings: Mapping[str, str], cards: Sequence[Gpu
         with suppress(OSError):
             changed.append(Path(name).stat().st_ctime_ns if name.startswith("/") else 0)
     versions = [card.driver for card in cards]
-    parts = [engine.sha256, os.uname().nodename, os.getgroups(), settings, versions, changed]
+    parts = [engine.sha256, host_name(), group_ids(), settings, versions, changed]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from veizik.site.home import Home
+from veizik.site import Site
+from veizik_base.platform.libraries import folder_on_path
 from veizik_installer.backends import CUDA, VULKAN, Backend
-from veizik_installer.libraries import folder_on_path
 from veizik_installer.machine import Gpu
 
 _LOG = logging.getLogger(__name__)
@@ -35,11 +35,11 @@ def device_names(backend: Backend, gpus: Sequence[Gpu]) -> list[str]:
     return [gpu.handle for gpu in gpus]
 
 
-def caches(home: Home, backend: Backend) -> dict[str, str]:
+def caches(site: Site, backend: Backend) -> dict[str, str]:
     """Give the driver lasting folders for the code that it compiles, which can take a minute."""
     settings = {}
     for name in backend.cache_variables:
-        folder = Path(os.environ.get(name) or home.cache / "drivers" / backend.name).absolute()
+        folder = Path(os.environ.get(name) or site.cache / "drivers" / backend.name).absolute()
         with suppress(OSError):  # With no cache, a start is only slower.
             folder.mkdir(parents=True, exist_ok=True)
             settings[name] = str(folder)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from veizik.engine import drivers
-from veizik.engine.contention import openmp_settings
 from veizik.engine.memory.footprint import MTP_DRAFT, NGRAM_DRAFT
 from veizik.engine.memory.placement import LoadOptions, Placement
 from veizik.guard.verify import VerifiedModel
 from veizik.model.kinds import ENCODERS, pooling_of
 from veizik.prompt.normalise import has_word_pieces
+from veizik_base.platform.contention import openmp_settings
 from veizik_installer.backends import NO_GPUS, find_backend
 
 PIXELS_PER_TOKEN = 32 * 32
@@ -109,7 +109,7 @@ def environment(
     if placement.gpus:
         backend = find_backend(verified.engine.installed.pack.backend)
         settings = drivers.environment(backend, placement.gpus)
-        settings |= drivers.caches(verified.home, backend)
+        settings |= drivers.caches(verified.site, backend)
     if placement.host_bytes >= _HUGE_PAGES_MIN_BYTES:
         settings |= HUGE_PAGES
     settings |= openmp_settings(placement.threads, contended=contended, gpu=bool(placement.gpus))

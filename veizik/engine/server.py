@@ -10,7 +10,6 @@ from typing import Self
 
 from veizik.engine import devices, launch, tuning
 from veizik.engine.client import Client, LoadedEngine
-from veizik.engine.contention import is_contended, keep_on_free_cpus, unbind_other_threads
 from veizik.engine.launch import LaunchOptions
 from veizik.engine.loading import start_and_load
 from veizik.engine.memory.placement import LoadOptions, Machine, place
@@ -18,6 +17,7 @@ from veizik.guard.verify import VerifiedModel
 from veizik.model.context import require_trained_context, trained_context
 from veizik_base.errors import MachineError, VeizikError
 from veizik_base.platform.child import Child
+from veizik_base.platform.contention import is_contended, keep_on_free_cpus, unbind_other_threads
 from veizik_base.report import SILENT, Reporter
 from veizik_installer.backends import CUDA
 from veizik_installer.store import hold
@@ -40,7 +40,7 @@ def check_system_config() -> None:
 
 def machine_for(verified: VerifiedModel, load: LoadOptions) -> Machine:
     """Describe this machine as it is at this moment, with the GPUs that the engine can use."""
-    return devices.probe(verified.engine, verified.home, load.gpu)
+    return devices.probe(verified.engine, verified.site, load.gpu)
 
 
 def apply_settings(verified: VerifiedModel, load: LoadOptions, machine: Machine) -> LoadOptions:
@@ -98,7 +98,7 @@ class Server(Client):
         except BaseException:
             self.close()
             if self.placement.gpus:  # The remembered list of GPUs may be the cause.
-                devices.forget(verified.home)
+                devices.forget(verified.site)
             raise
 
     def _start(self, options: LaunchOptions) -> None:

@@ -12,13 +12,13 @@ from msgspec import Meta, field
 
 from veizik.engine.memory.placement import LoadOptions, Machine, Placement, place
 from veizik.guard.verify import VerifiedModel
+from veizik.site import Site
 from veizik.site.config import MAX_THREADS
-from veizik.site.home import Home
 from veizik_base.errors import MachineError, VeizikError
+from veizik_base.platform.machine import cpu_name
 from veizik_base.records import RecordFormat
 from veizik_base.report import list_values
 from veizik_base.schema import Schema
-from veizik_installer.machine import cpu_name
 
 _LOG = logging.getLogger(__name__)
 _Count = Annotated[int, Meta(ge=0, le=1 << 16)]
@@ -63,7 +63,7 @@ def apply(verified: VerifiedModel, load: LoadOptions, machine: Machine) -> LoadO
 
     A tuning is only ever an improvement, so one that is damaged or out of date is passed over.
     """
-    if not _folder(verified.home, verified.model.key).is_dir():
+    if not _folder(verified.site, verified.model.key).is_dir():
         return load
     with suppress(VeizikError):
         usual = try_place(verified, load, machine)
@@ -118,10 +118,10 @@ def stored(verified: VerifiedModel, machine: Machine, usual: Placement) -> Tuned
     return tuning.setting if tuning else None
 
 
-def reset(home: Home, model: str, machine: Machine, mode: str | None) -> list[str]:
+def reset(site: Site, model: str, machine: Machine, mode: str | None) -> list[str]:
     """Remove this machine's tunings of a model, and return their modes."""
     prefix = f"{_machine_id(machine)}-"
-    paths = sorted(_folder(home, model).glob(f"{prefix}{mode or '*'}.json"))
+    paths = sorted(_folder(site, model).glob(f"{prefix}{mode or '*'}.json"))
     for path in paths:
         path.unlink(missing_ok=True)
     return [path.stem.removeprefix(prefix) for path in paths]
@@ -143,10 +143,10 @@ def _machine_id(machine: Machine) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
-def _folder(home: Home, model: str) -> Path:
-    return home.state / "tuning" / model
+def _folder(site: Site, model: str) -> Path:
+    return site.state / "tuning" / model
 
 
 def _path(verified: VerifiedModel, machine: Machine) -> Path:
     name = f"{_machine_id(machine)}-{verified.mode.name}.json"
-    return _folder(verified.home, verified.model.key) / name
+    return _folder(verified.site, verified.model.key) / name

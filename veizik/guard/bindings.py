@@ -4,13 +4,12 @@ import ctypes
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from veizik_base.errors import MachineError, UsageError
-from veizik_installer.machine import Gpu
+from veizik_base.errors import UsageError
 
 _NAME = "llama_cpp"
 _SETTING_PREFIXES = ("GGML_", "LLAMA_", "MTMD_")
@@ -85,30 +84,3 @@ def import_from(bindings: Path, binaries: Path) -> ModuleType:
     loaded_libraries["ggml"].ggml_backend_load_all_from_path(os.fsencode(binaries))
     sys.meta_path.insert(0, _PackFinder(bindings, loaded_libraries))
     return importlib.import_module(_NAME)
-
-
-def device_list(binaries: Path, gpus: Sequence[Gpu]) -> ctypes.Array[ctypes.c_void_p]:
-    """Return these GPUs as the engine takes them, once `import_from` has loaded it.
-
-    This process may number them differently from the engine that listed them, as when a Vulkan
-    layer puts a laptop's integrated GPU first. So a GPU's name counts for more than its number.
-    """
-    ggml = ctypes.CDLL(str(next(binaries.glob("libggml.so*"))))
-    ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
-    ggml.ggml_backend_dev_name.restype = ggml.ggml_backend_dev_description.restype = ctypes.c_char_p
-    left = {}
-    for number in range(ggml.ggml_backend_dev_count()):
-        device = ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(number)))
-        name = ggml.ggml_backend_dev_description(device).decode(errors="replace")
-        left[ggml.ggml_backend_dev_name(device).decode()] = name, device
-    found = []
-    for gpu in gpus:
-        alike = [handle for handle, (name, _) in left.items() if name == gpu.name]
-        handle = alike[0] if alike and gpu.handle not in alike else gpu.handle
-        if handle not in left:
-            raise MachineError(
-                f"In this process the engine does not find {gpu.name}.",
-                "Set the GPU's variables before Python starts, or pass n_gpu_layers=0.",
-            )
-        found.append(left.pop(handle)[1])
-    return (ctypes.c_void_p * (len(found) + 1))(*found)

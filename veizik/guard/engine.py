@@ -1,17 +1,19 @@
-"""Checks every byte of the installed engine."""
+"""Checks every byte of the installed engine, and the catalogues of the vendor's own models."""
 
 import hashlib
 from dataclasses import InitVar, dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from veizik.model.catalogue import BUNDLED_CATALOGUE, read_catalogue
-from veizik.site.home import Home
-from veizik_base.errors import UnavailableError
+from veizik.model.catalogue import BUNDLED_CATALOGUE, Catalogue, packaged_model, read_catalogue
+from veizik.model.lookup import KnownModels
+from veizik.model.model import Model, Release, Service, Variant
+from veizik.site import Site
+from veizik_base.errors import IntegrityError, UnavailableError
+from veizik_base.hints import InstallCommand, run
+from veizik_installer.model_records import AcceptedModel
 from veizik_installer.store import Installed, Store
 from veizik_installer.verify import verify_model, verify_pack
-from veizik_manifests.catalogue import CATALOGUE_NAME, Catalogue, Model
+from veizik_manifests.catalogue import CATALOGUE_NAME, File
 from veizik_manifests.manifest import NEWEST_INTERFACE, Manifest
 
 _PROOF = object()
@@ -45,8 +47,8 @@ class CheckedEngine:
         return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-def check_engine(home: Home) -> CheckedEngine:
-    store = Store(home.data)
+def check_engine(site: Site) -> CheckedEngine:
+    store = Store(site.data)
     installed = store.require()
     with store.reading(installed):
         manifest = verify_pack(installed)
@@ -55,31 +57,56 @@ def check_engine(home: Home) -> CheckedEngine:
     return CheckedEngine(installed, manifest, catalogue, _PROOF)
 
 
-def checked_catalogue(store: Store, installed: Installed) -> Catalogue:
-    """Join the catalogue of a pack that has been checked with those of the publisher's own models.
+def known_models(site: Site) -> KnownModels:
+    """Return the models of the checked catalogue, or of the bundled one if there is no engine."""
+    store = Store(site.data)
+    if (installed := store.installed()) is None:
+        return KnownModels(read_catalogue(BUNDLED_CATALOGUE), site)
+    with store.reading(installed):
+        verify_pack(installed)
+        return KnownModels(checked_catalogue(store, installed), site)
 
-    Raises IntegrityError if one of those has changed.
+
+def checked_catalogue(store: Store, installed: Installed) -> Catalogue:
+    """Join a checked pack's catalogue with those of the vendor's own models.
+
+    A model whose catalogue has changed is marked as damaged, and stops no other.
     """
-    base = read_catalogue(installed.path / CATALOGUE_NAME)
-    own = (verify_model(installed.catalogue(it), it).model for it in installed.models_in_use)
-    models = {model.key: model for model in (*base.models, *own)}
-    allow_import = base.allow_import and installed.allow_import
-    return replace(base, models=tuple(models.values()), allow_import=allow_import)
+    pack = read_catalogue(installed.path / CATALOGUE_NAME)
+    models, damaged = {model.key: model for model in pack.models}, {}
+    for accepted in installed.models_in_use:
+        try:
+            with store.reading(installed):
+                package = verify_model(installed.catalogue(accepted), accepted)
+            models[accepted.key] = packaged_model(package)
+        except IntegrityError as error:
+            models[accepted.key], damaged[accepted.key] = _from_record(accepted), error
+    allow_import = pack.allow_import and installed.allow_import
+    return Catalogue(tuple(models.values()), allow_import, damaged)
+
+
+def _from_record(accepted: AcceptedModel) -> Model:
+    """Keep a damaged model's digests, so that no import of its bytes escapes its licence."""
+    source = (Service if accepted.private else Release)(accepted.version, accepted.min_engine)
+    files = (File(blob.sha256, blob.size, blob.sha256) for blob in accepted.blobs)
+    variants = tuple(Variant((file,), "unknown") for file in files)
+    return Model(accepted.key, accepted.key, source=source, variants=variants)
 
 
 def require_runnable(installed: Installed, model: Model) -> None:
-    """Raise UnavailableError if a publisher's own model is withdrawn, or needs a newer engine."""
-    if model.version:
+    """Raise UnavailableError if a vendor's own model is withdrawn, or needs a newer engine."""
+    if model.release:
         installed.require_model(model.key, model.version)
         require_new_enough(installed, model)
 
 
 def require_new_enough(installed: Installed, model: Model) -> None:
-    if _numbers(installed.pack.version) < _numbers(model.min_engine):
+    release = model.release
+    if release and _numbers(installed.pack.version) < _numbers(release.min_engine):
         raise UnavailableError(
-            f"{model.key} {model.version} needs engine {model.min_engine} or later, and this is "
-            f"{installed.pack.version}.",
-            f"Run `veizik {'install --no-hold' if installed.held else 'update'}`.",
+            f"{model.key} {release.version} needs engine {release.min_engine} or later, and this "
+            f"is {installed.pack.version}.",
+            run(InstallCommand("install --no-hold" if installed.held else "update")),
         )
 
 
@@ -92,16 +119,5 @@ def _check_interface(installed: Installed, manifest: Manifest) -> None:
         raise UnavailableError(
             f"Engine {installed.pack.version} has interface {interface}, and this veizik drives "
             f"up to {NEWEST_INTERFACE}.",
-            "Upgrade veizik, or run `veizik install` for an engine that this one can drive.",
+            run(InstallCommand("install"), " for an engine that it can drive, or upgrade veizik."),
         )
-
-
-def current_catalogue(home: Home) -> Catalogue:
-    """Return the checked catalogue, or the bundled one if no engine is installed."""
-    store = Store(home.data)
-    installed = store.installed()
-    if installed is None:
-        return read_catalogue(BUNDLED_CATALOGUE)
-    with store.reading(installed):
-        verify_pack(installed)
-        return checked_catalogue(store, installed)

@@ -3,8 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from veizik.device.places import ephemeral_state, licence_state
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import VeizikError
 from veizik_base.hints import InstallCommand, run
 from veizik_base.records import RecordFormat
@@ -38,11 +37,11 @@ class _Latest(Schema, frozen=True):
 _LATEST = RecordFormat(_Latest, LATEST_FORMAT)
 
 
-def update_check_folder(home: Home, root_sha256: str) -> Path:
-    return licence_state(home) / "news" / root_sha256
+def update_check_folder(site: Site, root_sha256: str) -> Path:
+    return site.licence_state / "news" / root_sha256
 
 
-def require_not_withdrawn(home: Home, running: Installed, key: str = "", version: str = "") -> None:
+def require_not_withdrawn(site: Site, running: Installed, key: str = "", version: str = "") -> None:
     """Raise UnavailableError if the engine, or this version of the model `key`, is withdrawn.
 
     It reads the publisher's record anew, since `running` may have been replaced, and then what an
@@ -51,17 +50,17 @@ def require_not_withdrawn(home: Home, running: Installed, key: str = "", version
     record: PublisherRecord = running
     latest = None
     with suppress(VeizikError):
-        record = Store(home.data).publisher(running.root_sha256).read() or running
+        record = Store(site.data).publisher(running.root_sha256).read() or running
     with suppress(VeizikError):
-        latest = _LATEST.read(update_check_folder(home, running.root_sha256) / "latest.json")
+        latest = _LATEST.read(update_check_folder(site, running.root_sha256) / "latest.json")
     for each in (running.accepted.id, *([running.model_id(key, version)] if version else [])):
         record.withdrawals.refuse(each, run(InstallCommand("update"), ", then start it again."))
         if latest:
-            latest.unrecorded.withdrawals.refuse(each, _ask_owner(home))
+            latest.unrecorded.withdrawals.refuse(each, _ask_owner(site))
 
 
-def _ask_owner(home: Home) -> str:
-    if ephemeral_state():
+def _ask_owner(site: Site) -> str:
+    if site.ephemeral:
         return "Build the image again with a newer one."
-    rest = f" as an account that may write to {home.data}, then start it again."
+    rest = f" as an account that may write to {site.data}, then start it again."
     return run(InstallCommand("update"), rest)

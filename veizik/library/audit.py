@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Literal
 
 from veizik.library.convert.shards import read_shard
-from veizik.library.library import cached_originals
-from veizik.library.originals import PinnedWeights, import_command
-from veizik.library.store import WeightsStore
+from veizik.model.model import Local, Model, Variant
+from veizik.model.store import WeightsStore
 from veizik_base.errors import InputError, IntegrityError
+from veizik_base.hints import InstallCommand, run
 from veizik_base.report import Reporter
-from veizik_installer.weights.digest_cache import DigestCache, Pin
-from veizik_manifests.catalogue import Model
+from veizik_installer.weights.digest_cache import DigestCache
+from veizik_manifests.catalogue import File
 
 _State = Literal["ok", "changed", "unreadable"]
 
@@ -29,28 +29,28 @@ def audit(models: Iterable[Model], store: WeightsStore, reporter: Reporter) -> l
     """Check every recorded file, and any file of `models` in the Hugging Face cache."""
     digests = store.digest_cache(reporter)
     findings: dict[tuple[Path, str], Finding] = {}
-    cached = {model.key: cached_originals(model, store) for model in models}
-    for key in sorted({*cached, *store.models()}):
+    cached = {model.key: store.usual_places(model) for model in models}
+    for key in sorted({*cached, *store.keys()}):
         try:
             weights = list(_weights_and_remedies(key, cached.get(key, ()), store))
         except IntegrityError as error:
             records = store.records_folder(key)
             findings[records, ""] = Finding(key, records, "changed", str(error))
             continue
-        for original, remedy in weights:
-            for path, pin in original.files:
-                if (path, pin.sha256) not in findings:
-                    state = _state(digests, path, pin)
+        for variant, remedy in weights:
+            for path, file in variant.placed:
+                if (path, file.sha256) not in findings:
+                    state = _state(digests, path, file)
                     found = Finding(key, path, state, "" if state == "ok" else remedy)
-                    findings[path, pin.sha256] = found
+                    findings[path, file.sha256] = found
     return list(findings.values())
 
 
-def _state(digests: DigestCache, path: Path, pin: Pin) -> _State:
+def _state(digests: DigestCache, path: Path, file: File) -> _State:
     try:
-        if digests.pin(path).sha256 != pin.sha256:
+        if digests.pin(path).sha256 != file.sha256:
             return "changed"
-        if path.suffix == ".safetensors":  # Release 0.1.0 let malformed ones be imported.
+        if path.suffix == ".safetensors":  # An import's record may pin a malformed file.
             read_shard(path)
     except InputError:
         return "unreadable"
@@ -58,15 +58,14 @@ def _state(digests: DigestCache, path: Path, pin: Pin) -> _State:
 
 
 def _weights_and_remedies(
-    key: str, cached: Iterable[PinnedWeights], store: WeightsStore
-) -> Iterator[tuple[PinnedWeights, str]]:
+    key: str, cached: Iterable[Variant], store: WeightsStore
+) -> Iterator[tuple[Variant, str]]:
     imported = store.imported(key)
-    for original in (*store.pulled(key), *cached):
-        if original.present:  # Clearing a cache is no fault.
-            yield original, f"Run `veizik pull {key}` in the mode that uses it."
-    for made in store.derived(key):
-        yield made.file, "Delete that file. The next start makes it again."
-    if imported and not imported.revision:
-        again = import_command(key, imported.originals)
-        for original in imported.originals:
-            yield original, f"Restore it, or if you trust it as it is: {again}"
+    for variant in (*store.pulled(key), *cached):
+        if variant.present:  # Clearing a cache is no fault.
+            yield variant, run(InstallCommand(f"pull {key}"), " in the mode that uses it.")
+    for made in store.converted(key):
+        yield made, "Delete that file. The next start makes it again."
+    if imported and isinstance(imported.source, Local):
+        for variant in imported.variants:
+            yield variant, f"Restore it, or if you trust it as it is: {imported.import_command}"

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from veizik.guard.engine import CheckedEngine, check_engine
 from veizik.library import quantise
-from veizik.library.choice import MIN_SOURCE_BITS, bits
 from veizik.library.convert import conversion
 from veizik.library.convert.checkpoint import open_checkpoint
 from veizik.library.writing import write_model
+from veizik.model.choice import MIN_SOURCE_BITS, bits
 from veizik.model.gguf_header import join_headers, read_parts, require_exact_tensors
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import InputError, UnavailableError, UsageError, explaining
 from veizik_base.files import is_stream, link_target
 from veizik_base.report import Reporter
@@ -28,7 +28,7 @@ class Exported:
 
 
 def export(
-    home: Home, source: Path, output: Path, type: str | None, reporter: Reporter, *, projector: bool
+    site: Site, source: Path, output: Path, type: str | None, reporter: Reporter, *, projector: bool
 ) -> Exported:
     """Write `source` to `output` as `type`, which defaults to a checkpoint's own type."""
     if type is not None and type not in quantise.TYPES:
@@ -40,12 +40,12 @@ def export(
             f"{source} is only one file of a checkpoint.", f"Name its folder: {source.parent}"
         )
     if source.is_file():
-        return _from_gguf(home, source, output, type, reporter)
-    return _from_checkpoint(home, source, output, type, reporter, projector)
+        return _from_gguf(site, source, output, type, reporter)
+    return _from_checkpoint(site, source, output, type, reporter, projector)
 
 
 def _from_checkpoint(
-    home: Home, folder: Path, output: Path, type: str | None, reporter: Reporter, projector: bool
+    site: Site, folder: Path, output: Path, type: str | None, reporter: Reporter, projector: bool
 ) -> Exported:
     checkpoint = open_checkpoint(folder)
     type = type or checkpoint.type
@@ -54,7 +54,7 @@ def _from_checkpoint(
     if projector and checkpoint.has_vision:
         projector_path = output.with_name(f"mmproj-{output.name}")
         projector_target = _checked_target(projector_path, checkpoint.files)
-    write_model(checkpoint, target, type, lambda: _engine(home, f"Quantising to {type}"), reporter)
+    write_model(checkpoint, target, type, lambda: _engine(site, f"Quantising to {type}"), reporter)
     if projector_path:
         conversion.convert_projector(checkpoint, projector_target, reporter)
     return Exported(
@@ -63,7 +63,7 @@ def _from_checkpoint(
 
 
 def _from_gguf(
-    home: Home, source: Path, output: Path, type: str | None, reporter: Reporter
+    site: Site, source: Path, output: Path, type: str | None, reporter: Reporter
 ) -> Exported:
     parts = read_parts(source)
     for part, own_header in parts.items():
@@ -80,7 +80,7 @@ def _from_gguf(
             "To quantise it, give another type, such as `--type q4_k_m`.",
         )
     target = _checked_target(output, parts)
-    engine = _engine(home, "Changing the type of a GGUF file")
+    engine = _engine(site, "Changing the type of a GGUF file")
     if header.type != "unknown" and bits(header.type) < MIN_SOURCE_BITS:
         reporter.warn(
             f"{source.name} is already {header.type}, and quantising again adds to the loss. "
@@ -103,9 +103,9 @@ def _checked_target(output: Path, inputs: Iterable[Path]) -> Path:
         return link_target(output)
 
 
-def _engine(home: Home, purpose: str) -> CheckedEngine:
+def _engine(site: Site, purpose: str) -> CheckedEngine:
     try:
-        return check_engine(home)
+        return check_engine(site)
     except UnavailableError as cause:
         without = f"Without one, a checkpoint converts to {', '.join(conversion.TYPES)}."
         raise UnavailableError(

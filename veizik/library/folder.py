@@ -11,8 +11,7 @@ from veizik_installer.download import LocalFile, Remote
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.parts import released_weights
 from veizik_installer.sources import Folder
-from veizik_installer.weights.digest_cache import Pin
-from veizik_manifests.catalogue import HubFile
+from veizik_manifests.catalogue import File
 
 _MAX_FILES = 100_000
 
@@ -30,7 +29,7 @@ class WeightsFolder:
         for file in filter(os.path.isfile, files):
             self._by_size[disk.size_of(file)].append(file)
 
-    def find(self, pin: Pin | HubFile) -> Remote:
+    def find(self, pin: File) -> Remote:
         """Return the file that has the pin's size. Whoever copies it checks its digest."""
         found = self._by_size.get(pin.size, [])
         if not found:
@@ -42,7 +41,7 @@ class WeightsFolder:
         sound = (path for path in found[:-1] if disk.has_digest(path, pin.sha256))
         return LocalFile(next(sound, found[-1]))
 
-    def find_packaged(self, model: AcceptedModel, pin: Pin) -> Remote:
+    def find_packaged(self, model: AcceptedModel, pin: File) -> Remote:
         """Do as `find` does, but also take the parts in which a release holds a large file."""
         names = [
             name for blob in model.blobs if blob.sha256 == pin.sha256 for name in blob.released_as

@@ -9,14 +9,10 @@ from typing import Any
 
 from msgspec import structs
 
+from veizik.guard.permission import require_allowed
 from veizik.library.convert.checkpoint import open_checkpoint
 from veizik.library.layout import is_companion, projector_rank
-from veizik.library.library import NO_IMPORTS, SHAPE_KEYS, Entry, entry_for_import, private_names
-from veizik.library.originals import CHECKPOINT, PinnedWeights
-from veizik.library.permission import require_allowed
-from veizik.library.scan import scan
-from veizik.library.store import Import, WeightsStore
-from veizik.model.catalogue import names_of
+from veizik.model.catalogue import NO_IMPORTS, Catalogue
 from veizik.model.gguf_header import (
     Header,
     join_headers,
@@ -24,13 +20,16 @@ from veizik.model.gguf_header import (
     require_exact_tensors,
 )
 from veizik.model.kinds import CHAT, DOCUMENT_OFFSET, kind_of
-from veizik.site.config import load_policy
-from veizik.site.system import closed_to_others
+from veizik.model.lookup import KnownModels, with_namesake
+from veizik.model.model import CHECKPOINT, SHAPE_KEYS, Import, Local, Model, Variant
+from veizik.model.scan import scan
 from veizik_base.errors import InputError, NotAllowedError, UsageError
+from veizik_base.hints import Hint
+from veizik_base.platform.accounts import closed_to_others
 from veizik_base.report import Reporter
 from veizik_base.schema import MODEL_KEY
-from veizik_installer.weights.digest_cache import DigestCache, Pin
-from veizik_manifests.catalogue import Catalogue, Model
+from veizik_installer.weights.digest_cache import DigestCache
+from veizik_manifests.catalogue import File
 
 _PROJECTOR_ARCHITECTURE = "clip"
 _NAME = re.compile(rf"{MODEL_KEY.pattern}(:{MODEL_KEY.pattern})?")
@@ -38,56 +37,47 @@ _NAME = re.compile(rf"{MODEL_KEY.pattern}(:{MODEL_KEY.pattern})?")
 
 @dataclass(frozen=True)
 class Found:
-    """Weights that have been read. They have no pins until they are hashed."""
+    """Weights that have been read. The variant has no files until they are hashed."""
 
-    original: PinnedWeights
-    files: tuple[Path, ...]
+    variant: Variant
+    paths: tuple[Path, ...]
     architecture: str
     shape: dict[str, Any]
     header: Header | None = None  # with the tensors of all parts; None for a checkpoint
     kind: str = CHAT
 
-    def with_pins(self, pins: Sequence[Pin]) -> "Found":
-        return replace(self, original=replace(self.original, pins=tuple(pins)))
+    def with_files(self, files: Sequence[File]) -> "Found":
+        return replace(self, variant=structs.replace(self.variant, files=tuple(files)))
 
 
 def import_weights(
-    catalogue: Catalogue,
-    store: WeightsStore,
-    name: str,
-    path: Path,
-    projector: Path | None,
-    reporter: Reporter,
-) -> Entry:
+    known: KnownModels, name: str, path: Path, projector: Path | None, reporter: Reporter
+) -> Model:
     """Record the weights at `path` under `name`, replacing any earlier import of that name.
 
     The files stay where they are. Raise NotAllowedError if the publisher forbids imports.
     """
-    require_imports_allowed(catalogue)
-    key, namesake = check_name(catalogue, name)
-    found = read_weights(path, projector)
-    imported = as_import(key, pinned(found, store.digest_cache(reporter)))
-    return record(catalogue, store, imported, namesake)
+    require_imports_allowed(known)
+    key = check_name(known.catalogue, name)
+    found = pinned(read_weights(path, projector), known.store.digest_cache(reporter))
+    return record(known, as_model(key, found, Local()))
 
 
-def record(
-    catalogue: Catalogue, store: WeightsStore, imported: Import, namesake: Model | None
-) -> Entry:
+def record(known: KnownModels, imported: Model) -> Model:
     """Save an import. Raise NotAllowedError if the policy forbids it.
 
     Raise InputError if it is for the system install, and other accounts could not read it.
     """
-    entry = entry_for_import(imported, namesake)
-    if policy := load_policy():
-        require_allowed(policy, catalogue, entry)
-    for path in (path for each in imported.originals for path, _ in each.files):
-        if store.serves_others and (closed := closed_to_others(path)):
+    model = with_namesake(imported, known.catalogue.named(imported.key))
+    require_allowed(model, known.catalogue, known.store)
+    for path in (path for each in imported.variants for path in each.paths):
+        if known.store.serves_others and (closed := closed_to_others(path)):
             raise InputError(
                 f"Other accounts can't read {path}, because of the permissions of {closed}.",
                 "Move the weights to a folder such as /srv/models, and run `chmod -R a+rX` on it.",
             )
-    store.save_import(imported)
-    return entry
+    known.store.save_import(imported)
+    return model
 
 
 def read_weights(path: Path, projector: Path | None) -> list[Found]:
@@ -99,67 +89,74 @@ def read_weights(path: Path, projector: Path | None) -> list[Found]:
     models = [file for file in files if not is_companion(str(file.relative_to(path)))]
     found: list[Found] = []
     for file in models or files:
-        if not any(file in each.files for each in found):
+        if not any(file in each.paths for each in found):
             found.append(read_gguf(file))
     found += map(_checkpoint, folders)
     if projector:
-        found = [each for each in found if each.original.role == "model"]
+        found = [each for each in found if each.variant.role == "model"]
         found.append(read_projector(projector))
     require_one_model(found, path)
-    projectors = [each for each in found if each.original.role == "projector"]
-    projectors.sort(key=lambda each: projector_rank(each.files[0].name))  # The first one is used.
-    return [each for each in found if each.original.role == "model"] + projectors
+    projectors = [each for each in found if each.variant.role == "projector"]
+    projectors.sort(key=lambda each: projector_rank(each.paths[0].name))  # The first one is used.
+    return [each for each in found if each.variant.role == "model"] + projectors
 
 
-def require_imports_allowed(catalogue: Catalogue) -> None:
-    if not catalogue.allow_import:
+def require_imports_allowed(known: KnownModels) -> None:
+    if not known.catalogue.allow_import:
         raise NotAllowedError(NO_IMPORTS, "`veizik models` lists them.")
-    if policy := load_policy():
-        policy.require_imports()
+    known.store.site.policy.require_imports()
 
 
-def check_name(catalogue: Catalogue, name: str) -> tuple[str, Model | None]:
-    """Return the key that an import called `name` gets, and the catalogue model of that name."""
+def check_name(catalogue: Catalogue, name: str) -> str:
+    """Return the key that an import called `name` gets."""
     key = name.strip().casefold()
-    if key in private_names(catalogue):
+    if key in catalogue.private_names:
         raise UsageError(
             f"{key} is the name of a private model, so other weights can't have it.",
             f"Choose another name. To get that model, run: veizik pull {shlex.quote(key)}",
         )
-    namesake = next((model for model in catalogue.models if key in names_of(model)), None)
+    namesake = catalogue.named(key)
     if namesake is None and not _NAME.fullmatch(key):
         raise UsageError(
             f"{name[:100]!r} can't be a model's name.",
             "Use up to 64 letters, digits, dots, dashes and underscores, as in my-model. "
             "A tag may follow, as in my-model:v2.",
         )
-    return (namesake.key if namesake else key), namesake
+    return namesake.key if namesake else key
 
 
-def free_name(catalogue: Catalogue, store: WeightsStore, origin: str, *, pulled: bool) -> str:
+def free_name(known: KnownModels, source: Import) -> str:
     """Make `name:tag` from `[OWNER/]NAME:TAG`, with the owner only if another model has it."""
-    place, _, tag = origin.casefold().partition(":")
+    origin = source.origin.casefold()
+    place, _, tag = origin.partition(":")
     words = re.sub(r"[-_.]gguf\Z", "", place).split("/")
     for stem in (words[-1], "-".join(words[-2:])):
         halves = (re.sub(r"[^a-z0-9._-]+", "-", half).lstrip("._-") for half in (stem, tag))
         name = ":".join(half[:64] or "model" for half in halves)
-        if any(name in names_of(model) for model in catalogue.models):
+        if known.catalogue.named(name):
             continue
-        held = store.imported(name)
-        if not held or (held.origin.casefold(), bool(held.revision)) == (origin.casefold(), pulled):
+        held = known.store.imported(name)
+        if not held or (held.origin.casefold(), type(held.source)) == (origin, type(source)):
             return name
-    raise UsageError(
-        f"The name {name} belongs to another model.", f"`veizik remove {name}` frees it."
-    )
+    hint = Hint(known.store.remove_command(name), " frees it.")
+    raise UsageError(f"The name {name} belongs to another model.", hint)
 
 
-def as_import(key: str, found: Sequence[Found], origin: str = "", revision: str = "") -> Import:
-    model = next(each for each in found if each.original.role == "model")
-    originals = tuple(sorted((each.original for each in found), key=lambda o: o.role))
+def as_model(key: str, found: Sequence[Found], source: Import) -> Model:
+    model = next(each for each in found if each.variant.role == "model")
+    variants = tuple(sorted((each.variant for each in found), key=lambda each: each.role))
     shape = dict(model.shape)
     if model.header:
         shape["max_position_embeddings"] = model.header.number("context_length")
-    return Import(key, model.architecture, shape, originals, origin, revision, model.kind)
+    return Model(
+        key,
+        key,
+        kind=model.kind,
+        architecture=model.architecture,
+        shape=shape,
+        source=source,
+        variants=variants,
+    )
 
 
 def _require_language_model(header: Header, name: object) -> None:
@@ -183,9 +180,9 @@ def from_headers(parts: Mapping[Path, Header]) -> Found:
         _require_language_model(header, files[0])
     for part, own_header in parts.items():
         require_exact_tensors(part, own_header)
-    original = PinnedWeights((), header.type, role, header.mtp, path=files[0])
+    variant = Variant((), header.type, role, header.mtp, path=files[0])
     shape = _shape(header) if role == "model" else {}
-    return Found(original, files, header.architecture, shape, header, kind_of(header))
+    return Found(variant, files, header.architecture, shape, header, kind_of(header))
 
 
 def _shape(header: Header) -> dict[str, Any]:
@@ -200,41 +197,41 @@ def _shape(header: Header) -> dict[str, Any]:
 
 def _checkpoint(folder: Path) -> Found:
     checkpoint = open_checkpoint(folder)
-    original = PinnedWeights((), CHECKPOINT, mtp=checkpoint.has_mtp, path=folder)
+    variant = Variant((), CHECKPOINT, mtp=checkpoint.has_mtp, path=folder)
     config = checkpoint.config
     shape = {key: config.shape[key] for key in SHAPE_KEYS}
     # It has no header yet, so `show` and `fit` need all that its config.json says.
     shape = shape if config.kind == CHAT else dict(config.shape)
-    return Found(original, checkpoint.files, config.architecture, shape, kind=config.kind)
+    return Found(variant, checkpoint.files, config.architecture, shape, kind=config.kind)
 
 
 def read_projector(path: Path) -> Found:
     found = read_gguf(path) if path.is_file() else None
-    if found is None or found.original.role != "projector":
+    if found is None or found.variant.role != "projector":
         raise InputError(f"{path} is not a vision projector.", "Name the model's mmproj file.")
     return found
 
 
 def require_one_model(found: list[Found], path: object) -> None:
     """Refuse anything but one model, which may come in several types."""
-    models = [each for each in found if each.original.role == "model"]
+    models = [each for each in found if each.variant.role == "model"]
     if not models:
         raise InputError(
             f"{path} holds only a vision projector.",
             "Name the model, and give this file with --projector.",
         )
     shapes = {(each.architecture, each.kind, *map(each.shape.get, SHAPE_KEYS)) for each in models}
-    formats = {(each.original.type, each.original.mtp) for each in models}
+    formats = {(each.variant.type, each.variant.mtp) for each in models}
     if len(shapes) > 1 or len(formats) < len(models):
-        listing = "".join(f"\n  {each.original.path}" for each in models[:20])
+        listing = "".join(f"\n  {each.variant.path}" for each in models[:20])
         raise UsageError(f"{path} holds more than one model:{listing}", "Name one of them.")
 
 
 def pinned(found: Sequence[Found], digests: DigestCache) -> list[Found]:
-    def pin(original: PinnedWeights, file: Path) -> Pin:
-        pinned = digests.pin(file)
-        if original.type == CHECKPOINT and original.path:  # It may have files in folders.
-            return structs.replace(pinned, name=str(file.relative_to(original.path)))
-        return pinned
+    def pin(variant: Variant, path: Path) -> File:
+        file = digests.pin(path)
+        if variant.type == CHECKPOINT and variant.path:  # It may have files in folders.
+            return structs.replace(file, name=str(path.relative_to(variant.path)))
+        return file
 
-    return [each.with_pins([pin(each.original, file) for file in each.files]) for each in found]
+    return [each.with_files([pin(each.variant, path) for path in each.paths]) for each in found]

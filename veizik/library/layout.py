@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from veizik.library.choice import bits
+from veizik.model.choice import bits
 from veizik.model.gguf_header import PART_NAME, part_paths
 from veizik.model.modes import Mode
 from veizik_base.errors import UsageError
+from veizik_base.hints import Hint, InstallCommand
 
 _QUANT = re.compile(
     r"(?<![a-z0-9])(?:ud-)?(?:[it]?q[1-8](?:_(?:[0-9]|k|nl|x{0,2}[sl]|m))*|bf16|fp?(?:16|32)"
@@ -21,7 +22,7 @@ _MAX_LISTED = 40
 
 
 @dataclass(frozen=True)
-class Variant:
+class Offer:
     """One quantisation of a model: a file, or the parts of a split one."""
 
     files: tuple[str, ...]
@@ -45,10 +46,10 @@ def is_companion(path: str) -> bool:
     return draft or ("imatrix" in name and not _quant(name))
 
 
-def variants(names: Iterable[str]) -> list[Variant]:
+def offers(names: Iterable[str]) -> list[Offer]:
     """Group a repository's files into models. A split model that lacks a part is left out."""
     files = set(_gguf_files(names))
-    found: dict[str, Variant] = {}
+    found: dict[str, Offer] = {}
     # Where a model is there both whole and in parts, the whole file wins.
     for name in sorted(files, key=lambda name: (bool(PART_NAME.fullmatch(name)), name)):
         part = PART_NAME.fullmatch(name)
@@ -58,7 +59,7 @@ def variants(names: Iterable[str]) -> list[Variant]:
         parts = tuple(map(str, part_paths(Path(name), count))) if count <= len(files) else ()
         place = (part["stem"] if part else name[: -len(".gguf")]).casefold()
         if parts and files.issuperset(parts):
-            found.setdefault(place, Variant(parts, place, _quant(name)))
+            found.setdefault(place, Offer(parts, place, _quant(name)))
     sharing = Counter(name for each in found.values() for name in {each.quant, each.stem})
     return [
         replace(v, tag=next((n for n in (v.quant, v.stem) if n and sharing[n] == 1), v.place))
@@ -66,7 +67,7 @@ def variants(names: Iterable[str]) -> list[Variant]:
     ]
 
 
-def choose_variant(offered: Sequence[Variant], wanted: str, mode: Mode, repo: str) -> Variant:
+def choose_offer(offered: Sequence[Offer], wanted: str, mode: Mode, repo: str) -> Offer:
     """Return the quantisation or file called `wanted`, or with none the nearest to the mode's."""
     wanted = wanted.casefold() or min(offered, key=lambda each: _distance(mode, each)).quant
     ending = re.compile(rf"[-._]{re.escape(wanted)}\Z")
@@ -84,16 +85,20 @@ def choose_variant(offered: Sequence[Variant], wanted: str, mode: Mode, repo: st
     tags = sorted(each.tag for each in found or offered)
     raise UsageError(
         f"{repo} has several such models." if found else f"{repo} has no {wanted[:100]!r}.",
-        f"Add one of these, as in `veizik pull {repo}:{tags[0]}`: {', '.join(tags[:_MAX_LISTED])}",
+        Hint(
+            "Add one of these, as in ",
+            InstallCommand(f"pull {repo}:{tags[0]}"),
+            f": {', '.join(tags[:_MAX_LISTED])}",
+        ),
     )
 
 
-def projector_for(variant: Variant, names: Iterable[str]) -> str | None:
+def projector_for(offer: Offer, names: Iterable[str]) -> str | None:
     """Choose a projector: one that is named after the model if there is any, in the best type."""
-    model = _QUANT.sub("", variant.stem).strip("-._")
+    model = _QUANT.sub("", offer.stem).strip("-._")
 
     def rank(name: str) -> tuple[bool, bool, int, str]:
-        elsewhere = Path(name).parent not in (Path(variant.files[0]).parent, Path())
+        elsewhere = Path(name).parent not in (Path(offer.files[0]).parent, Path())
         return elsewhere, model not in name.casefold(), projector_rank(name), name
 
     return min(filter(_is_projector, _gguf_files(names)), key=rank, default=None)
@@ -118,7 +123,7 @@ def _quant(name: str) -> str:
     return re.sub(r"\Afp", "f", found[-1]) if found else ""
 
 
-def _distance(mode: Mode, variant: Variant) -> tuple[int, int, bool, bool, str]:
-    rank = (*mode.types, variant.type).index(variant.type)
-    gap = abs(bits(variant.type) - bits(mode.types[0])) if variant.type else 100
-    return rank, gap, not variant.type.endswith("_k_m"), variant.type[:1] != "q", variant.quant
+def _distance(mode: Mode, offer: Offer) -> tuple[int, int, bool, bool, str]:
+    rank = (*mode.types, offer.type).index(offer.type)
+    gap = abs(bits(offer.type) - bits(mode.types[0])) if offer.type else 100
+    return rank, gap, not offer.type.endswith("_k_m"), offer.type[:1] != "q", offer.quant

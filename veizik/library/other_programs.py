@@ -6,20 +6,18 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, TypeVar
 
 from veizik.library import importing, layout
 from veizik.library.importing import Found
-from veizik.library.library import Entry
-from veizik.library.store import WeightsStore
 from veizik.model.gguf_header import read_header
+from veizik.model.lookup import KnownModels
+from veizik.model.model import Local, Model
 from veizik_base.errors import InputError, IntegrityError, NotAllowedError, UsageError
-from veizik_base.fields import Fields
 from veizik_base.files import read_text
 from veizik_base.report import Reporter
-from veizik_base.schema import DIGEST
+from veizik_base.schema import DIGEST, JsonReader, Schema, matching
 from veizik_installer.weights.digest_cache import DigestCache
-from veizik_manifests.catalogue import Catalogue
 
 Program = Literal["ollama", "lmstudio"]
 _Reader = Callable[[DigestCache], list[Found]]  # reads and hashes one model's files
@@ -33,17 +31,33 @@ _OLLAMA_HOSTS = ("registry.ollama.ai", "ollama.com")
 # llama.cpp has other names for these architectures, and refuses a model that has these tensors.
 _OLLAMA_ARCHITECTURES = ("gptoss", "glm4moelite", "olmo3")
 _OLLAMA_TENSORS = ("v.", "mm.", "a.", "mtp.")
+_Json = TypeVar("_Json")
+
+
+class _OllamaBlob(Schema, frozen=True, rename="camel"):
+    digest: Annotated[str, matching(f"(sha256:)?{DIGEST.pattern}", "a SHA-256")]
+    media_type: str = ""
+    format: str = "gguf"
+    runner: str = ""
+
+    def path(self, folder: Path) -> Path:
+        return folder / "blobs" / f"sha256-{self.digest.removeprefix('sha256:')}"
+
+
+class _OllamaManifest(Schema, frozen=True):
+    manifests: tuple[_OllamaBlob, ...] = ()
+    layers: tuple[_OllamaBlob, ...] = ()
+
+
+class _LmStudioSettings(Schema, frozen=True, rename="camel"):
+    downloads_folder: str
 
 
 def import_from(
-    catalogue: Catalogue,
-    store: WeightsStore,
-    program: Program,
-    folder: Path | None,
-    reporter: Reporter,
-) -> list[Entry]:
+    known: KnownModels, program: Program, folder: Path | None, reporter: Reporter
+) -> list[Model]:
     """Import every model that can run, and warn of each other one."""
-    importing.require_imports_allowed(catalogue)
+    importing.require_imports_allowed(known)
     title, usual_folders, models_in = _PROGRAMS[program]
     folders = [folder, folder / "models"] if folder else usual_folders()
     stored: dict[str, _Reader] = {}
@@ -54,26 +68,26 @@ def import_from(
             f"Found no model of {title} that can be read in {' or '.join(map(str, folders))}.",
             f"Name its models folder: veizik import --from {program} FOLDER",
         )
-    digests, entries = store.digest_cache(reporter), []
+    digests, models = known.store.digest_cache(reporter), []
     refusal = None
     for origin, read in stored.items():
         try:
-            key = importing.free_name(catalogue, store, origin, pulled=False)
-            imported = importing.as_import(key, read(digests), origin)
-            entries.append(importing.record(catalogue, store, imported, None))
+            key = importing.free_name(known, Local(origin))
+            imported = importing.as_model(key, read(digests), Local(origin))
+            models.append(importing.record(known, imported))
         except (InputError, IntegrityError, NotAllowedError, UsageError) as error:
             reporter.warn(f"{origin} is left out. {error.message}")
             refusal = error if isinstance(error, NotAllowedError) else refusal
-    if refusal and not entries:
+    if refusal and not models:
         raise refusal
-    if not entries:
+    if not models:
         raise InputError(f"No model of {title} could be imported.", "The warnings say why.")
-    return entries
+    return models
 
 
 def _read(model: Path, projector: Path | None, digests: DigestCache) -> list[Found]:
     found = [importing.read_gguf(model)]
-    if found[0].original.role != "model":
+    if found[0].variant.role != "model":
         raise InputError("It is only a vision projector.")
     found += [importing.read_projector(projector)] if projector else []
     return importing.pinned(found, digests)
@@ -99,14 +113,13 @@ def _ollama_models(folder: Path) -> Iterator[_Stored]:
 
 
 def _read_ollama(folder: Path, manifest: Path, digests: DigestCache) -> list[Found]:
-    fields = _read_json(manifest)
+    content = _read_json(manifest, _OllamaManifest)
     # A list names one manifest for each of Ollama's engines, and only some are downloaded.
-    listed = sorted(fields.children("manifests"), key=lambda m: m.text("runner", "") != "llamacpp")
-    stored = (_blob(folder, each) for each in listed if each.text("format", "gguf") == "gguf")
+    listed = sorted(content.manifests, key=lambda each: each.runner != "llamacpp")
+    stored = (each.path(folder) for each in listed if each.format == "gguf")
     if chosen := next(filter(os.path.isfile, stored), None):
-        fields = _read_json(chosen)
-    layers = fields.children("layers")
-    blobs = {each.text("mediaType").removeprefix(_LAYER): _blob(folder, each) for each in layers}
+        content = _read_json(chosen, _OllamaManifest)
+    blobs = {each.media_type.removeprefix(_LAYER): each.path(folder) for each in content.layers}
     if "model" not in blobs:
         raise InputError("It has no GGUF file on this machine.")
     if "adapter" in blobs:
@@ -123,16 +136,9 @@ def _read_ollama(folder: Path, manifest: Path, digests: DigestCache) -> list[Fou
         )
     found = _read(blobs["model"], blobs.get("projector"), digests)
     for each in found:
-        if each.files[0].name != f"sha256-{each.original.id}":
-            raise InputError(f"{each.files[0]} does not have the digest in its manifest.")
+        if each.paths[0].name != f"sha256-{each.variant.sha256}":
+            raise InputError(f"{each.paths[0]} does not have the digest in its manifest.")
     return found
-
-
-def _blob(folder: Path, entry: Fields) -> Path:
-    digest = entry.text("digest").removeprefix("sha256:")
-    if not DIGEST.fullmatch(digest):
-        entry.fail("a digest is not a SHA-256")
-    return folder / "blobs" / f"sha256-{digest}"
 
 
 def _lmstudio_folders() -> list[Path]:
@@ -143,7 +149,8 @@ def _lmstudio_folders() -> list[Path]:
     folders = []
     for home in homes:
         with suppress(InputError):
-            folders.append(Path(_read_json(home / "settings.json").text("downloadsFolder")))
+            settings = _read_json(home / "settings.json", _LmStudioSettings)
+            folders.append(Path(settings.downloads_folder))
         folders.append(home / "models")
     return [folder for folder in dict.fromkeys(folders) if folder.is_absolute()]
 
@@ -156,13 +163,13 @@ def _lmstudio_models(folder: Path) -> Iterator[_Stored]:
         if owner != "models":  # That would be LM Studio's home, one level above its models.
             repositories.setdefault(f"{owner}/{name}", []).append("/".join(below))
     for repo, names in repositories.items():
-        for variant in layout.variants(names):
-            projector = layout.projector_for(variant, names)
+        for offer in layout.offers(names):
+            projector = layout.projector_for(offer, names)
             paths = (
-                folder / repo / variant.files[0],
+                folder / repo / offer.files[0],
                 folder / repo / projector if projector else None,
             )
-            yield f"{repo}:{variant.tag}", partial(_read, *paths)
+            yield f"{repo}:{offer.tag}", partial(_read, *paths)
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:
@@ -172,8 +179,8 @@ def _files(folder: Path, pattern: str) -> list[Path]:
         return []
 
 
-def _read_json(path: Path) -> Fields:
-    return Fields.parse(read_text(path, "file", _MAX_JSON_BYTES).encode(), str(path), InputError)
+def _read_json(path: Path, kind: type[_Json]) -> _Json:
+    return JsonReader(str(path), InputError).parse(read_text(path, "file", _MAX_JSON_BYTES), kind)
 
 
 _PROGRAMS = {

@@ -8,24 +8,31 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-from veizik.device.lease import require_lease
+from veizik.device.lease import obtain_lease
 from veizik.guard.engine import check_engine, require_new_enough, require_runnable
-from veizik.library.choice import choose_download, nearest
+from veizik.guard.weights import WeightsCheck
+from veizik.library.deletion import Remover
 from veizik.library.folder import WeightsFolder
-from veizik.library.library import Entry
-from veizik.library.originals import PinnedWeights
-from veizik.library.removal import users_of
-from veizik.library.resolve import Resolver
-from veizik.library.store import WeightsStore
-from veizik.model.catalogue import names_of
-from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
-from veizik.site.config import load_policy
-from veizik.site.home import Home
+from veizik.library.prepare import prepare_weights
+from veizik.model.catalogue import packaged_model
+from veizik.model.choice import downloads
+from veizik.model.lookup import KnownModels
+from veizik.model.model import Model, Variant, with_role
+from veizik.model.modes import MODES, Mode, mode_for
+from veizik.model.store import WeightsStore
+from veizik.site import Site
 from veizik_base import disk
-from veizik_base.errors import IntegrityError, MachineError, UnavailableError, VeizikError
-from veizik_base.files import sync
+from veizik_base.errors import (
+    IntegrityError,
+    MachineError,
+    UnavailableError,
+    UsageError,
+    VeizikError,
+)
+from veizik_base.hints import Hint, InstallCommand, ask_vendor
+from veizik_base.platform.files import sync
+from veizik_base.platform.processes import users_of
 from veizik_base.report import Reporter
 from veizik_installer import updates
 from veizik_installer.download import Remote, download, partial_path
@@ -34,9 +41,9 @@ from veizik_installer.parts import released_weights
 from veizik_installer.sources import open_source
 from veizik_installer.store import Installed, Store
 from veizik_installer.verify import verify_model
-from veizik_installer.weights.digest_cache import Pin
+from veizik_installer.weights.digest_cache import DigestCache
 from veizik_licensing.lease import PrivateName
-from veizik_manifests.catalogue import Model
+from veizik_manifests.catalogue import File
 
 _LOG = logging.getLogger(__name__)
 
@@ -51,27 +58,24 @@ class ModelChange:
 
 
 class Packages:
-    def __init__(self, home: Home, reporter: Reporter) -> None:
-        self._home, self._reporter = home, reporter
-        self._store, self._weights = Store(home.data), WeightsStore(home)
-        self._digests = self._weights.digest_cache(reporter)
+    def __init__(self, site: Site, reporter: Reporter, digests: DigestCache | None = None) -> None:
+        self._site, self._reporter = site, reporter
+        self._store, self._weights = Store(site.data), WeightsStore(site)
+        self._digests = digests or self._weights.digest_cache(reporter)
 
     def look_for_new_models(self, *, offline: bool) -> None:
         """Fetch the newest catalogues. If that fails, those that are here will do."""
         installed = self._store.require()
-        if self._home.read_only or (offline and not installed.source.startswith("/")):
+        if self._site.read_only or (offline and not installed.source.startswith("/")):
             return
-        if policy := load_policy():
-            policy.require_source(installed)
+        self._site.policy.require_source(installed)
         try:
             updates.check(self._store, self._reporter)
         except VeizikError as error:
             self._reporter.note(f"Could not look for new models. {error.message}")
 
-    def pull(
-        self, key: str, mode: Mode | None, folder: WeightsFolder | None = None
-    ) -> list[tuple[Path, Pin]]:
-        """Fetch or repair the newest version and switch to it. Return the files that it checked.
+    def pull(self, key: str, mode: Mode | None, folder: WeightsFolder | None = None) -> Model:
+        """Fetch or repair the newest version, switch to it, and return it.
 
         An account that may not write to the data folder gets the version that is in use.
         """
@@ -79,28 +83,30 @@ class Packages:
             slot, may_switch = installed.slot(key), self._may_change_records()
             target = (slot.offered or slot.current) if may_switch else slot.in_use
             if target is None:
-                raise UnavailableError(f"{key} is no longer on offer.", "Ask the publisher.")
+                raise UnavailableError(
+                    f"{key} is no longer on offer.", ask_vendor("Ask the publisher.")
+                )
             model = self._model(installed, target)
-            wanted = [_weights_for(mode, model, self._weights.packaged(model))]
+            wanted = _downloads(model, mode)
             if slot.current and slot.current != target and folder is None:
                 wanted += self._successors(self._model(installed, slot.current), model)
-            files = self._fetch(installed, target, wanted, folder)
+            self._fetch(installed, target, wanted, folder)
             if slot.current and slot.current != target:
                 self._convert_again(self._model(installed, slot.current), model)
             if may_switch:
                 updates.use_model(self._store, target, self._reporter)
-            return files
+            return model
 
     def update(self) -> tuple[list[ModelChange], list[VeizikError]]:
         """Bring each model that is here to its newest version. One failure stops no other."""
         changes, failures = [], []
-        policy = load_policy()
+        policy = self._site.policy
         for key, slot in self._store.require().models.items():
             if slot.current is None:
                 continue
             try:
                 with self._changing(key) as installed:
-                    if policy and not policy.allows(names_of(self._model(installed, slot.current))):
+                    if not policy.allows(self._model(installed, slot.current).names):
                         self._reporter.note(f"The policy forbids {key}, so it stays as it is.")
                         continue
                     changes += self._update(installed, key)
@@ -108,18 +114,26 @@ class Packages:
                 failures.append(type(error)(f"{key} was not updated. {error.message}", error.hint))
         return changes, failures
 
-    def rollback(self, key: str) -> ModelChange:
+    def rollback(self, name: str) -> ModelChange:
         """Swap the current and previous versions, without using the network."""
+        found = KnownModels(check_engine(self._site).catalogue, self._site).find(name)
+        self._site.policy.require_model(key := found.key, found.names)
+        if not found.release:
+            raise UsageError(f"{key} has no versions.", "Only a publisher's own models have.")
         with self._changing(key) as installed:
             slot = installed.slot(key)
             if not slot.current or not slot.previous:
                 raise UnavailableError(
                     f"There is no earlier version of {key} to go back to.",
-                    "A withdrawn one is never kept. `veizik update` fetches the newest on offer.",
+                    Hint(
+                        "A withdrawn one is never kept. ",
+                        InstallCommand("update"),
+                        " fetches the newest on offer.",
+                    ),
                 )
             model = self._model(installed, slot.previous)
             require_runnable(installed, model)
-            files = [file for each in self._present(model) for file in each.files]
+            files = [file for each in self._present(model) for file in each.placed]
             if not files or not all(self._digests.matches(*file) for file in files):
                 raise IntegrityError(
                     f"The kept weights of {slot.previous.label} are damaged or gone.",
@@ -136,7 +150,7 @@ class Packages:
                 updates.forget_model(self._store, key, self._reporter)
 
     def _may_change_records(self) -> bool:
-        if self._home.read_only:
+        if self._site.read_only:
             return False
         with suppress(MachineError), disk.changing(self._store.folder, self._reporter):
             return True
@@ -162,37 +176,36 @@ class Packages:
         updates.use_model(self._store, offered, self._reporter)
         return [ModelChange(key=key, version=offered.version, version_before=current.version)]
 
-    def _successors(self, old: Model, new: Model) -> list[PinnedWeights]:
+    def _successors(self, old: Model, new: Model) -> list[Variant]:
         """Return the new version's weights of each type that is here, or else its default ones."""
-        offered = self._weights.packaged(new)
-        same = {(each.type, each.mtp): each for each in offered if each.role == "model"}
-        default = _weights_for(None, new, offered)
-        return [same.get((each.type, each.mtp), default) for each in self._present(old)]
+        same = {(each.type, each.mtp): each for each in with_role("model", new.variants)}
+        default, *projector = _downloads(new, None)
+        return [same.get((each.type, each.mtp), default) for each in self._present(old)] + projector
 
     def _convert_again(self, old: Model, new: Model) -> None:
         """Make the new version's files for the modes in use, since no other account can."""
         if not self._weights.serves_others:
             return
-        sources = {each.id for each in self._weights.packaged(old)}
-        types = {it.file.type for it in self._weights.derived(old.key) if it.source in sources}
+        originals = {each.sha256 for each in old.variants}
+        types = {it.type for it in self._weights.converted(old.key) if it.original in originals}
         for mode in (it for it in MODES.values() if mode_for(it, new.kind).types[0] in types):
-            engine, entry = check_engine(self._home), Entry(new, in_catalogue=True)
-            resolver = Resolver(engine, self._weights, entry, self._reporter)
-            resolver.resolve(mode, None, mode_named=True, vision="no")
+            engine = check_engine(self._site)
+            known = KnownModels(engine.catalogue, self._site)
+            check = WeightsCheck(known, self._digests, new, mode, vision="no")
+            prepare_weights(engine, check, self._reporter)
 
     def _fetch(
         self,
         installed: Installed,
         target: AcceptedModel,
-        wanted: Sequence[PinnedWeights],
+        wanted: Sequence[Variant],
         folder: WeightsFolder | None = None,
-    ) -> list[tuple[Path, Pin]]:
+    ) -> None:
         model = self._model(installed, target)
         installed.refuse_withdrawn(target.id)
         require_new_enough(installed, model)
-        projectors = [each for each in self._weights.packaged(model) if each.role == "projector"]
-        files = list(dict.fromkeys(file for each in (*wanted, *projectors) for file in each.files))
-        absent = [(path, pin) for path, pin in files if not self._is_sound(path, pin)]
+        files = dict.fromkeys(file for each in wanted for file in each.placed)
+        absent = [(path, pin) for path, pin in files if not self._digests.is_sound(path, pin)]
         if absent:
             with self._origin(installed, target, folder) as find:
                 remotes = [find(pin) for _, pin in absent]
@@ -203,42 +216,34 @@ class Packages:
                     found = download(remote, path, pin.size, pin.sha256, self._reporter, label)
                     sync(path)
                     self._digests.record(path, found)
-        return files
 
     @contextmanager
     def _origin(
         self, installed: Installed, model: AcceptedModel, folder: WeightsFolder | None
-    ) -> Iterator[Callable[[Pin], Remote]]:
+    ) -> Iterator[Callable[[File], Remote]]:
         """Yield a function that says where each of the model's files comes from."""
         if folder:
             if model.private:
-                require_lease(self._home, installed, (PrivateName(model.key),), self._reporter)
+                obtain_lease(self._site, installed, (PrivateName(model.key),), self._reporter)
             yield lambda pin: folder.find_packaged(model, pin)
         elif model.private:
             from veizik.device.downloads import private_file
 
             yield lambda pin: private_file(
-                self._home, installed, model.key, model.version, pin.sha256
+                self._site, installed, model.key, model.version, pin.sha256
             )
         else:
-            if policy := load_policy():
-                policy.require_source(installed)
+            self._site.policy.require_source(installed)
             with open_source(installed.source) as source:
                 yield lambda pin: released_weights(source, model, pin.sha256)
 
-    def _is_sound(self, path: Path, pin: Pin) -> bool:
-        if not path.is_file():
-            return False
-        if not (sound := self._digests.matches(path, pin)):
-            self._reporter.warn(f"{path} does not match the catalogue, so it is fetched again.")
-        return sound
-
     def _model(self, installed: Installed, accepted: AcceptedModel) -> Model:
         with self._store.reading(installed):
-            return verify_model(installed.catalogue(accepted), accepted).model
+            package = verify_model(installed.catalogue(accepted), accepted)
+        return self._weights.locate(packaged_model(package))
 
-    def _present(self, model: Model) -> list[PinnedWeights]:
-        return [it for it in self._weights.packaged(model) if it.role == "model" and it.present]
+    def _present(self, model: Model) -> list[Variant]:
+        return [each for each in with_role("model", model.variants) if each.present]
 
     @contextmanager
     def _changing(self, key: str) -> Iterator[Installed]:
@@ -253,25 +258,23 @@ class Packages:
         for publisher in self._store.publishers():  # Two publishers may use one key.
             record = publisher.read()
             for accepted in record.slot(key).kept if record else ():
-                model = verify_model(publisher.catalogue(accepted), accepted).model
-                needed |= {each.id for each in self._weights.packaged(model)}
-        derived = self._weights.derived(key)
+                model = packaged_model(verify_model(publisher.catalogue(accepted), accepted))
+                needed |= {each.sha256 for each in model.variants}
+        converted, remover = self._weights.all_converted(key), Remover(self._weights)
         for folder in sorted((self._weights.packaged_folder / key).glob("*/")):
             if folder.name in needed:
                 continue
-            made = [each for each in derived if each.source == folder.name]
-            paths = [*folder.iterdir(), *(each.file.files[0][0] for each in made)]
-            if users := users_of(paths):
+            made = [each for each in converted if each.original == folder.name]
+            if users := users_of([*folder.iterdir(), *(each.paths[0] for each in made)]):
                 _LOG.debug("%s stays, because process %s uses it.", folder, users[0])
                 continue
             for each in made:
-                self._weights.delete_derived(each)
-            self._weights.delete_packaged(key, folder.name)
+                remover.delete(each)
+            remover.delete_packaged(self._weights.packaged_files(key, folder.name))
 
 
-def _weights_for(mode: Mode | None, model: Model, offered: list[PinnedWeights]) -> PinnedWeights:
-    chosen = mode_for(mode or MODES[DEFAULT_MODE], model.kind)
-    found = choose_download(chosen, offered) if mode else nearest(chosen, offered)
-    if found is None:
-        raise IntegrityError(f"The catalogue of {model.key} lists no model.", "Tell the publisher.")
-    return found
+def _downloads(model: Model, mode: Mode | None) -> list[Variant]:
+    if wanted := downloads(model, mode):
+        return wanted
+    hint = ask_vendor("Tell the publisher.")
+    raise IntegrityError(f"The catalogue of {model.key} lists no model.", hint)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from veizik.model.gguf_header import FILE_TYPES, read_model_header
-from veizik_base.files import replacing
 from veizik_base.platform.child import Child
+from veizik_base.platform.files import replacing
 from veizik_base.platform.hardware import default_threads
 from veizik_base.platform.processes import python_command, python_environment
 from veizik_base.report import Reporter

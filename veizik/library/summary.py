@@ -3,18 +3,19 @@
 from contextlib import suppress
 from typing import Any
 
-from veizik.library.choice import choose_download, nearest
-from veizik.library.library import Entry, local_weights
-from veizik.library.originals import CHECKPOINT, catalogue_originals
-from veizik.library.store import WeightsStore
+from veizik.model.choice import downloads
 from veizik.model.gguf_header import read_header
-from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
+from veizik.model.model import CHECKPOINT, Model, Repository
+from veizik.model.modes import MODES, Mode
+from veizik.model.store import WeightsStore
 from veizik.prompt.thinking import cannot_think
 from veizik_base.errors import InputError
 
 
-def summarise(entry: Entry, store: WeightsStore) -> dict[str, Any]:
-    model, here = entry.model, local_weights(entry, store)
+def summarise(model: Model, store: WeightsStore) -> dict[str, Any]:
+    here, source = store.here(model), model.source
+    # For other models only the chat template knows, and reading that takes the engine.
+    thinking_is_known = model.thinking is not None or cannot_think(model)
     return {
         "key": model.key,
         "name": model.name,
@@ -24,62 +25,46 @@ def summarise(entry: Entry, store: WeightsStore) -> dict[str, Any]:
         "weights": [str(each.path) for each in here],
         "types": [each.type if each.role == "model" else each.role for each in here],
         "bytes": sum(each.size for each in here),
-        "local": bool(entry.imported),
-        "vision": "--image" in model.options,
+        "local": model.imported,
+        "vision": model.sees,
         "video": "--video" in model.options,
-        # For other models only the chat template knows, and reading that takes the engine.
-        "thinking": model.thinking is not None if _thinking_is_known(entry) else None,
+        "thinking": model.thinking is not None if thinking_is_known else None,
         "licence": model.licence or None,
         "architecture": model.architecture,
-        "context": _context(entry),
-        "download_bytes": _download_size(entry, MODES[DEFAULT_MODE], named=False),
-        "origin": entry.origin or None,
-        "revision": entry.revision or None,
+        "context": _context(model),
+        "download_bytes": _download_size(model, None),
+        "origin": model.origin or None,
+        "revision": source.revision if isinstance(source, Repository) else None,
     }
 
 
-def details(entry: Entry, store: WeightsStore) -> dict[str, Any]:
+def details(model: Model, store: WeightsStore) -> dict[str, Any]:
     """Return the summary, with each mode's download and each file that is here."""
-    modes = {} if entry.imported else MODES
-    return summarise(entry, store) | {
-        "mode_download_bytes": {name: _download_size(entry, mode) for name, mode in modes.items()},
+    modes = {} if model.imported else MODES
+    return summarise(model, store) | {
+        "mode_download_bytes": {name: _download_size(model, mode) for name, mode in modes.items()},
         "files": [
             {
                 "path": str(path),
                 "type": each.type,
                 "role": each.role,
-                "size": pin.size,
-                "sha256": pin.sha256,
+                "size": file.size,
+                "sha256": file.sha256,
             }
-            for each in local_weights(entry, store)
-            for path, pin in each.files
+            for each in store.here(model)
+            for path, file in each.placed
         ],
     }
 
 
-def _thinking_is_known(entry: Entry) -> bool:
-    return entry.model.thinking is not None or cannot_think(entry.model)
-
-
-def _context(entry: Entry) -> int | None:
+def _context(model: Model) -> int | None:
     """Return the most tokens that the model was trained to hold, if that is known."""
-    shape = entry.model.shape
-    context = shape.get("max_seq_length", shape.get("max_position_embeddings"))
-    if context is None and entry.imported and entry.imported[0].type != CHECKPOINT:
-        with suppress(InputError):  # Release 0.1.0 did not record it.
-            context = read_header(entry.imported[0].files[0][0]).number("context_length")
+    context = model.shape.get("max_seq_length", model.shape.get("max_position_embeddings"))
+    if context is None and model.imported and model.variants[0].type != CHECKPOINT:
+        with suppress(InputError):  # An import's record may lack it.
+            context = read_header(model.variants[0].paths[0]).number("context_length")
     return context if context and isinstance(context, int) else None
 
 
-def _download_size(entry: Entry, mode: Mode, *, named: bool = True) -> int | None:
-    """Return what `pull` would fetch on a machine that has none of the model's files."""
-    if entry.imported:
-        return sum(each.size for each in entry.imported) if entry.revision else None
-    originals = catalogue_originals(entry.model)
-    mode = mode_for(mode, entry.model.kind)
-    as_signed = entry.model.packaged and not named
-    download = nearest(mode, originals) if as_signed else choose_download(mode, originals)
-    if download is None:
-        return None
-    sees = "--image" in entry.model.options and download.type != CHECKPOINT
-    return download.size + next((o.size for o in originals if sees and o.role == "projector"), 0)
+def _download_size(model: Model, mode: Mode | None) -> int | None:
+    return sum(each.size for each in downloads(model, mode)) or None

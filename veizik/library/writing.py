@@ -6,11 +6,11 @@ from math import prod
 from pathlib import Path
 
 from veizik.guard.engine import CheckedEngine
-from veizik.library.choice import bits
 from veizik.library.convert.checkpoint import Checkpoint
 from veizik.library.convert.conversion import TYPES, convert_model
 from veizik.library.convert.writer import data_size
 from veizik.library.quantise import quantise
+from veizik.model.choice import bits
 from veizik.model.gguf_header import read_model_header
 from veizik_base.disk import require_space
 from veizik_base.errors import explaining

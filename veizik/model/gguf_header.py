@@ -11,12 +11,11 @@ import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from veizik_base.errors import InputError
-from veizik_base.fields import Fields
+from veizik_base.schema import Schema
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
@@ -44,15 +43,13 @@ _READ_TYPES = FILE_TYPES | {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Tensor:
+class Tensor(Schema, frozen=True, array_like=True):
     shape: tuple[int, ...]  # innermost dimension first, as in ggml
     type: int  # a ggml_type
     size: int  # bytes, with padding
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(Schema, frozen=True):
     metadata: Mapping[str, Any]  # without long lists and long text
     tensors: Mapping[str, Tensor]
 
@@ -86,21 +83,6 @@ class Header:
         value = self.metadata.get(f"{self.architecture}.{key}")
         return value if isinstance(value, int) else 0
 
-    def to_json(self) -> dict[str, Any]:
-        tensors = {name: [t.shape, t.type, t.size] for name, t in self.tensors.items()}
-        return {"metadata": dict(self.metadata), "tensors": tensors}
-
-    @classmethod
-    def from_json(cls, fields: Fields) -> Header:
-        try:
-            tensors = {
-                name: Tensor(tuple(shape), kind, size)
-                for name, (shape, kind, size) in fields.child("tensors").raw.items()
-            }
-        except (TypeError, ValueError):
-            fields.fail("its list of tensors is malformed")
-        return cls(fields.child("metadata").raw, tensors)
-
 
 def read_header(path: Path) -> Header:
     with _explaining(path), path.open("rb") as file:
@@ -114,7 +96,7 @@ def read_header(path: Path) -> Header:
             raise InputError(
                 f"{path} is not a GGUF file.", "Name a GGUF file or a checkpoint folder."
             )
-        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _Reader(data, len(data)).header()
 
 

@@ -39,11 +39,12 @@ MODES = {
 }
 
 
-def mode_for(mode: Mode, kind: str) -> Mode:
-    """Return what a mode means for a kind of model.
+def mode_for(mode: Mode | None, kind: str) -> Mode:
+    """Return what a mode, or else the default mode, means for a kind of model.
 
     Vectors and scores are compared with those made elsewhere, and 4-bit weights would shift them.
     """
+    mode = mode or MODES[DEFAULT_MODE]
     if kind == CHAT:
         return mode
     small = mode.name in ("ultrafast", "low-memory")

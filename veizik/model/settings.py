@@ -6,12 +6,10 @@ from typing import Any
 
 from msgspec import structs
 
-from veizik.model.catalogue import names_of
+from veizik.model.model import Model
 from veizik.model.modes import find_mode
-from veizik.prompt.sampling import SAMPLING_NAMES
-from veizik.site.config import Config
+from veizik.site.config import SAMPLING_NAMES, Config
 from veizik_base.errors import UsageError
-from veizik_manifests.catalogue import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +25,7 @@ class ModelSettings:
 def settings_for(config: Config, name: str, model: Model) -> ModelSettings:
     """Return the model's settings. If `name` is an alias, its own values take precedence."""
     values: dict[str, Any] = {}
-    for known_as in reversed(names_of(model)):
+    for known_as in reversed(model.names):
         if "model" not in (table := config.models.get(known_as, {})):
             values |= table
     values |= config.models.get(name.strip().casefold(), {})

@@ -5,17 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from veizik_manifests.catalogue import Model
-
-SAMPLING_NAMES = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repeat_penalty",
-)
+from veizik.model.model import Model
+from veizik.site.config import SAMPLING_NAMES
 
 
 def sampling_settings(

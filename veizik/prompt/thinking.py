@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from veizik_manifests.catalogue import Model
+from veizik.model.model import Model
 
 _LOG = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from veizik.site.home import home_folder, path_from_environment
+from veizik.site import home_folder, path_from_environment
 from veizik_base.errors import MachineError, UsageError, explaining, reading
 from veizik_base.files import user_path
-from veizik_base.locks import mark_in_use
+from veizik_base.platform.locks import mark_in_use
 
 TEXT_NAME, RECORD_NAME = "gen.txt", "run.json"
 _CHOOSE_ANOTHER = "Choose another folder with --out."

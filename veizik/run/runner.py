@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from veizik import __version__
 from veizik.engine.launch import DEFAULT_IMAGE_PIXELS, LaunchOptions
 from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server, longest_context, require_context
-from veizik.guard.verify import VerifiedModel, guard
+from veizik.engine.start import verified_model
+from veizik.guard.verify import ModelRequest, VerifiedModel
+from veizik.model.model import Model
 from veizik.run import saved_run
 from veizik.run.folders import (
     RECORD_NAME,
@@ -35,11 +37,10 @@ from veizik.run.generate import Totals, generate_in_segments, generate_streamed
 from veizik.run.prompt import Prompt, PromptInput
 from veizik.run.saved_run import SavedRun
 from veizik.run.settings import RunSettings
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import InputError, UsageError
-from veizik_base.files import write_record
+from veizik_base.records import write_versioned
 from veizik_base.report import Reporter
-from veizik_manifests.catalogue import Model
 
 _LOG = logging.getLogger(__name__)
 _RECORD_FORMAT = 1
@@ -47,7 +48,7 @@ _CONTEXT_STEP = 256
 
 
 def run(
-    home: Home,
+    site: Site,
     model: str,
     settings: RunSettings,
     folders: Folders,
@@ -63,7 +64,7 @@ def run(
             earlier = _load_earlier(folders, reporter)
         if earlier:
             settings = settings.resumed_from(earlier.settings, earlier.mode)
-        verified = _verify(home, model, settings, earlier, reporter)
+        verified = _verify(site, model, settings, earlier, reporter)
         settings = settings.with_defaults(verified.model)
         if earlier:
             earlier = _check_earlier(earlier, verified, reporter)
@@ -92,12 +93,12 @@ def run(
         verified.stopwatch.lap("generate")
         record = _record(server, settings, prompt, totals, first_token[0], folder)
         record["resumed_tokens"] = len(earlier.tokens) if earlier else 0
-        write_record(folder / RECORD_NAME, _RECORD_FORMAT, record)
+        write_versioned(folder / RECORD_NAME, _RECORD_FORMAT, record)
     return {"format": _RECORD_FORMAT, **record}
 
 
 def _verify(
-    home: Home, model: str, settings: RunSettings, earlier: SavedRun | None, reporter: Reporter
+    site: Site, model: str, settings: RunSettings, earlier: SavedRun | None, reporter: Reporter
 ) -> VerifiedModel:
     if settings.prompt is None:
         raise UsageError(
@@ -111,14 +112,16 @@ def _verify(
                 f"The checkpoint is of {earlier.model}, not {found.key}.", "Name that model."
             )
 
-    return guard(
-        home,
-        model,
-        weights=Path(settings.weights) if settings.weights else None,
-        mode=settings.mode,
-        vision="required" if settings.has_media else "no",
-        check_options=check_options,
-        reporter=reporter,
+    return verified_model(
+        site,
+        ModelRequest(
+            model,
+            weights=Path(settings.weights) if settings.weights else None,
+            mode=settings.mode,
+            vision="required" if settings.has_media else "no",
+            check_options=check_options,
+        ),
+        reporter,
     )
 
 
@@ -309,8 +312,7 @@ def _record(
         "phase_seconds": verified.stopwatch.laps,
         "settings": used.to_json(),
         "weights": {
-            **asdict(weights.model),
-            "path": str(weights.model.path),
+            **weights.model.summary(),
             "projector_sha256": weights.projector.sha256 if weights.projector else None,
             "local": weights.local,
         },

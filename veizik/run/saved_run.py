@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from veizik.run.folders import writing
 from veizik.run.settings import RunSettings
 from veizik_base.errors import InputError, MachineError, explaining
-from veizik_base.files import sync
+from veizik_base.platform.files import sync
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Digest, Natural, Schema, canonical_json
 from veizik_manifests.digests import blake3_file

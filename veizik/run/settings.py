@@ -9,10 +9,10 @@ from msgspec.structs import asdict, replace
 
 from veizik.engine.launch import DEFAULT_IMAGE_PIXELS
 from veizik.engine.memory.plan import GpuChoice
+from veizik.model.model import Model
 from veizik.prompt.sampling import sampling_settings
 from veizik_base.errors import UsageError
 from veizik_base.schema import Schema
-from veizik_manifests.catalogue import Model
 
 _DEFAULTS = {"tokens": 128, "ignore_eos": False, "chat": False}
 _MEDIA_DEFAULTS = {

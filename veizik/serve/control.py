@@ -21,9 +21,10 @@ from veizik.serve.errors import ApiError
 from veizik.serve.http.endpoints import unless_disconnected
 from veizik.serve.pool.pool import Pool
 from veizik.serve.pool.resident import Resident
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import UsageError, VeizikError
 from veizik_base.platform.processes import is_suspended
+from veizik_base.platform.sockets import local_socket, own_peer, private_folder
 from veizik_base.schema import JsonReader, Schema
 
 _READER = JsonReader("The request", UsageError)
@@ -31,17 +32,17 @@ _Request: Any = GetStatus | Stop | Hold
 
 
 @contextmanager
-def listening(home: Home, warn: Callable[[str], None]) -> Iterator[socket.socket | None]:
+def listening(site: Site, warn: Callable[[str], None]) -> Iterator[socket.socket | None]:
     """Yield a new listening socket in the private folder, or None if there can be none."""
     with ExitStack() as stack:
         listener: socket.socket | None
         try:
-            home.state.mkdir(0o700, parents=True, exist_ok=True)
-            control.servers_folder(home).mkdir(0o700, exist_ok=True)
-            folder = stack.enter_context(control.private_folder(home))
+            site.state.mkdir(0o700, parents=True, exist_ok=True)
+            control.servers_folder(site).mkdir(0o700, exist_ok=True)
+            folder = stack.enter_context(private_folder(control.servers_folder(site)))
             _remove_abandoned(folder)
             path = folder / f"{control.machine_prefix()}{os.urandom(6).hex()}.sock"
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            listener = stack.enter_context(local_socket())
             # It gets its name once it listens, or another server might take it for abandoned.
             listener.bind(str(path.with_suffix(".new")))
             listener.listen(128)
@@ -49,7 +50,7 @@ def listening(home: Home, warn: Callable[[str], None]) -> Iterator[socket.socket
         except OSError as cause:
             warn(
                 "`veizik ps`, `stop` and `chat` won't find this server. It can't have a socket in "
-                f"{control.servers_folder(home)}: {cause.strerror}."
+                f"{control.servers_folder(site)}: {cause.strerror}."
             )
             listener = None
         yield listener
@@ -57,7 +58,7 @@ def listening(home: Home, warn: Callable[[str], None]) -> Iterator[socket.socket
 
 def _remove_abandoned(folder: Path) -> None:
     for path in folder.glob(f"{control.machine_prefix()}*.sock"):
-        with socket.socket(socket.AF_UNIX) as trial:
+        with local_socket() as trial:
             trial.setblocking(False)
             if trial.connect_ex(str(path)) == errno.ECONNREFUSED:
                 path.unlink(missing_ok=True)
@@ -69,12 +70,12 @@ class Controller:
 
     async def __call__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answer one connection's requests. A model that it holds is released when it closes."""
-        pid, user = control.peer(writer.get_extra_info("socket"))
+        pid = own_peer(writer.get_extra_info("socket"))
         with (
             closing(writer),
             suppress(OSError, ValueError, ClientDisconnect, asyncio.CancelledError),
         ):
-            while user == os.geteuid() and (line := await reader.readline()):
+            while pid is not None and (line := await reader.readline()):
                 try:
                     request = _READER.parse(line, _Request)
                     if isinstance(request, Hold):

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from veizik.embed.embedder import Embedder
 from veizik.engine.server import Server
 from veizik.model.kinds import CHAT
+from veizik.model.model import Model
 from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
 from veizik.prompt.normalise import normalise
 from veizik.prompt.sampling import PromptBias
@@ -19,7 +20,6 @@ from veizik.prompt.thinking import thinks_by_default
 from veizik.serve import upstream
 from veizik.serve.errors import ApiError
 from veizik_base.errors import MachineError
-from veizik_manifests.catalogue import Model
 
 COUNT_CHAT = "/v1/chat/completions/input_tokens"
 CALL_TAG = CALL_TAGS[0]

@@ -3,6 +3,8 @@
 from typing import TypeVar
 
 from veizik.engine.protocol import EngineError, Json
+from veizik.site import Site
+from veizik.site.advice import word
 from veizik_base import errors
 from veizik_base.hints import Hint, sentences
 
@@ -48,7 +50,7 @@ class NoRoomError(errors.MachineError):
 
 def from_veizik_error(error: errors.VeizikError) -> ApiError:
     """Return the reply to a request whose model can't be found, licensed or loaded."""
-    message: str = sentences(error.message, error.hint)
+    message = word(Site.locate(), sentences(error.message, error.hint))
     if isinstance(error, errors.NotAllowedError):
         return ApiError(403, "licence_refused", message)
     if isinstance(error, errors.NotActivatedError):

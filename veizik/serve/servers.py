@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from veizik.engine import control
-from veizik.site.home import Home
+from veizik.site import Site, systemd
 from veizik_base.errors import VeizikError
 from veizik_base.files import user_path
 from veizik_base.platform import background
@@ -21,33 +21,33 @@ _PLACES = (
 )
 
 
-def log_file(home: Home) -> Path:
-    return home.state / "serve.log"
+def log_file(site: Site) -> Path:
+    return site.state / "serve.log"
 
 
-def detach(home: Home) -> int | Callable[[], None]:
+def detach(site: Site) -> int | Callable[[], None]:
     """Fork, and return as `background.detach` does."""
     os.environ.update(_absolute_places())
-    return background.detach(log_file(home))
+    return background.detach(log_file(site))
 
 
 def systemd_unit(arguments: list[str]) -> str:
     """Return a unit that runs `veizik serve` with those arguments, from any folder."""
     command = [sys.executable, "-P", "-m", "veizik", "serve", *arguments]
-    return background.systemd_unit("veizik's model server", command, _absolute_places())
+    return systemd.systemd_unit("veizik's model server", command, _absolute_places())
 
 
 def _absolute_places() -> dict[str, str]:
     return {name: str(user_path(os.environ[name])) for name in _PLACES if os.environ.get(name)}
 
 
-def stop(home: Home, model: str | None, reporter: Reporter) -> tuple[list[str], list[str]]:
+def stop(site: Site, model: str | None, reporter: Reporter) -> tuple[list[str], list[str]]:
     """Unload a model, or with none stop every server. Return the keys and the URLs that stopped.
 
     If a server does not answer, raise its error once the others have been asked.
     """
     models, urls, failure = [], [], None
-    for connection in control.connections(home):
+    for connection in control.connections(site):
         try:
             status = connection.status()
             if status.open and model is None:
@@ -64,19 +64,15 @@ def stop(home: Home, model: str | None, reporter: Reporter) -> tuple[list[str], 
     if failure:
         raise failure
     if model is not None and not models:
-        reporter.note(f"{_known_model(home, model)} is not loaded.")
+        reporter.note(f"{_known_model(site, model)} is not loaded.")
     elif model is None and not urls:
         reporter.note("No server is running.")
     return models, urls
 
 
-def _known_model(home: Home, name: str) -> str:
+def _known_model(site: Site, name: str) -> str:
     """Return the model's key. Raise UsageError, with a suggestion, if the name is mistyped."""
-    from veizik.guard.engine import current_catalogue
-    from veizik.library.library import known_models
-    from veizik.library.store import WeightsStore
+    from veizik.guard.engine import known_models
     from veizik.model.catalogue import find_model
-    from veizik.site.config import Config
 
-    models = known_models(current_catalogue(home), WeightsStore(home))
-    return find_model(models, Config.load(home).target(name)).key
+    return find_model(known_models(site).named, site.config.target(name)).key

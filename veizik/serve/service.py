@@ -25,7 +25,7 @@ from veizik.serve.http.listener import base_url, listen
 from veizik.serve.pool.loader import in_thread
 from veizik.serve.pool.pool import Pool
 from veizik.serve.pool.settings import PoolSettings
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import VeizikError
 from veizik_base.http_server import DeadlineProtocol
 from veizik_base.report import Reporter, plural
@@ -52,7 +52,7 @@ class ServerInfo:
 
 
 def serve(
-    home: Home,
+    site: Site,
     settings: PoolSettings,
     access: Access,
     port: int,
@@ -68,11 +68,11 @@ def serve(
         reporter.note("VZ_WEIGHTS is for one model, so this server ignores it.")
     if not access.address.is_loopback:
         reporter.warn("Keys and prompts cross the network unencrypted, unless a proxy adds TLS.")
-    pool = Pool(home, settings, reporter)
+    pool = Pool(site, settings, reporter)
     with ExitStack() as stack:
-        listener = stack.enter_context(listen(home, access.address, port))
+        listener = stack.enter_context(listen(site, access.address, port))
         warn = _LOG.debug if settings.model else reporter.warn
-        private = stack.enter_context(control.listening(home, warn))
+        private = stack.enter_context(control.listening(site, warn))
         stack.enter_context(closing(pool))
         pool.load_pinned()  # A client that comes meanwhile waits in the port's backlog.
         url = base_url(access.address, listener.getsockname()[1])

@@ -1,17 +1,14 @@
-"""Reads the user's config.toml, and finds the administrator's policy."""
+"""Reads the user's config.toml."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-from veizik.site.home import POLICY_FILE, Home
 from veizik_base.errors import UsageError
 from veizik_base.files import read_text
-
-if TYPE_CHECKING:
-    from veizik.site.policy import Policy
 
 _MAX_BYTES = 1 << 20
 MAX_THREADS = 1024
@@ -27,6 +24,7 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
     "repeat_penalty": (0.01, 100),
 }
+SAMPLING_NAMES = tuple(name for name in _RANGES if name != "context")
 _WHOLE_NUMBERS = ("context", "top_k")
 _TEXTS = ("model", "mode", "system")
 
@@ -41,8 +39,7 @@ class Config:
     models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, home: Home) -> Config:
-        path = home.config / "config.toml"
+    def read(cls, path: Path) -> Config:
         if not path.exists():
             return cls()
         import tomllib
@@ -79,19 +76,6 @@ class Config:
     def target(self, name: str) -> str:
         """Return the name of the model that the alias `name` stands for, or else `name` itself."""
         return self.aliases.get(name.strip().casefold(), name)
-
-
-def load_policy() -> Policy | None:
-    """Return the machine's policy, or None if it has none. Raises as `Policy.read` does."""
-    try:
-        POLICY_FILE.lstat()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError:
-        pass  # A closed folder may hold a policy, so reading it must be tried, and fail.
-    from veizik.site.policy import Policy
-
-    return Policy.read()
 
 
 def _read_models(tables: object) -> dict[str, dict[str, Any]]:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import re
-import tomllib
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
-from veizik.site.home import POLICY_FILE
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from veizik.site.folders import POLICY_FILE
 from veizik_base.errors import InputError, NotAllowedError, UsageError
 from veizik_base.files import read_text
-from veizik_installer.store import CHANNEL, HOW_TO_INSTALL, STABLE, Installed
+from veizik_base.hints import Hint, InstallCommand, LicenceCommand, run
+from veizik_installer.store import CHANNEL, STABLE, Installed
 from veizik_manifests.manifest import VERSION
 
 _MAX_BYTES = 1 << 16
 _ASK = "Ask this machine's administrator"
-_INSTALL = "Run `veizik install`, which follows the policy."
+FOLLOW_POLICY = run(InstallCommand("install"), ", which follows the policy.")
 
 
 def _text(pattern: str) -> Callable[[object], bool]:
@@ -43,10 +46,10 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Policy:
+class Policy(Struct, frozen=True, kw_only=True):
     """A key that is None forbids nothing."""
 
+    path: Path | None = None  # None on a machine that has no policy
     source: str | None = None
     root_sha256: str | None = None
     channel: str | None = None
@@ -58,6 +61,14 @@ class Policy:
     @classmethod
     def read(cls) -> Policy:
         """Raise InputError if the file can't be read, and UsageError if a line is wrong."""
+        try:
+            POLICY_FILE.lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            return cls()
+        except OSError:
+            pass  # A closed folder may hold a policy, so reading it must be tried, and fail.
+        import tomllib
+
         text = _read_file()
         try:
             values = tomllib.loads(text)
@@ -68,10 +79,11 @@ class Policy:
             raise _wrong(line, f"this is not valid TOML ({found[1]})") from cause
         except RecursionError as cause:
             raise UsageError(f"{POLICY_FILE} nests too deeply.", f"{_ASK} to mend it.") from cause
-        return cls(**{key: _checked(key, value, text) for key, value in values.items()})
+        rules = {key: _checked(key, value, text) for key, value in values.items()}
+        return cls(path=POLICY_FILE, **rules)
 
-    def to_json(self) -> dict[str, Any]:
-        return {"path": str(POLICY_FILE), **asdict(self)}
+    def to_json(self) -> dict[str, Any] | None:
+        return asdict(self) if self.path else None
 
     def summary(self) -> str:
         texts = {"source": self.source, "channel": self.channel, "version": self.version}
@@ -86,13 +98,9 @@ class Policy:
             rules.append("starts go to syslog")
         return f"{POLICY_FILE}: {'; '.join(rules) or 'no rules'}"
 
-    def reword(self, advice: str) -> str:
-        """Replace advice about installing that this policy makes needless or forbids."""
-        if self.version and re.match("`veizik install --version(`| X.Y.Z`)", advice):
-            return f"The policy in {POLICY_FILE} requires engine {self.version}. {_ASK} about that."
-        if self.source and self.root_sha256:
-            return advice.replace(HOW_TO_INSTALL, _INSTALL)
-        return advice
+    @property
+    def version_notice(self) -> str:
+        return f"The policy in {POLICY_FILE} requires engine {self.version}. {_ASK} about that."
 
     def choose(self, key: str, asked: str | None) -> str | None:
         """Return the policy's value for `key`, or else `asked`. Refuse if the two differ."""
@@ -150,7 +158,10 @@ class Policy:
         if self.source or self.root_sha256 or self.version:
             raise _refusal(
                 "requires a publisher's engine, so quickstart can't make one",
-                "Run `veizik install` to get that, and then `veizik activate`.",
+                run(
+                    InstallCommand("install"),
+                    Hint(" to get that, and then ", LicenceCommand("activate"), "."),
+                ),
             )
 
     def _value(self, key: str) -> str | None:
@@ -158,7 +169,7 @@ class Policy:
         value: str | None = getattr(self, key)
         if key != "source" or value is None:
             return value
-        from veizik_installer.sources import normalise  # This is too slow for every start.
+        from veizik_installer.addresses import normalise
 
         try:
             return normalise(value)
@@ -171,7 +182,7 @@ class Policy:
         if (required := self._value(key)) != installed:
             raise _refusal(
                 f"requires {key} {required}, and the installed engine has {installed}",
-                _INSTALL,
+                FOLLOW_POLICY,
             )
 
 

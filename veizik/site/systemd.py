@@ -1,13 +1,15 @@
 """Writes and removes the systemd timer that renews the system install's lease."""
 
+import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import veizik
-from veizik.site.home import SYSTEM_CONFIG
-from veizik_base.errors import explaining
+from veizik.site.folders import SYSTEM_CONFIG
+from veizik_base.errors import UsageError, explaining
 from veizik_base.files import write_atomically
 from veizik_base.report import Reporter
 
@@ -109,3 +111,39 @@ def _systemctl(reporter: Reporter, *arguments: str) -> None:
         subprocess.run(command, check=True, capture_output=True, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.SubprocessError):
         reporter.warn(f"`{shlex.join(command)}` failed. Run it by hand to see why.")
+
+
+def systemd_unit(description: str, command: Sequence[str], environment: Mapping[str, str]) -> str:
+    """Return a user unit that runs `command`, and starts it again after a failure that may pass."""
+    words = " ".join(_quoted(word).replace("$", "$$") for word in command[1:])
+    variables = [f"Environment={_quoted(f'{name}={text}')}" for name, text in environment.items()]
+    return "\n".join(
+        (
+            "[Unit]",
+            f"Description={description}",
+            "",
+            "[Service]",
+            "Type=exec",
+            f"ExecStart={_quoted(command[0])} {words}",
+            *variables,
+            "# Only veizik gets SIGTERM, so that its engines can finish the open requests.",
+            "KillMode=mixed",
+            "TimeoutStopSec=330",
+            "# The server outlives an engine that is killed for want of memory.",
+            "OOMPolicy=continue",
+            "Restart=on-failure",
+            "RestartSec=10",
+            "RestartPreventExitStatus=2 3 4",
+            "",
+            "[Install]",
+            "WantedBy=default.target",
+        )
+    )
+
+
+def _quoted(word: str) -> str:
+    if not word.isprintable():
+        raise UsageError(f"A systemd unit can't hold {word!r}.", "Use only printable characters.")
+    if re.fullmatch(r"[\w@+=:,./-]+", word, re.ASCII):
+        return word
+    return '"{}"'.format(re.sub(r'["\\]', r"\\\g<0>", word).replace("%", "%%"))

@@ -1,14 +1,13 @@
-"""Moves a command into the background once it has started, and describes one to systemd."""
+"""Moves a command into the background once it has started."""
 
 import os
-import re
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from veizik_base.errors import MachineError, UsageError, explaining
+from veizik_base.errors import MachineError, explaining
 
 _MAX_OLD_LOG_BYTES = 1 << 20
 
@@ -54,39 +53,3 @@ def detach(log: Path) -> int | Callable[[], None]:
         os.close(told)
 
     return ready
-
-
-def systemd_unit(description: str, command: Sequence[str], environment: Mapping[str, str]) -> str:
-    """Return a user unit that runs `command`, and starts it again after a failure that may pass."""
-    words = " ".join(_quoted(word).replace("$", "$$") for word in command[1:])
-    variables = [f"Environment={_quoted(f'{name}={text}')}" for name, text in environment.items()]
-    return "\n".join(
-        (
-            "[Unit]",
-            f"Description={description}",
-            "",
-            "[Service]",
-            "Type=exec",
-            f"ExecStart={_quoted(command[0])} {words}",
-            *variables,
-            "# Only veizik gets SIGTERM, so that its engines can finish the open requests.",
-            "KillMode=mixed",
-            "TimeoutStopSec=330",
-            "# The server outlives an engine that is killed for want of memory.",
-            "OOMPolicy=continue",
-            "Restart=on-failure",
-            "RestartSec=10",
-            "RestartPreventExitStatus=2 3 4",
-            "",
-            "[Install]",
-            "WantedBy=default.target",
-        )
-    )
-
-
-def _quoted(word: str) -> str:
-    if not word.isprintable():
-        raise UsageError(f"A systemd unit can't hold {word!r}.", "Use only printable characters.")
-    if re.fullmatch(r"[\w@+=:,./-]+", word, re.ASCII):
-        return word
-    return '"{}"'.format(re.sub(r'["\\]', r"\\\g<0>", word).replace("%", "%%"))

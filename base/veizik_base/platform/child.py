@@ -1,6 +1,5 @@
 """Runs a child process that inherits no environment and dies with its parent."""
 
-import fcntl
 import logging
 import os
 import shlex
@@ -11,12 +10,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from veizik_base import disk
 from veizik_base.errors import MachineError
-from veizik_base.locks import mark_in_use
+from veizik_base.platform.files import forbids_programs
+from veizik_base.platform.locks import claiming_abandoned, mark_in_use
 from veizik_base.platform.processes import die_with_parent
 
 _LOG = logging.getLogger(__name__)
@@ -233,18 +232,14 @@ def _private_folder() -> tuple[Path, int]:
 def _remove_abandoned_folders(base: Path) -> None:
     """Remove the folders that killed parents left. A live parent marks its folder as in use."""
     for folder in base.glob(f"{_PREFIX}*"):
-        with suppress(OSError), ExitStack() as stack:
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            stack.callback(os.close, descriptor)
-            status = os.fstat(descriptor)
-            if status.st_uid == os.getuid() and status.st_mtime < time.time() - 60:
-                # Where flock is unsupported this raises too, since the parent may be alive.
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
+        with suppress(OSError):
+            if folder.lstat().st_mtime < time.time() - 60:  # A new folder is not marked yet.
+                with claiming_abandoned(folder):
+                    shutil.rmtree(folder)
 
 
 def _start_failure(program: str, cause: OSError) -> MachineError:
-    if isinstance(cause, PermissionError) and disk.forbids_programs(Path(program)):
+    if isinstance(cause, PermissionError) and forbids_programs(Path(program)):
         return MachineError(
             f"{program} is on a disk that is mounted noexec.",
             "Set VEIZIK_HOME to a folder on another disk, and install again.",

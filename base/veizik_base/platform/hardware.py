@@ -25,6 +25,10 @@ def default_threads() -> int:
     return usable_cores(os.sched_getaffinity(0), _ROOT)
 
 
+def usable_processors() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def physical_cores(cpus: Iterable[int], root: Path = _ROOT) -> int:
     folder = f"{root}/sys/devices/system/cpu"
     return len({_read(f"{folder}/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})

@@ -1,4 +1,4 @@
-"""Helps to start child processes: Python ones, detached ones, and ones that die with veizik."""
+"""Starts child processes of several kinds, and asks what other processes are doing."""
 
 import os
 import signal
@@ -93,3 +93,21 @@ def is_suspended(pid: int) -> bool:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T"
     except OSError:
         return False
+
+
+def users_of(paths: Sequence[Path]) -> list[str]:
+    """Return the ids of the processes that have loaded any of these files."""
+    names = {os.fsencode(n) for p in paths for n in (p.resolve(), p.parent.resolve() / p.name)}
+    return [each.name for each in Path("/proc").glob("[0-9]*") if _uses(each, names)]
+
+
+def _uses(process: Path, names: set[bytes]) -> bool:
+    try:
+        # An engine that has copied the weights to a GPU may keep no file mapped.
+        arguments = (process / "cmdline").read_bytes().split(b"\0")
+        if b"--model" in arguments and not names.isdisjoint(arguments):
+            return True
+        mapped = (process / "maps").read_bytes()
+    except OSError:  # It has ended, or is another account's.
+        return False
+    return any(b" %b\n" % name in mapped for name in names)

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Protocol
 
 from veizik_base.errors import UsageError
-from veizik_base.files import sync, write_atomically
-from veizik_base.locks import mark_in_use
+from veizik_base.files import write_atomically
+from veizik_base.platform.files import sync
+from veizik_base.platform.locks import mark_in_use
 from veizik_base.report import Reporter
-from veizik_installer import github, web
+from veizik_installer import web
+from veizik_installer.addresses import GITHUB_PREFIX, repository_of
 from veizik_installer.download import download
 from veizik_installer.index import SUMS_NAME, write_sums
 from veizik_installer.publish.github_releases import GitHubReleases
@@ -68,9 +70,9 @@ def _lock(folder: Path, reporter: Reporter) -> int:
 def _open(name: str, reporter: Reporter) -> Iterator[Destination]:
     if name.startswith("/"):
         yield _FolderDestination(Path(name), reporter)
-    elif name.startswith(github.PREFIX):
+    elif name.startswith(GITHUB_PREFIX):
         with closing(web.Client()) as client:
-            yield GitHubReleases(client, github.repository_of(name), reporter)
+            yield GitHubReleases(client, repository_of(name), reporter)
     else:
         raise UsageError(
             f"veizik can't upload to {name}.",

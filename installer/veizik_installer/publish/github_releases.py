@@ -16,6 +16,9 @@ from functools import partial
 from veizik_base.errors import IntegrityError, UnavailableError, UsageError
 from veizik_base.report import Reporter, format_size
 from veizik_installer import github, web
+from veizik_installer.addresses import (
+    base_url,
+)
 from veizik_installer.download import Remote, sha256_of
 from veizik_installer.github import Api, Asset, Release
 from veizik_installer.index import SUMS_NAME, write_sums
@@ -174,7 +177,7 @@ class GitHubReleases:
         return self._api.ask(Release, "POST", self._api.url, values)
 
     def _upload(self, release: Release, name: str, file: _Upload) -> None:
-        address = web.base_url(release.upload_url.partition("{")[0], "uploads to GitHub")
+        address = base_url(release.upload_url.partition("{")[0], "uploads to GitHub")
         url = f"{address}?name={name}"
         if isinstance(file.content, bytes):
             asset = self._api.ask(Asset, "POST", url, file.content)

@@ -10,7 +10,8 @@ from pathlib import Path
 from veizik_base import disk
 from veizik_base.blobs import BlobStore, blob_name
 from veizik_base.errors import InputError, IntegrityError, UsageError
-from veizik_base.files import sync, write_atomically
+from veizik_base.files import write_atomically
+from veizik_base.platform.files import sync
 from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
 from veizik_base.schema import JsonReader
@@ -18,10 +19,9 @@ from veizik_installer.download import LocalFile, download, sha256_of
 from veizik_installer.index import Index, ModelEntry
 from veizik_installer.model_records import Blob, Part
 from veizik_installer.parts import Slice
-from veizik_manifests.catalogue import PackagedFile
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.model_note import ModelNote
-from veizik_manifests.model_package import ModelPackage
+from veizik_manifests.model_package import ModelPackage, PackagedFile
 
 PART_BYTES = 2_000_000_000  # under GitHub's limit of 2 GiB
 _ENTRY = RecordFormat(ModelEntry, error=InputError, hint="Add the model again.")

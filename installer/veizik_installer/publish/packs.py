@@ -5,7 +5,7 @@ from pathlib import Path
 
 from veizik_base import disk
 from veizik_base.errors import InputError, IntegrityError, UsageError
-from veizik_base.files import replacing
+from veizik_base.platform.files import replacing
 from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
 from veizik_installer.archive import write_archive

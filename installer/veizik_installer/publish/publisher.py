@@ -9,7 +9,7 @@ from tuf.api.metadata import Root  # type: ignore[attr-defined]
 from veizik_base import disk
 from veizik_base.blobs import open_store
 from veizik_base.errors import UsageError
-from veizik_base.files import sync
+from veizik_base.platform.files import sync
 from veizik_base.schema import DIGEST, JsonReader
 from veizik_installer.index import Index, IndexEntry, ModelEntry
 from veizik_installer.publish import releases

@@ -25,6 +25,7 @@ from veizik_base.errors import InputError, IntegrityError, UnavailableError, Usa
 from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter
 from veizik_base.schema import Schema
+from veizik_installer.addresses import normalise
 from veizik_installer.index import Index, IndexEntry, ModelEntry
 from veizik_installer.publish.destinations import Destination, open_destinations
 from veizik_installer.publish.draft import Draft, check_agrees, check_not_before, is_due
@@ -33,7 +34,7 @@ from veizik_installer.publish.metadata import MetadataSet, Signer, keys_of, pars
 from veizik_installer.publish.models import Models, note_for_service
 from veizik_installer.publish.packs import Packs
 from veizik_installer.publish.shipment import Shipment
-from veizik_installer.sources import Folder, normalise
+from veizik_installer.sources import Folder
 from veizik_installer.store import STABLE
 from veizik_manifests.product import Product
 

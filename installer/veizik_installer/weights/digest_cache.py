@@ -10,19 +10,21 @@ from contextlib import suppress
 from pathlib import Path
 
 from veizik_base.errors import IntegrityError, MachineError, reading
-from veizik_base.files import read_record, write_record
+from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
-from veizik_base.schema import Digest, Natural, Schema
+from veizik_base.schema import Digest, Schema
+from veizik_manifests.catalogue import File
 from veizik_manifests.digests import Digests, blake3_file, digest_file
 
 _LOG = logging.getLogger(__name__)
-_FORMAT = 1
 
 
-class Pin(Schema, frozen=True):
-    name: str
-    size: Natural
-    sha256: Digest
+class _Known(Schema, frozen=True):
+    blake3: Digest
+    file: str  # the size, times and inode of the file that last matched
+
+
+_KNOWN = RecordFormat(_Known)
 
 
 class DigestCache:
@@ -37,35 +39,47 @@ class DigestCache:
     ) -> None:
         self._shared = shared
         self._folder, self._reporter, self._quick = folder, reporter, quick
+        self._hashed: set[tuple[str, str]] = set()  # so that one command reads each file once
 
-    def pin(self, path: Path) -> Pin:
+    def pin(self, path: Path) -> File:
         """Read the whole file, and return a pin of its present size and SHA-256."""
         with reading(path):
             status = path.stat()
             found = self._digest(path, status.st_size)
         self._remember(found.sha256, found.blake3, status)
-        return Pin(path.name, found.size, found.sha256)
+        return File(path.name, found.size, found.sha256)
 
     def record(self, path: Path, found: Digests) -> None:
         """Remember the digests that were taken while `path` was downloaded."""
         with reading(path):
             self._remember(found.sha256, found.blake3, path.stat())
 
-    def matches(self, path: Path, pin: Pin) -> bool:
+    def matches(self, path: Path, pin: File) -> bool:
         with reading(path):
             status = path.stat()
             if status.st_size != pin.size:
                 return False
+            if (pin.sha256, _identity(status)) in self._hashed:
+                return True
             known, identity = self._recall(pin.sha256)
             if self._quick and identity == _identity(status):
                 _LOG.debug("Did not read %s, which looks unchanged since its last check.", path)
                 return True
             if known and blake3_file(path) == known:
+                self._hashed.add((pin.sha256, _identity(status)))
                 if self._quick:
                     self._remember(pin.sha256, known, status)
                 return True
         _LOG.debug("No recorded BLAKE3 matches %s, so its SHA-256 is computed.", path)
         return self.pin(path).sha256 == pin.sha256
+
+    def is_sound(self, path: Path, pin: File) -> bool:
+        """Return whether a download is here and unchanged, and warn if it has changed."""
+        if not path.is_file():
+            return False
+        if not (sound := self.matches(path, pin)):
+            self._reporter.warn(f"{path} does not match its digest, so it is fetched again.")
+        return sound
 
     def _digest(self, path: Path, size: int) -> Digests:
         if size < 100e6:  # It would be done before a progress bar could be drawn.
@@ -76,14 +90,14 @@ class DigestCache:
     def _recall(self, sha256: str) -> tuple[str, str]:
         for folder in filter(None, (self._folder, self._shared)):
             with suppress(IntegrityError, MachineError):
-                if record := read_record(folder / f"{sha256}.json", _FORMAT, IntegrityError, ""):
-                    return record.digest("blake3"), record.text("file")
+                if known := _KNOWN.read(folder / f"{sha256}.json"):
+                    return known.blake3, known.file
         return "", ""
 
     def _remember(self, sha256: str, blake3: str, status: os.stat_result) -> None:
+        self._hashed.add((sha256, _identity(status)))
         with suppress(MachineError):  # A start must work where nothing can be written.
-            values = {"blake3": blake3, "file": _identity(status)}
-            write_record(self._folder / f"{sha256}.json", _FORMAT, values)
+            _KNOWN.write(self._folder / f"{sha256}.json", _Known(blake3, _identity(status)))
 
 
 def _identity(status: os.stat_result) -> str:

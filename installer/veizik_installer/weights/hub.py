@@ -16,49 +16,57 @@ from veizik_base.errors import IntegrityError, UnavailableError
 from veizik_base.report import Reporter
 from veizik_base.timeouts import within
 from veizik_installer.download import Remote, download, partial_path
-from veizik_installer.weights.cache import blob_path, snapshot_path
-from veizik_installer.weights.digest_cache import DigestCache, Pin
+from veizik_installer.weights.cache import Snapshot
+from veizik_installer.weights.digest_cache import DigestCache
 from veizik_installer.weights.hub_client import GatedError, HubClient
-from veizik_manifests.catalogue import HubFile
+from veizik_manifests.catalogue import File
 from veizik_manifests.digests import Digests
 
 
 def fetch(
-    files: Sequence[tuple[HubFile, Path]],
+    snapshot: Snapshot,
+    files: Sequence[tuple[Path, File]],
     digests: DigestCache,
     reporter: Reporter,
-    copy_of: Callable[[HubFile], Remote] | None = None,
+    copy_of: Callable[[File], Remote] | None = None,
 ) -> list[Path]:
     """Download the files that are missing or damaged, and return the paths of them all.
 
     Each file is paired with the path where it may already be. `copy_of` replaces the Hub.
     """
-    if all(_matches_pin(path, file, digests, reporter) for file, path in files):
-        return [path for _, path in files]
-    blobs = blob_path(files[0][0]).parent
+    if all(digests.is_sound(path, file) for path, file in files):
+        return [path for path, _ in files]
+
+    def is_at(path: Path, file: File) -> bool:
+        return path.is_file() and digests.matches(path, file)
+
+    blobs = snapshot.blob(files[0][1]).parent
     lock = blobs.parent.parent / ".locks" / blobs.parent.name
     with disk.changing(lock, reporter), closing(HubClient(reporter)) as client:
         blobs.mkdir(parents=True, exist_ok=True)
-        wanted = [f for f, _ in files if not _matches_pin(snapshot_path(f), f, digests)]
-        absent = [file for file in wanted if not _matches_pin(blob_path(file), file, digests)]
+        wanted = {
+            file: snapshot.blob(file) for _, file in files if not is_at(snapshot.path(file), file)
+        }
+        absent = [file for file, blob in wanted.items() if not is_at(blob, file)]
         disk.require_space(
-            blobs, sum(file.size - disk.size_of(partial_path(blob_path(file))) for file in absent)
+            blobs, sum(file.size - disk.size_of(partial_path(wanted[file])) for file in absent)
         )
-        for file in wanted:
+        for file, blob in wanted.items():
             if file in absent and copy_of:
-                found = download(copy_of(file), blob_path(file), file.size, file.sha256, reporter)
-                digests.record(blob_path(file), found)
+                digests.record(
+                    blob, download(copy_of(file), blob, file.size, file.sha256, reporter)
+                )
             elif file in absent:
-                digests.record(blob_path(file), _download(client, file, reporter))
-            _link(blob_path(file), snapshot_path(file))
-    return [snapshot_path(file) for file, _ in files]
+                digests.record(blob, _download(client, snapshot, file, reporter))
+            _link(blob, snapshot.path(file))
+    return [snapshot.path(file) for _, file in files]
 
 
-def obstacle(file: HubFile, seconds: float) -> str | None:
+def obstacle(snapshot: Snapshot, file: File, seconds: float) -> str | None:
     """Try the download once, for at most `seconds`. Return why it fails, or None if it works."""
 
     def probe() -> None:
-        with closing(HubClient()) as hub, hub.file(file.repo, file.revision, file.name).open(0):
+        with closing(HubClient()) as hub, hub.file(*snapshot, file.name).open(0):
             pass
 
     try:
@@ -70,22 +78,10 @@ def obstacle(file: HubFile, seconds: float) -> str | None:
     return None
 
 
-def _matches_pin(
-    path: Path, file: HubFile, digests: DigestCache, reporter: Reporter | None = None
-) -> bool:
-    if not path.is_file():
-        return False
-    matches = digests.matches(path, Pin(file.name, file.size, file.sha256))
-    if reporter and not matches:
-        reporter.warn(f"{path} does not match its digest, so it is fetched again.")
-    return matches
-
-
-def _download(client: HubClient, file: HubFile, reporter: Reporter) -> Digests:
+def _download(client: HubClient, snapshot: Snapshot, file: File, reporter: Reporter) -> Digests:
     try:
-        remote = client.file(file.repo, file.revision, file.name)
-        label = f"Fetching {file.name}"
-        return download(remote, blob_path(file), file.size, file.sha256, reporter, label)
+        remote, label = client.file(*snapshot, file.name), f"Fetching {file.name}"
+        return download(remote, snapshot.blob(file), file.size, file.sha256, reporter, label)
     except IntegrityError as error:
         hint = "Nothing was kept. Try again, or name another mirror in HF_ENDPOINT."
         raise IntegrityError(error.message, hint) from error

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from veizik_base.disk import remove
 from veizik_base.errors import InputError, UsageError, explaining, reading
 from veizik_base.files import producing, write_atomically
-from veizik_base.locks import locked
+from veizik_base.platform.locks import locked
 from veizik_base.schema import JsonReader, canonical_json
 from veizik_licensing.daemon import state
 from veizik_licensing.daemon.audit import events

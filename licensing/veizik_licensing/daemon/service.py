@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from veizik_base.blobs import BlobStore
 from veizik_base.errors import InputError, UsageError, VeizikError
-from veizik_base.locks import locked
+from veizik_base.platform.locks import locked
 from veizik_base.schema import JsonReader
 from veizik_licensing.daemon.seating import ephemeral, seats
 from veizik_licensing.daemon.seating.occupancy import SeatsFull

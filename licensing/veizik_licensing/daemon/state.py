@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from veizik_base.errors import InputError, UsageError, explaining
-from veizik_base.files import sync
+from veizik_base.platform.files import sync
 from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
 from veizik_base.schema import Digest, Schema

@@ -10,10 +10,13 @@ from pathlib import Path
 
 from veizik_base.errors import NotActivatedError
 from veizik_base.hints import Hint, LicenceCommand
+from veizik_base.platform.machine import (
+    MACHINE_ID_FILES,
+    machine_id,
+)
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Digest, Schema
 
-_MACHINE_ID_FILES = (Path("/etc/machine-id"), Path("/var/lib/dbus/machine-id"))
 _SALT_FILE = "identity.json"
 
 
@@ -34,12 +37,12 @@ class Identity:
     def locate(
         cls,
         state: Path,
-        machine_id_files: Iterable[Path] = _MACHINE_ID_FILES,
+        machine_id_files: Iterable[Path] = MACHINE_ID_FILES,
         *,
         create: bool = True,
     ) -> Identity:
         """Find the id. A machine with no machine id is given a random one, if `create` is set."""
-        machine = next(filter(None, map(_read_machine_id, machine_id_files)), b"")
+        machine = machine_id(machine_id_files)
         folder = (
             state / "machines" / (_keyed_hash(machine, "folder") if machine else "unidentified")
         )
@@ -52,15 +55,6 @@ class Identity:
 def regenerate_id(state: Path) -> Identity:
     _write_salt(Identity.locate(state).folder)
     return Identity.locate(state)
-
-
-def _read_machine_id(path: Path) -> bytes:
-    """Return the machine id, or nothing if it is missing, blank, all zeros or "uninitialized"."""
-    try:
-        value = bytes.fromhex(path.read_text("ascii"))
-    except (OSError, ValueError):
-        return b""
-    return value if len(value) == 16 and any(value) else b""
 
 
 def _keyed_hash(machine: bytes, purpose: str) -> str:
@@ -77,7 +71,7 @@ def _write_salt(folder: Path) -> None:
 
 
 def _create_salt_once(folder: Path) -> str:
-    from veizik_base.locks import locked
+    from veizik_base.platform.locks import locked
 
     # Every account must be able to read the salt of a system install, but not to hold its lock.
     with locked(folder / "private"):

@@ -56,7 +56,7 @@ class Records:
         return self.folder / "lease.json"
 
     def lock(self) -> AbstractContextManager[None]:
-        from veizik_base.locks import locked
+        from veizik_base.platform.locks import locked
 
         # Whoever can open a lock file can hold it, so a shared lease has its lock out of reach.
         return locked(self.folder / "private" if self.shared else self.folder)

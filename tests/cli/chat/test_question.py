@@ -71,7 +71,7 @@ def test_a_question_does_not_replace_the_conversation_that_was_typed(user):
 
 
 def test_the_only_argument_of_continue_is_a_question_unless_it_names_a_model(user):
-    with (user.home.config / "config.toml").open("a") as config:
+    with (user.home.config_folder / "config.toml").open("a") as config:
         config.write(f'[models.poet]\nmodel = "{DENSE}"\n')
     models, questions = [DENSE, "qwen35_0p8", "poet"], ["shorter", "Why?", "2", "为什么", "And so?"]
     assert [each for each in models + questions if means_a_model(user.home, each)] == models
@@ -183,7 +183,7 @@ def test_commands_change_the_model_the_settings_and_the_last_answer(user, tmp_pa
 
 
 def test_settings_and_aliases_apply_and_options_override_them(user):
-    with (user.home.config / "config.toml").open("a") as config:
+    with (user.home.config_folder / "config.toml").open("a") as config:
         config.write(f"[models.{DENSE}]\ntop_k = 7\ntemperature = 0.3\ncontext = 640\n")
         config.write(f'[models.poet]\nmodel = "{DENSE}"\nsystem = "Rhyme."\n')
     script = f"/system\n/stats\n/model {MOE}\n/system"

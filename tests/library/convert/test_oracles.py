@@ -52,8 +52,8 @@ TEXTS = [
 def folders(tmp_path_factory):
     """Each checkpoint by name, and under "oracle" what the oracles made of them."""
     scratch = tmp_path_factory.mktemp("oracles")
-    pin = SMOLLM2.checkpoint[0]
-    names = [file.name for file in SMOLLM2.checkpoint]
+    pin = SMOLLM2.variants[-1].snapshot
+    names = [file.name for file in SMOLLM2.variants[-1].files]
     found = {
         "dense": tiny_qwen.dense(mtp=True).checkpoint,
         "moe": tiny_qwen.moe(mtp=True).checkpoint,
@@ -158,7 +158,9 @@ def test_smollm2_has_the_catalogues_shape_and_reads_only_the_catalogues_files(fo
         SMOLLM2.architecture,
         SMOLLM2.shape,
     )
-    assert {path.name for path in checkpoint.files} == {file.name for file in SMOLLM2.checkpoint}
+    assert {path.name for path in checkpoint.files} == {
+        file.name for file in SMOLLM2.variants[-1].files
+    }
 
 
 def assert_tokenizes_alike(engine, weights, folder):

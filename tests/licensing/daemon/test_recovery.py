@@ -15,7 +15,7 @@ import pytest
 from tests.installer.vendor import Vendor
 from tests.support.cli import Cli
 from tests.support.daemon import PASSWORD, Clock, Daemon
-from veizik.device.lease import require_lease
+from veizik.device.lease import obtain_lease
 from veizik.device.licensee import Licensee
 from veizik_base.errors import NotActivatedError, UsageError
 from veizik_installer.store import Store
@@ -66,7 +66,7 @@ class Customer:
             licensee.device().activate(client, key, PASSWORD, "file")
 
     def start(self):
-        return require_lease(self.cli.home, self.store.require(), ("any",))
+        return obtain_lease(self.cli.home, self.store.require(), ("any",))
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from tests.support import tiny_qwen
+from tests.support.starting import guard
 from veizik.engine.memory.placement import Machine, Placement
-from veizik.guard.verify import guard
 from veizik.serve.errors import NoRoomError, from_veizik_error
 from veizik.serve.pool.ledger import Promise, choose_evictions, machine_after
 from veizik.serve.pool.loader import Loader

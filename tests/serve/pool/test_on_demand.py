@@ -226,7 +226,7 @@ def test_a_held_model_stays_until_its_holder_lets_go(served, owner):
 def test_a_suspended_holder_keeps_no_request_waiting(served, owner, model):
     program = (
         "import os, signal; from veizik.engine import control; from veizik.site import home\n"
-        "with control.hold(home.Home.locate(), control.Hold('two')):\n"
+        "with control.hold(home.Site.locate(), control.Hold('two')):\n"
         "    os.kill(os.getpid(), signal.SIGSTOP)"
     )
     with (

@@ -21,7 +21,7 @@ def test_healthy_install_has_no_failure_and_is_left_unchanged(user):
 
 def test_each_fault_is_a_failure_with_its_remedy(user):
     flip_a_bit(Path(user("version", "--json").json()["engine_path"], "bin", "libggml.so"))
-    (user.home.config / "config.toml").write_text("thread = 2\n")
+    (user.home.config_folder / "config.toml").write_text("thread = 2\n")
     found = checks(user, 1)
     assert "bin/libggml.so" in found["engine"]["detail"]
     assert "veizik repair" in found["engine"]["remedy"]

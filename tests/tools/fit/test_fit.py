@@ -113,12 +113,12 @@ def test_name_and_config_give_the_published_counts(fit, config, key, parameters,
         assert (found["kv_cache"], found["linear_state"]) == (3 * 1024 * per_token, 3 * state)
 
 
-@pytest.mark.parametrize("key", [key for key in MODELS if MODELS[key].files])
+@pytest.mark.parametrize("key", [key for key in MODELS if len(MODELS[key].variants) > 1])
 def test_estimated_file_sizes_are_near_the_published_ones(key):
-    for listed in (file for file in MODELS[key].files if file.type in ("q8_0", "q4_k_m")):
+    for listed in (file for file in MODELS[key].variants if file.type in ("q8_0", "q4_k_m")):
         header = requantise(Shape(MODELS[key].shape, key).header(mtp=listed.mtp), listed.type)
         size = sum(tensor.size for tensor in header.tensors.values())
-        assert size == pytest.approx(listed.file.size, rel=0.05)
+        assert size == pytest.approx(listed.size, rel=0.05)
 
 
 @pytest.mark.parametrize("make", [tiny_qwen.dense, tiny_qwen.moe])

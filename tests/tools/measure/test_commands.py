@@ -3,16 +3,16 @@
 import psutil
 import pytest
 
+from tests.support.starting import guard
 from veizik.engine.devices import host_only
 from veizik.engine.memory.placement import LoadOptions
 from veizik.guard.engine import check_engine
-from veizik.guard.verify import guard
 from veizik.model.modes import MODES
 from veizik.tools.measure import bench, tune
 from veizik.tools.measure.workload import Sample, Workload
 from veizik_base.errors import MachineError
+from veizik_base.platform.machine import cpu_name
 from veizik_base.report import SILENT
-from veizik_installer.machine import cpu_name
 
 DENSE = "qwen35_0p8b"
 SMALL = ("--prompt-tokens", 32, "--tokens", 8)
@@ -72,7 +72,7 @@ def test_a_trial_past_its_time_is_stopped(reader):
     with pytest.raises(tune.OutOfTimeError):
         tune.run_trial(verified, load, Workload(16, 60_000), 0.2)
     assert not [
-        child for child in psutil.Process().children() if str(verified.home.data) in child.exe()
+        child for child in psutil.Process().children() if str(verified.site.data) in child.exe()
     ]
 
 

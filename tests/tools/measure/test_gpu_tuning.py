@@ -18,9 +18,10 @@ from veizik.tools.fit.shape import Shape
 from veizik.tools.measure.tune import TuneOptions, search_and_store
 from veizik.tools.measure.workload import Sample
 from veizik_base.errors import MachineError
+from veizik_base.platform.machine import cpu_name
 from veizik_base.report import SILENT
 from veizik_installer.backends import CUDA
-from veizik_installer.machine import Gpu, cpu_name
+from veizik_installer.machine import Gpu
 
 GIB = 1 << 30
 MODEL = find_model(read_catalogue(BUNDLED_CATALOGUE).models, "qwen36_35b_a3b")
@@ -121,7 +122,7 @@ def test_a_tuning_is_stored_under_the_released_name_and_outlives_hiding_another_
     other = replace(CARD, index=1, uuid="GPU-1", memory_free=GIB)
     setup.machine = replace(MACHINE, gpus=[CARD, other])
     setup.tune()
-    (path,) = setup.verified.home.state.glob("tuning/*/*.json")
+    (path,) = setup.verified.site.state.glob("tuning/*/*.json")
     assert path.name.startswith(sha256(f"{cpu_name()}\n8\nGPU-0\nGPU-1".encode()).hexdigest()[:16])
     assert json.loads(path.read_text())["for"]["gpu"] == "GPU-0"
     setup.machine = replace(MACHINE, unusable={other: "is hidden"})
@@ -168,6 +169,6 @@ def test_a_tuning_holds_only_for_what_it_was_measured_on(setup, change):
 )
 def test_a_damaged_or_newer_tuning_never_stops_a_start(setup, change, threads):
     setup.tune()
-    (path,) = setup.verified.home.state.glob("tuning/*/*.json")
+    (path,) = setup.verified.site.state.glob("tuning/*/*.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert setup.start().threads == threads

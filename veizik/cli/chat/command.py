@@ -19,7 +19,7 @@ from veizik.cli.shared.options import (
 )
 from veizik.cli.shared.text_input import argument_text
 from veizik.model.context import CHAT_CONTEXT
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import UsageError, VeizikError
 from veizik_base.files import user_path
 
@@ -105,8 +105,8 @@ def chat(
     from veizik.chat.options import ChatOptions
     from veizik.chat.session import Chat
 
-    home = Home.locate()
-    if resume and model and question is None and not means_a_model(home, model):
+    site = Site.locate()
+    if resume and model and question is None and not means_a_model(site, model):
         model, question = None, model
     interactive = question is None and not stdin and sys.stdin.isatty()
     for wrong, message in (
@@ -137,15 +137,15 @@ def chat(
         max_tokens=max_tokens,
         interactive=interactive,
     )
-    file = saved.ChatFile(home)
+    file = saved.ChatFile(site)
     conversation, last_model, typed = Conversation(), "", interactive
     if load:
         conversation = file.load(load)
     elif resume:
-        last = saved.load_last(home, prefer_typed=interactive)
+        last = saved.load_last(site, prefer_typed=interactive)
         conversation, last_model, typed = last.conversation, last.model, typed or last.typed
     name = last_model if model is None else model
-    with closing(Chat(home, name, options, conversation, console.REPORTER)) as session:
+    with closing(Chat(site, name, options, conversation, console.REPORTER)) as session:
         if system is not None:
             conversation.system = system
         elif not (load or resume):
@@ -154,7 +154,7 @@ def chat(
         def remember() -> None:
             try:
                 if session.conversation.turns and not no_save:
-                    saved.save_last(home, session.conversation, session.name, typed=typed)
+                    saved.save_last(site, session.conversation, session.name, typed=typed)
             except VeizikError as error:
                 console.warn(f"--continue won't have this answer. {error.message}")
 
@@ -164,7 +164,7 @@ def chat(
         from veizik.cli.chat.loop import Loop
         from veizik.cli.chat.slash_commands import Commands, describe
 
-        commands = Commands(home, session, file)
+        commands = Commands(site, session, file)
         loop = Loop(session, commands, remember)
         if not interactive:
             loop.read_piped()
@@ -173,4 +173,4 @@ def chat(
         if load or resume:
             session.grow_context_for("")
             commands.recall()
-        loop.read_typed(home, save=not no_save)
+        loop.read_typed(site, save=not no_save)

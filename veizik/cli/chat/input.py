@@ -18,21 +18,20 @@ from veizik.chat.options import SETTINGS
 from veizik.cli import console
 from veizik.cli.chat.slash_commands import HELP
 from veizik.cli.shared.options import model_names
-from veizik.site.config import Config
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import VeizikError
 
 _QUOTES = '"""'
 
 
 class LineEditor:
-    def __init__(self, home: Home, *, save: bool) -> None:
+    def __init__(self, site: Site, *, save: bool) -> None:
         self._session: PromptSession[str] = PromptSession(
             [("bold", ">>> ")],
             multiline=True,
             prompt_continuation=lambda width, line, wrapped: "" if wrapped else "... ",
-            history=_History(home) if save else InMemoryHistory(),
-            completer=_Completer(home),
+            history=_History(site) if save else InMemoryHistory(),
+            completer=_Completer(site),
             complete_style=CompleteStyle.READLINE_LIKE,
             complete_while_typing=False,
             key_bindings=_keys(),
@@ -80,21 +79,21 @@ def _keys() -> KeyBindings:
 
 
 class _History(History):
-    def __init__(self, home: Home) -> None:
+    def __init__(self, site: Site) -> None:
         super().__init__()
-        self._home = home
+        self._site = site
 
     def load_history_strings(self) -> Iterable[str]:
-        return reversed(saved.read_history(self._home))
+        return reversed(saved.read_history(self._site))
 
     def store_string(self, string: str) -> None:
         if string.strip() and not string.startswith(" "):
-            saved.add_history(self._home, string)
+            saved.add_history(self._site, string)
 
 
 class _Completer(Completer):
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, site: Site) -> None:
+        self._site = site
 
     def get_completions(
         self, document: Document, complete_event: CompleteEvent
@@ -109,9 +108,9 @@ class _Completer(Completer):
             words = SETTINGS
         elif command == "/model":
             with suppress(VeizikError):
-                words = [*model_names(), *Config.load(self._home).aliases]
+                words = [*model_names(), *self._site.config.aliases]
         elif command in ("/save", "/load") and "/" not in typed:
-            words = saved.names(self._home)
+            words = saved.names(self._site)
         elif command in ("/save", "/load", "/image", "/file"):
             paths = PathCompleter(expanduser=True)
             yield from paths.get_completions(Document(typed), complete_event)

@@ -11,7 +11,7 @@ from veizik.cli import console
 from veizik.cli.chat.plain import plain_output
 from veizik.cli.chat.slash_commands import Commands, parse
 from veizik.cli.shared.text_input import stdin_lines
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import VeizikError
 
 
@@ -26,12 +26,12 @@ class Loop:
             if not self._handle(line, plain=True):
                 return
 
-    def read_typed(self, home: Home, *, save: bool) -> None:
+    def read_typed(self, site: Site, *, save: bool) -> None:
         """Read and answer until the user leaves. Ctrl-C and errors never end the conversation."""
         from veizik.cli.chat.input import LineEditor
 
         plain = not sys.stdout.isatty() or os.environ.get("TERM", "dumb") == "dumb"
-        editor = LineEditor(home, save=save)
+        editor = LineEditor(site, save=save)
         while True:
             try:
                 try:

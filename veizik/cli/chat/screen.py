@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import termios
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ from rich.text import Text
 from veizik.cli import console
 from veizik.cli.chat.markdown import Pending, advance
 from veizik.cli.chat.plain import write
+from veizik_base.platform.terminal import stop_echo
 
 _STYLING = Console()
 _SHORTEST_FRAME = 0.03
@@ -137,14 +137,8 @@ def _ctrl_c_deferred() -> Iterator[None]:
 @contextmanager
 def markdown_output() -> Iterator[Screen]:
     """Yield a Screen. Typing is not echoed meanwhile, since that would move the rows."""
-    terminal = sys.stdout.fileno()
-    before = termios.tcgetattr(terminal)
-    quiet = [*before]
-    quiet[0] &= ~termios.ICRNL
-    quiet[3] = quiet[3] & ~(termios.ECHO | termios.ICANON) | termios.NOFLSH
-    screen = Screen()
+    screen, restore_echo = Screen(), stop_echo(sys.stdout.fileno())
     try:
-        termios.tcsetattr(terminal, termios.TCSANOW, quiet)
         write(_BRACKETED_PASTE_ON, sys.stdout)
         yield screen
     finally:
@@ -153,5 +147,4 @@ def markdown_output() -> Iterator[Screen]:
                 screen.finish()
                 write(_BRACKETED_PASTE_OFF, sys.stdout)
             finally:
-                with suppress(termios.error):  # The terminal has gone.
-                    termios.tcsetattr(terminal, termios.TCSANOW, before)
+                restore_echo()

@@ -11,7 +11,7 @@ from veizik.chat.options import SETTINGS, read_setting
 from veizik.chat.session import Chat
 from veizik.cli import console
 from veizik.cli.shared.text_input import MAX_TEXT_BYTES
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import InputError, UsageError
 from veizik_base.files import read_text
 from veizik_base.report import plural
@@ -66,8 +66,8 @@ def parse(line: str) -> tuple[str, str] | None:
 class Commands:
     """Runs all commands but /exit and /retry."""
 
-    def __init__(self, home: Home, chat: Chat, file: saved.ChatFile) -> None:
-        self._home, self._chat, self._file = home, chat, file
+    def __init__(self, site: Site, chat: Chat, file: saved.ChatFile) -> None:
+        self._site, self._chat, self._file = site, chat, file
         self._texts: list[str] = []  # from /file
 
     def run(self, name: str, argument: str) -> None:
@@ -90,7 +90,7 @@ class Commands:
 
     def _clear(self) -> None:
         self._chat.switch_to(Conversation(self._chat.conversation.system))
-        self._file, self._texts = saved.ChatFile(self._home), []
+        self._file, self._texts = saved.ChatFile(self._site), []
         _confirm("The conversation is cleared.")
 
     def _model(self, name: str) -> None:
@@ -149,7 +149,7 @@ class Commands:
 
     def _load(self, name: str) -> None:
         if not name:
-            console.say("\n".join(saved.names(self._home)) or "No conversation is saved yet.")
+            console.say("\n".join(saved.names(self._site)) or "No conversation is saved yet.")
             return
         self._chat.switch_to(self._file.load(_unquote_path(name)))
         self._texts = []

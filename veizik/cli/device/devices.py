@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,10 +10,14 @@ from msgspec.structs import replace
 
 from veizik.cli import console
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
-from veizik.cli.shared.system import SystemFlag, home_to_change
+from veizik.cli.shared.system import SystemFlag, site_to_change
 from veizik.device.licensee import Licensee
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import NotActivatedError, UsageError
+from veizik_base.hints import Hint, LicenceCommand
+from veizik_base.platform.accounts import (
+    is_administrator,
+)
 from veizik_base.report import plural
 from veizik_base.times import show_relative, show_time
 
@@ -48,8 +51,8 @@ def devices(
     if action is not None and (action.lower() not in _ACTIONS or device is None):
         raise UsageError("Say `on` or `off`, then a device.", "Example: `veizik devices off 3f2a`.")
     credentials = read_credentials(key, password_stdin)
-    as_root = system or os.geteuid() == 0
-    licensee = Licensee.current(home_to_change(system, "devices") if as_root else Home.locate())
+    as_root = system or is_administrator()
+    licensee = Licensee.current(site_to_change(system, "devices") if as_root else Site.locate())
     if licensee.read_only and not credentials:
         raise UsageError(
             "This machine has one licence for every account, and only root has its key.",
@@ -67,7 +70,7 @@ def devices(
             else:
                 fleet = list_devices(client, caller)
     except NotActivatedError as error:
-        hint = "Add `--key KEY --password-stdin`, or run `veizik activate`."
+        hint = Hint("Add `--key KEY --password-stdin`, or run ", LicenceCommand("activate"), ".")
         raise NotActivatedError(error.message, hint) from error
 
     listed = sorted(fleet.devices, key=lambda it: (not it.enabled, it.name.casefold(), it.id))

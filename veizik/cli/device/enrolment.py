@@ -12,7 +12,7 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.credentials import PasswordFlag, read_password
 from veizik.device.licensee import Licensee
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import UsageError
 from veizik_base.report import plural
 from veizik_base.times import parse_expiry
@@ -128,7 +128,7 @@ def _tokens(key: str, password_stdin: bool, name: str = "") -> Iterator[Enrolmen
         raise UsageError(
             "That is a token, and not a name.", "`veizik enrolment list` has the names."
         )
-    key, licensee = parse_key(key), Licensee.current(Home.locate())
+    key, licensee = parse_key(key), Licensee.current(Site.locate())
     password = read_password(password_stdin)
     with licensee.connect() as client:
         yield EnrolmentTokens(client, (key, password))

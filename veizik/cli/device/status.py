@@ -9,9 +9,11 @@ import typer
 
 from veizik.cli import console
 from veizik.cli.shared.standing import describe
-from veizik.cli.shared.system import SystemFlag, home_of_engine, home_to_read
-from veizik.site.home import SYSTEM_FOLDER, Home
+from veizik.cli.shared.system import SystemFlag, site_of_engine, site_to_read
+from veizik.site import TOKEN_FILE, Site
+from veizik.site.folders import SYSTEM_FOLDER
 from veizik_base.errors import UsageError
+from veizik_base.hints import Hint, LicenceCommand, run
 from veizik_base.times import show_relative, show_time
 from veizik_licensing.device.identity import Identity, regenerate_id
 
@@ -31,34 +33,35 @@ def status(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
     Example: `veizik status --json`
     """
     from veizik.device.licensee import Licensee
-    from veizik.device.places import TOKEN_FILE
-    from veizik.site.config import Config, load_policy
     from veizik_installer.store import HOW_TO_INSTALL, Store
     from veizik_licensing.standing import Standing
 
-    home, policy = home_to_read(system), load_policy()
-    weights_check = Config.load(home).weights_check
-    installed = Store(home.data).installed()
-    licensee = Licensee.of(home, installed) if installed else None
+    site = site_to_read(system)
+    policy = site.policy
+    weights_check = site.config.weights_check
+    installed = Store(site.data).installed()
+    licensee = Licensee.of(site, installed) if installed else None
     if licensee is None:
-        standing = Standing("inactive", "no_engine", "No engine is installed.", HOW_TO_INSTALL)
+        standing = Standing(
+            "inactive", "no_engine", "No engine is installed.", Hint(HOW_TO_INSTALL)
+        )
     else:
-        standing = licensee.standing()
+        standing = licensee.records.standing()
         if licensee.self_signed and standing.state in ("grace", "expired"):
             standing, _ = licensee.try_renewal(standing, 30)
-    device = licensee.records.device_id if licensee else _identity(home).id
+    device = licensee.records.device_id if licensee else _identity(site).id
     if as_json:
-        rules = policy and policy.to_json()
-        settings = {"weights_check": weights_check, "system": home.system, "policy": rules}
+        rules = policy.to_json()
+        settings = {"weights_check": weights_check, "system": site.system, "policy": rules}
         console.say_json(describe(standing, device, licensee) | settings)
     else:
         rows = _rows(standing, device, licensee)
         if installed:
             named = (("Product", installed.product.name), ("Support", installed.product.support))
             rows += [row for row in named if row[1]]
-        if home.system:
+        if site.system:
             rows.append(("Install", f"shared by every account, in {SYSTEM_FOLDER}"))
-        if policy:
+        if policy.path:
             rows.append(("Policy", policy.summary()))
         if weights_check == "quick":
             rows.append(("Weights", "quick check: size, times and inode, not every byte"))
@@ -93,22 +96,22 @@ def device_id(
     if keep_seat and not regenerate:
         raise UsageError("--keep-seat goes with --regenerate.", "Give both.")
     command = "device-id --regenerate" + " --keep-seat" * keep_seat
-    home = home_of_engine(system, command) if regenerate else home_to_read(system)
+    site = site_of_engine(system, command) if regenerate else site_to_read(system)
     if regenerate:
         from veizik.device.seat import leave_old_id
 
-        leave_old_id(home, console.REPORTER, keep_seat=keep_seat)
-    identity = regenerate_id(home.state) if regenerate else _identity(home)
+        leave_old_id(site, console.REPORTER, keep_seat=keep_seat)
+    identity = regenerate_id(site.state) if regenerate else _identity(site)
     if as_json:
         console.say_json({"device_id": identity.id})
     else:
         console.say(identity.id)
     if regenerate:
-        console.note(f"Run `veizik activate{' --system' * home.system}` to give the new id a seat.")
+        console.note(run(LicenceCommand("activate"), " to give the new id a seat."))
 
 
-def _identity(home: Home) -> Identity:
-    return Identity.locate(home.install.state, create=not home.read_only)
+def _identity(site: Site) -> Identity:
+    return Identity.locate(site.install.state, create=not site.read_only)
 
 
 def _rows(standing: Standing, device: str, licensee: Licensee | None) -> list[tuple[str, str]]:

@@ -13,7 +13,7 @@ from veizik.cli import console
 from veizik.cli.shared.options import ModeOption, model_names
 from veizik.cli.shared.packs import Backend, read_version
 from veizik.model.modes import find_mode
-from veizik.site.home import EMBEDDED_SERVICE, Home
+from veizik.site import EMBEDDED_SERVICE, Site
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
 from veizik_base.report import format_size
@@ -75,16 +75,16 @@ def bundle(
         version=None if version is None else read_version(version),
         python="" if no_wheels else python,
     )
-    home, folder = Home.locate(), user_path(output)
-    if home.embedded.is_dir():
+    site, folder = Site.locate(), user_path(output)
+    if site.embedded.is_dir():
         from veizik.vendor.quickstart import refresh_metadata_if_due
 
-        refresh_metadata_if_due(home, console.REPORTER)
-    made = write_bundle(home, folder, request, console.REPORTER)
+        refresh_metadata_if_due(site, console.REPORTER)
+    made = write_bundle(site, folder, request, console.REPORTER)
     if made.licence_service == EMBEDDED_SERVICE:
         console.warn(
             "This engine is self-signed, so only this machine can answer a request for a lease: "
-            f"`veizik licensing offline --state {shlex.quote(str(home.embedded_licensing))}`."
+            f"`veizik licensing offline --state {shlex.quote(str(site.embedded_licensing))}`."
         )
     if as_json:
         console.say_json(_as_json(made, folder))

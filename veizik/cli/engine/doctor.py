@@ -6,7 +6,7 @@ from dataclasses import asdict
 import typer
 
 from veizik.cli import console
-from veizik.cli.shared.system import SystemFlag, home_to_read
+from veizik.cli.shared.system import SystemFlag, site_to_read
 
 _STYLES = {"pass": "green", "warning": "yellow", "failure": "red"}
 _NAME_WIDTH = 20
@@ -22,7 +22,7 @@ def doctor(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
     from veizik.tools.doctor.examine import examine
 
     checks = []
-    for check in examine(home_to_read(system)):
+    for check in examine(site_to_read(system)):
         checks.append(check)
         if not as_json:
             lines = "\n".join(filter(None, (check.detail, console.advice(check.remedy))))

@@ -12,11 +12,9 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
 from veizik.cli.shared.packs import PRODUCT, Backend, read_channel, read_version
-from veizik.cli.shared.system import SystemFlag, home_of_engine, home_to_change
-from veizik.site.config import load_policy
-from veizik.site.home import Home
-from veizik.site.policy import Policy
-from veizik_base.errors import UsageError, VeizikError
+from veizik.cli.shared.system import SystemFlag, site_of_engine, site_to_change
+from veizik.site import Site
+from veizik_base.errors import VeizikError
 from veizik_base.hints import Hint, InstallCommand, LicenceCommand, run
 from veizik_base.report import format_size
 
@@ -74,7 +72,6 @@ def install(
     from veizik.device import installing
     from veizik_installer.updates import model_updates
 
-    policy = load_policy() or Policy()
     request = installing.Request(
         source=source,
         root_sha256=root_sha256,
@@ -83,21 +80,21 @@ def install(
         channel=None if channel is None else read_channel(channel),
         hold=hold,
         replace_source=replace_source,
-    ).under(policy)
-    if (home := home_to_change(system, "install")).read_only:
-        home = Home.own()
+    ).under(Site.own().policy)  # No one should ask the administrator for what the policy forbids.
+    if (site := site_to_change(system, "install")).read_only:
+        site = Site.own()
     credentials = read_credentials(key, password_stdin)
-    _refresh_own_publisher(home)
-    outcome = installing.install(home, policy, request, console.REPORTER)
+    _refresh_own_publisher(site)
+    outcome = installing.install(site, request, console.REPORTER)
     if not as_json:
         _report(outcome, False, "Installed {} in {}", "{} is already installed in {}")
     if credentials:
-        _activate(home, *credentials)
+        _activate(site, *credentials)
     if what.lower() != PRODUCT:
         from veizik.cli.shared.pulling import pull_model
 
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            pull_model(what, home=home)
+            pull_model(what, site=site)
     if as_json:
         _report_json(outcome)
     elif what.lower() == PRODUCT and model_updates(outcome.installed):
@@ -123,17 +120,16 @@ def update(
     from veizik.device import installing
     from veizik.library.packages import Packages
 
-    policy = load_policy() or Policy()
-    home = home_of_engine(system, "update --check" if check else "update")
-    _refresh_own_publisher(home)
+    site = site_of_engine(system, "update --check" if check else "update")
+    _refresh_own_publisher(site)
     if check:
-        _report_updates(installing.check(home, policy, console.REPORTER), as_json)
+        _report_updates(installing.check(site, console.REPORTER), as_json)
         return
-    outcome = installing.update(home, policy, console.REPORTER)
+    outcome = installing.update(site, console.REPORTER)
     if not as_json:
         unchanged = "{} is held" if outcome.installed.held else "{} is up to date"
         _report(outcome, False, "Updated to {} in {}", unchanged)
-    changes, failures = Packages(home, console.REPORTER).update()
+    changes, failures = Packages(site, console.REPORTER).update()
     if as_json:
         _report_json(outcome, changes)
     for change in () if as_json else changes:
@@ -157,23 +153,14 @@ def rollback(
     """
     from veizik.device import installing
 
-    policy = load_policy() or Policy()
-    home = home_of_engine(system, shlex.join(filter(None, ("rollback", model))))
+    site = site_of_engine(system, shlex.join(filter(None, ("rollback", model))))
     if model is None:
-        outcome = installing.rollback(home, policy, console.REPORTER)
+        outcome = installing.rollback(site, console.REPORTER)
         _report(outcome, as_json, "Rolled back to {} in {}")
         return
-    from veizik.guard.engine import check_engine
-    from veizik.library.library import find_entry
     from veizik.library.packages import Packages
-    from veizik.library.store import WeightsStore
-    from veizik.model.catalogue import names_of
 
-    found = find_entry(check_engine(home).catalogue, WeightsStore(home), model).model
-    policy.require_model(found.key, names_of(found))
-    if not found.version:
-        raise UsageError(f"{found.key} has no versions.", "Only a publisher's own models have.")
-    change = Packages(home, console.REPORTER).rollback(found.key)
+    change = Packages(site, console.REPORTER).rollback(model)
     if as_json:
         console.say_json(asdict(change))
     else:
@@ -187,9 +174,9 @@ def repair(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
     """
     from veizik.device import installing
 
-    policy, home = load_policy() or Policy(), home_of_engine(system, "repair")
-    _refresh_own_publisher(home)
-    outcome = installing.repair(home, policy, console.REPORTER)
+    site = site_of_engine(system, "repair")
+    _refresh_own_publisher(site)
+    outcome = installing.repair(site, console.REPORTER)
     _report(outcome, as_json, "Repaired {} in {}", "{} is sound; there was nothing to repair")
     if outcome.installed.withdrawn:
         console.warn(Hint("This version is withdrawn, so it won't start. ", run(_UPDATE)))
@@ -211,12 +198,12 @@ def uninstall(
     """
     from veizik.device import installing
 
-    home, freed = _home_to_uninstall(system, leftovers=weights or activation), 0
-    removed = installing.uninstall(home, console.REPORTER, models=weights, seat=activation)
+    site, freed = _home_to_uninstall(system, leftovers=weights or activation), 0
+    removed = installing.uninstall(site, console.REPORTER, models=weights, seat=activation)
     if weights:
-        from veizik.library.store import remove_all
+        from veizik.library.deletion import remove_all
 
-        freed = remove_all(home)
+        freed = remove_all(site)
     if as_json:
         packs = [{"engine_version": pack.version, "backend": pack.backend} for pack in removed]
         console.say_json({"removed": packs, "weights": weights, "activation": activation})
@@ -234,22 +221,22 @@ def uninstall(
         console.note(f"Kept: {' and '.join(kept)}. `{again}` brings the engine back.", "dim")
 
 
-def _home_to_uninstall(system: bool, *, leftovers: bool) -> Home:
+def _home_to_uninstall(system: bool, *, leftovers: bool) -> Site:
     """Return the account's own folders. Even root removes the system's only with --system."""
     if system:
-        return home_to_change(system, "uninstall")
-    own = Home.own()
-    if Home.locate().system and not (leftovers and own.data.exists()):
+        return site_to_change(system, "uninstall")
+    own = Site.own()
+    if Site.locate().system and not (leftovers and own.data.exists()):
         from veizik.site.system import left_to_administrator
 
         raise left_to_administrator("uninstall")
     return own
 
 
-def _activate(home: Home, key: str, password: str) -> None:
+def _activate(site: Site, key: str, password: str) -> None:
     from veizik.device.licensee import Licensee
 
-    licensee = Licensee.current(home)
+    licensee = Licensee.current(site)
     with licensee.connect() as client:
         standing = licensee.device().activate(client, key, password, licensee.key_place(None))
     lease = standing.require()
@@ -258,13 +245,13 @@ def _activate(home: Home, key: str, password: str) -> None:
         console.warn(warning)
 
 
-def _refresh_own_publisher(home: Home) -> None:
+def _refresh_own_publisher(site: Site) -> None:
     """Re-sign the metadata of the publisher that `quickstart` made, if that is due."""
-    if home.embedded.is_dir():
+    if site.embedded.is_dir():
         from veizik.vendor.quickstart import refresh_metadata_if_due
 
         try:
-            refresh_metadata_if_due(home, console.REPORTER)
+            refresh_metadata_if_due(site, console.REPORTER)
         except VeizikError as error:  # The command may have no need of that publisher.
             console.warn(f"This machine's own publisher was not refreshed. {error.message}")
 

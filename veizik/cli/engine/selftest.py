@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from veizik.cli import console
-from veizik.site.home import Home
-from veizik_base.files import user_path, write_record
+from veizik.site import Site
+from veizik_base.files import user_path
+from veizik_base.records import write_versioned
 from veizik_base.report import format_size
 
 _KINDS = {"software": " (in software)", "integrated": " (integrated)"}
@@ -35,20 +36,21 @@ def selftest(
 
     Example: `veizik selftest --output selftest.json`
     """
-    from veizik.guard.verify import guard
+    from veizik.engine.start import verified_model
+    from veizik.guard.verify import ModelRequest
     from veizik.tools.measure import selftest as testing
 
-    home = Home.locate()
-    verified = guard(
-        home, model or testing.default_model(home), kind=None, reporter=console.REPORTER
+    site = Site.locate()
+    verified = verified_model(
+        site, ModelRequest(model or testing.default_model(site), kind=None), console.REPORTER
     )
     record = testing.selftest(verified, console.REPORTER)
     if as_json:
         console.say_json({"format": testing.RECORD_FORMAT, **record})
     else:
         _show(record)
-    path = user_path(output) if output else home.state / "selftest.json"
-    write_record(path, testing.RECORD_FORMAT, record)
+    path = user_path(output) if output else site.state / "selftest.json"
+    write_versioned(path, testing.RECORD_FORMAT, record)
     console.note(f"The record is in {path}", "dim")
     if not record["passed"]:
         raise typer.Exit(1)

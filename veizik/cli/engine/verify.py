@@ -3,9 +3,8 @@
 from dataclasses import asdict
 
 from veizik.cli import console
-from veizik.cli.shared.system import SystemFlag, home_to_read
+from veizik.cli.shared.system import SystemFlag, site_to_read
 from veizik.tools.doctor.verify import verify_all
-from veizik_base.errors import VeizikError
 
 
 def verify(system: SystemFlag = False, as_json: console.JsonFlag = False) -> None:
@@ -13,7 +12,7 @@ def verify(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
 
     Example: `veizik verify`
     """
-    result = verify_all(home_to_read(system), console.REPORTER)
+    result = verify_all(site_to_read(system), console.REPORTER)
     installed, damage, faults = result.installed, result.engine_error, result.faults
     if as_json:
         engine = {"path": installed.path, "ok": not damage, "problem": damage and damage.message}
@@ -26,8 +25,4 @@ def verify(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
         for key in dict.fromkeys(finding.model for finding in result.weights):
             if not any(fault.model == key for fault in faults):
                 console.say(f"{key}: all weights are as pinned")
-    try:
-        result.raise_if_failed()
-    except VeizikError as error:
-        error.message = console.advice(error.message)  # It has a remedy for each problem.
-        raise
+    result.raise_if_failed()

@@ -2,7 +2,7 @@
 
 from veizik import __version__
 from veizik.cli import console
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_installer.store import Store
 
 
@@ -11,7 +11,7 @@ def version(as_json: console.JsonFlag = False) -> None:
 
     Example: `veizik version --json`
     """
-    installed = Store(Home.locate().data).installed()
+    installed = Store(Site.locate().data).installed()
     if as_json:
         console.say_json(
             {

@@ -7,7 +7,7 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.options import GpuOption, ModelName, ThreadsOption, WeightsOption
 from veizik.model.modes import MODES
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.report import format_size, plural
 
 _MAX_SPREAD = 1.2  # the quickest run's speed divided by the slowest's
@@ -41,7 +41,7 @@ def bench(
     options = measuring.BenchOptions(
         model, mode or list(MODES), workload, repeats, weights=weights, threads=threads, gpu=gpu
     )
-    result = measuring.bench(Home.locate(), options, console.REPORTER)
+    result = measuring.bench(Site.locate(), options, console.REPORTER)
     if as_json:
         console.say_json(result)
     else:

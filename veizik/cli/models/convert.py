@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from veizik.cli import console
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.files import user_path
 from veizik_base.report import format_size
 
@@ -53,7 +53,7 @@ def convert(
 
     source, output = user_path(source), user_path(output)
     wanted = None if type is None else type.strip().lower()
-    made = export(Home.locate(), source, output, wanted, console.REPORTER, projector=projector)
+    made = export(Site.locate(), source, output, wanted, console.REPORTER, projector=projector)
     size = output.stat().st_size
     if json:
         console.say_json({"output": output, "size": size, **asdict(made)})

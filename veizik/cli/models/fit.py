@@ -9,7 +9,7 @@ from veizik.cli import console
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import kind_of
 from veizik.model.modes import DEFAULT_MODE, MODES, find_mode, mode_for
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import UsageError
 
 _MAX_CONTEXT, _MAX_REQUESTS, _MAX_GPUS = 1 << 24, 1 << 16, 1024
@@ -89,9 +89,9 @@ def fit(
             raise UsageError(f"{flag} does not apply to --runtime {runtime}.", "Leave it out.")
     chosen = find_mode(mode or DEFAULT_MODE)
     chosen = replace(chosen, kv_type=kv_type or chosen.kv_type)
-    home = Home.locate()
-    catalogue, engine = catalogue_and_engine(home)
-    model_info = find_model_info(model, chosen, catalogue, home, mode_named=bool(mode))
+    site = Site.locate()
+    catalogue, engine = catalogue_and_engine(site)
+    model_info = find_model_info(model, chosen, catalogue, site, mode_named=bool(mode))
     if vision and not model_info.projector_bytes:
         raise UsageError("--vision does not apply to this model.", "It has no projector.")
     trained = model_info.header.number("context_length")
@@ -105,7 +105,7 @@ def fit(
     )
     scenario = Scenario(model_info, mode_for(chosen, kind_of(model_info.header)), load, runtime)
     estimate = Estimate(
-        scenario, find_device(gpu, gpu_count, engine if runtime == OWN_RUNTIME else None, home)
+        scenario, find_device(gpu, gpu_count, engine if runtime == OWN_RUNTIME else None, site)
     )
     others = [Estimate(scenario, card_device(card, gpu_count)) for card in CARDS] if compare else []
     if as_json:

@@ -10,18 +10,18 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.options import ModelName, ModeOption
 from veizik.cli.shared.pulling import pull_model
-from veizik.cli.shared.system import SystemFlag, home_of_imports, home_to_change
-from veizik.guard.engine import check_engine, current_catalogue
-from veizik.library.library import find_entry, known_models
+from veizik.cli.shared.system import SystemFlag, site_of_imports, site_to_change
+from veizik.guard.engine import check_engine, known_models
 from veizik.library.removal import remove_mode, remove_model
-from veizik.library.store import WeightsStore
 from veizik.library.summary import details, summarise
 from veizik.model.kinds import CHAT, first_command
+from veizik.model.lookup import KnownModels
 from veizik.model.modes import find_mode
-from veizik.site.config import Config, load_policy
-from veizik.site.home import POLICY_FILE, Home
+from veizik.site import Site
+from veizik.site.folders import POLICY_FILE
 from veizik_base.errors import InputError, IntegrityError, MachineError, UsageError
 from veizik_base.files import user_path
+from veizik_base.hints import Hint, InstallCommand, sentences
 from veizik_base.report import format_size
 
 _RemovedMode = Annotated[
@@ -34,13 +34,13 @@ def models(as_json: console.JsonFlag = False) -> None:
 
     Example: `veizik models --json`
     """
-    home = Home.locate()
-    store, catalogue, rows = WeightsStore(home), current_catalogue(home), []
-    for model in known_models(catalogue, store):
+    site = Site.locate()
+    known, rows = known_models(site), []
+    for model in known.named:
         try:
-            rows.append(summarise(find_entry(catalogue, store, model.key), store))
+            rows.append(summarise(known.find(model.key), known.store))
         except (IntegrityError, MachineError) as error:
-            console.warn(f"{model.key} is left out. {error.message} {error.hint}")
+            console.warn(sentences(f"{model.key} is left out.", error.message, error.hint))
     if as_json:
         console.say_json(rows)
         return
@@ -61,13 +61,14 @@ def models(as_json: console.JsonFlag = False) -> None:
         ("MODEL", "NAME", "FROM", "DOWNLOAD", "CONTEXT", "ABILITIES", "WEIGHTS HERE", "SIZE"),
     )
     with suppress(InputError, UsageError):  # The commands that need config.toml report these.
-        for alias, target in Config.load(home).aliases.items():
+        for alias, target in site.config.aliases.items():
             console.note(f"In chat and serve, {alias} is config.toml's alias for {target}.", "dim")
-    if (policy := load_policy()) and policy.models is not None:
+    if (policy := site.policy).models is not None:
         allowed = ", ".join(policy.models) or "none of these"
         console.note(f"The policy in {POLICY_FILE} allows {allowed}.")
     if not any(row["weights"] for row in rows):
-        console.note("`veizik pull MODEL` fetches one; `veizik fit MODEL` says if it fits.", "dim")
+        rest = " fetches one; `veizik fit MODEL` says if it fits."
+        console.note(Hint(InstallCommand("pull MODEL"), rest), "dim")
 
 
 def list_(as_json: console.JsonFlag = False) -> None:
@@ -83,9 +84,8 @@ def show(model: ModelName, as_json: console.JsonFlag = False) -> None:
 
     Example: `veizik show qwen35_4b`
     """
-    home = Home.locate()
-    store = WeightsStore(home)
-    row = details(find_entry(current_catalogue(home), store, model), store)
+    known = known_models(Site.locate())
+    row = details(known.find(model), known.store)
     if as_json:
         console.say_json(row)
         return
@@ -157,12 +157,12 @@ def pull(
     from veizik.library.pull import require_pullable
 
     if not system:  # No one should ask the administrator for what the policy forbids.
-        require_pullable(Home.locate(), model, save_as)
+        require_pullable(Site.locate(), model, save_as)
     folder = user_path(folder) if folder else None
     options = {"--mode": mode, "--as": save_as, "--from": folder}
     given = (str(word) for option in options.items() if option[1] for word in option)
-    home = home_to_change(system, shlex.join(["pull", model, *given]))
-    pull_model(model, mode, home=home, save_as=save_as, folder=folder, as_json=as_json)
+    site = site_to_change(system, shlex.join(["pull", model, *given]))
+    pull_model(model, mode, site=site, save_as=save_as, folder=folder, as_json=as_json)
 
 
 def import_(
@@ -194,36 +194,37 @@ def import_(
     from veizik.library.importing import import_weights
     from veizik.library.other_programs import import_from
 
-    home, reporter = home_of_imports(system, "import NAME PATH"), console.REPORTER
-    store = WeightsStore(home)
+    site, reporter = site_of_imports(system, "import NAME PATH"), console.REPORTER
     if program and not path and not projector:
-        folder = user_path(Path(name)) if name else None
-        entries = import_from(check_engine(home).catalogue, store, program, folder, reporter)
+        known, folder = KnownModels(check_engine(site).catalogue, site), name and user_path(name)
+        imported = import_from(known, program, folder or None, reporter)
     elif not program and name is not None and path:
+        known = KnownModels(check_engine(site).catalogue, site)
         paths = user_path(path), user_path(projector) if projector else None
-        entries = [import_weights(check_engine(home).catalogue, store, name, *paths, reporter)]
+        imported = [import_weights(known, name, *paths, reporter)]
     else:
         raise UsageError(
             "--from takes one folder at most." if program else "Give a name and a path.",
             "Use `veizik import NAME PATH`, or `veizik import --from ollama|lmstudio [FOLDER]`.",
         )
-    if store.serves_others:  # Other accounts can't convert a checkpoint for themselves.
-        from veizik.library.pull import prepare
+    if known.store.serves_others:  # Other accounts can't convert a checkpoint for themselves.
+        from veizik.library.pull import Puller
 
-        for entry in entries:
-            prepare(check_engine(home), store, entry, None, reporter)
-    key = entries[0].model.key
-    if entries[0].shadows_catalogue:
-        console.warn(f"These are not the shapes of {key}, so they don't take its options.")
+        for model in imported:
+            Puller(site, reporter).prepare(model)
+    if imported[0].borrows_name:
+        console.warn(
+            f"These are not the shapes of {imported[0].key}, so they don't take its options."
+        )
     if as_json:
-        rows = [summarise(entry, store) for entry in entries]
+        rows = [summarise(model, known.store) for model in imported]
         console.say_json(rows if program else rows[0])
         return
-    for entry in entries:
-        console.say(f"Imported {entry.model.key}:")
-        for original in entry.imported:
-            console.say(f"  {original.type}, {format_size(original.size)}, {original.path}")
-    first = min((each.model for each in entries), key=lambda model: model.kind != CHAT)
+    for model in imported:
+        console.say(f"Imported {model.key}:")
+        for variant in model.variants:
+            console.say(f"  {variant.type}, {format_size(variant.size)}, {variant.path}")
+    first = min(imported, key=lambda model: model.kind != CHAT)
     console.note(f"Try: {first_command(first.key, first.kind)}", "dim")
 
 
@@ -239,19 +240,14 @@ def remove(
 
     Example: `veizik remove qwen35_9b`
     """
-    home = home_of_imports(
+    site = site_of_imports(
         system, shlex.join(["remove", model, *(("--mode", mode) if mode else ())])
     )
     chosen = None if mode is None else find_mode(mode)
-    catalogue, store = current_catalogue(home), WeightsStore(home)
     if chosen:
-        key, freed = remove_mode(catalogue, store, model, chosen, console.REPORTER)
+        key, freed = remove_mode(known_models(site), model, chosen, console.REPORTER)
     else:
-        key, freed = remove_model(catalogue, store, model, console.REPORTER)
-    if any(each.key == key and each.packaged for each in catalogue.models):
-        from veizik.library.packages import Packages
-
-        Packages(home, console.REPORTER).forget_removed()
+        key, freed = remove_model(known_models(site), model, console.REPORTER)
     what = f"{key} in mode {chosen.name}" if chosen else key
     if as_json:
         console.say_json({"key": key, "freed_bytes": freed or 0})

@@ -8,7 +8,7 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.options import GpuOption, ModelName, ModeOption, WeightsOption
 from veizik.model.context import CHAT_CONTEXT
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import UsageError
 from veizik_base.times import parse_duration
 
@@ -58,12 +58,12 @@ def tune(
         model, _seconds(budget), mode=mode, weights=weights, context=context, gpu=gpu
     )
     if reset:
-        result = tuning.reset(Home.locate(), model, mode)
+        result = tuning.reset(Site.locate(), model, mode)
         removed = ", ".join(result["removed"])
         summary = f"{result['model']} has no tuning here."
         summary = f"Removed the tuning of {result['model']} ({removed})." if removed else summary
     else:
-        result = tuning.tune(Home.locate(), options, _show_trial, console.REPORTER)
+        result = tuning.tune(Site.locate(), options, _show_trial, console.REPORTER)
         summary = _summary(result)
     if as_json:
         console.say_json(result)

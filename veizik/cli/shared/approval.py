@@ -22,7 +22,7 @@ def activate_in_browser(
         console.note(f"Open this address:  {link}", "bold")
         console.note(f"Your code is:       {code}", "bold")
         if licensee.self_signed:
-            console.note(f"The key and password are in {licensee.home.embedded_credentials}.")
+            console.note(f"The key and password are in {licensee.site.embedded_credentials}.")
         if browse and _open_browser(link):
             console.note("Opening it in your browser.")
         console.note("Waiting for approval. Ctrl-C stops.", "dim")

@@ -10,12 +10,12 @@ from veizik.site.config import MAX_THREADS
 
 
 def model_names() -> list[str]:
-    from veizik.library.store import WeightsStore
     from veizik.model.catalogue import BUNDLED_CATALOGUE, read_catalogue
-    from veizik.site.home import Home
+    from veizik.model.store import WeightsStore
+    from veizik.site import Site
 
     bundled = (model.key for model in read_catalogue(BUNDLED_CATALOGUE).models)
-    return sorted({*bundled, *WeightsStore(Home.locate()).models()})
+    return sorted({*bundled, *WeightsStore(Site.locate()).keys()})
 
 
 ModelName = Annotated[

@@ -7,13 +7,13 @@ from veizik.cli import console
 from veizik.run import runner
 from veizik.run.folders import Folders
 from veizik.run.settings import RunSettings
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import MachineError
 from veizik_base.report import plural
 
 
 def stream_run(
-    home: Home, model: str, settings: RunSettings, folders: Folders
+    site: Site, model: str, settings: RunSettings, folders: Folders
 ) -> tuple[dict[str, Any], str]:
     """Stream the text to stdout, then write a summary to stderr. Return run.json and the text."""
     pieces: list[str] = []
@@ -35,7 +35,7 @@ def stream_run(
             ) from cause
 
     try:
-        record = runner.run(home, model, settings, folders, show, console.REPORTER)
+        record = runner.run(site, model, settings, folders, show, console.REPORTER)
     finally:
         if last != "\n":
             console.note()  # On stderr, so that stdout stays the same as gen.txt.

@@ -1,18 +1,17 @@
 """Reads the text that a command is given, as an argument or on standard input."""
 
-import fcntl
 import json
 import os
 import select
 import stat
 import sys
-import termios
 from collections.abc import Iterator
 
 from veizik.cli import console
 from veizik_base.errors import UsageError
 from veizik_base.files import decode_text
 from veizik_base.platform.processes import parent_lacks
+from veizik_base.platform.terminal import has_bytes, is_readable
 from veizik_base.report import plural
 
 MAX_TEXT_BYTES = 8 << 20
@@ -78,7 +77,7 @@ def _is_meant(status: os.stat_result) -> bool:
         if 0 < position < status.st_size:
             _warn_unread("is a file that another command is reading")
         return position == 0
-    if select.select([_STDIN], [], [], _WAIT_SECONDS)[0]:
+    if is_readable(_STDIN, _WAIT_SECONDS):
         return True
     if _in_a_pipeline(status):
         console.note("Waiting for the piped input.", "dim")
@@ -93,12 +92,7 @@ def stdin_has_text() -> bool:
         return False
     if stat.S_ISREG(status.st_mode):
         return os.lseek(_STDIN, 0, os.SEEK_CUR) == 0 < status.st_size
-    if select.select([_STDIN], [], [], 0)[0]:
-        try:
-            return any(fcntl.ioctl(_STDIN, termios.FIONREAD, bytes(4)))
-        except OSError:
-            return False
-    return _in_a_pipeline(status)
+    return has_bytes(_STDIN) if is_readable(_STDIN, 0) else _in_a_pipeline(status)
 
 
 def _redirected() -> os.stat_result | None:

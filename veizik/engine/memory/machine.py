@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from veizik.engine.memory.plan import FreeMemory, GpuChoice
 from veizik_base.errors import UsageError
+from veizik_base.hints import Hint, InstallCommand
 from veizik_installer.backends import CPU, Backend
 from veizik_installer.machine import Gpu
 
@@ -49,8 +50,11 @@ class Machine:
         if not self.backend.uses_gpu:
             raise UsageError(
                 "--gpu needs a Vulkan or CUDA engine, and the installed one is for the CPU.",
-                "Leave it out, or run `veizik install --backend vulkan`. "
-                "Without a vendor, run `veizik quickstart --backend vulkan`.",
+                Hint(
+                    "Leave it out, or run ",
+                    InstallCommand("install --backend vulkan"),
+                    ". Without a vendor, run `veizik quickstart --backend vulkan`.",
+                ),
             )
         if choice != "all":
             return tuple(self._numbered(int(number)) for number in str(choice).split(","))

@@ -20,6 +20,7 @@ from veizik.model.gguf_header import Header
 from veizik.model.kinds import kind_of
 from veizik.model.modes import MODES, Mode, mode_for
 from veizik_base.errors import MachineError
+from veizik_base.hints import Hint, InstallCommand, sentences
 from veizik_base.report import format_size, list_values, plural
 from veizik_installer.machine import Gpu
 
@@ -205,7 +206,9 @@ def _refusal(
     if other := _smaller_mode(header, model, mode, load, free):
         ways.append(other)
     if ways:
-        return MachineError(message, f"It would fit with {' or '.join(ways)}.")
+        return MachineError(
+            message, Hint("It would fit with ", sentences(*ways, separator=" or "), ".")
+        )
     return MachineError(message, "Close other programs, or choose a smaller model.")
 
 
@@ -225,8 +228,10 @@ def _smaller_mode(
             continue
         if _plan(model, other, load, free).fits:
             return f"--mode {other.name}"
-        return (
+        return Hint(
             f"--mode {other.name} on that mode's own {other.types[0]} weights "
-            f"(about {format_size(own.weights)}, from `veizik pull MODEL --mode {other.name}`)"
+            f"(about {format_size(own.weights)}, from ",
+            InstallCommand(f"pull MODEL --mode {other.name}"),
+            ")",
         )
     return ""

@@ -23,7 +23,7 @@ from veizik.library.convert.shards import StoredTensor
 from veizik.model.gguf_header import FILE_TYPES
 from veizik_base.disk import require_space
 from veizik_base.errors import InputError, explaining, reading
-from veizik_base.files import replacing
+from veizik_base.platform.files import read_into_at, replacing, write_at
 from veizik_base.platform.hardware import default_threads
 
 # A batch has few enough numbers to stay in the processor's cache from reading to writing.
@@ -156,7 +156,7 @@ def _write_batch(descriptor: int, start: int, tensor: Tensor, kind: Type, batch:
     data = _convert(tensor, kind, batch).reshape(-1).view(np.uint8).data
     at = start + byte_size(batch.first_row * tensor.shape[-1], kind)
     while data:
-        written = os.pwrite(descriptor, data, at)
+        written = write_at(descriptor, data, at)
         data, at = data[written:], at + written
     return at
 
@@ -193,7 +193,7 @@ def _read_rows(source: StoredTensor, runs: Sequence[range], width: int) -> NDArr
         for run in runs:
             target = rows[filled : filled + len(run)]
             at = source.offset + run.start * width * source.item_size
-            if os.preadv(file.fileno(), [target.data], at) < target.nbytes:
+            if read_into_at(file.fileno(), [target.data], at) < target.nbytes:
                 raise InputError(f"{source.path} was cut short while it was read.", FETCH_AGAIN)
             filled += len(run)
     return rows

@@ -1,10 +1,11 @@
 """Turns a request's sampling settings into the engine's fields."""
 
 from veizik.engine.protocol import Json
-from veizik.prompt.sampling import SAMPLING_NAMES, sampling_settings
+from veizik.model.model import Model
+from veizik.prompt.sampling import sampling_settings
 from veizik.serve.answers.bodies import Request
 from veizik.serve.engine import EngineInfo
-from veizik_manifests.catalogue import Model
+from veizik.site.config import SAMPLING_NAMES
 
 _SEEDS = 2**32 - 1  # The engine reads this value itself as "choose at random".
 

@@ -6,13 +6,13 @@ from urllib.parse import urlsplit
 
 from veizik.engine import control
 from veizik.serve.http.access import Address
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import MachineError
 
 _ANOTHER_PORT = "Choose another with --port; --port 0 takes any that is free."
 
 
-def listen(home: Home, address: Address, port: int) -> socket.socket:
+def listen(site: Site, address: Address, port: int) -> socket.socket:
     family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
     both = address.version == 6 and address.is_unspecified and socket.has_dualstack_ipv6()
     try:
@@ -25,7 +25,7 @@ def listen(home: Home, address: Address, port: int) -> socket.socket:
                 f"Could not listen on {address}: this machine has no such address.",
                 "Give --host one of its addresses, or 0.0.0.0 for all of them.",
             ) from cause
-        if cause.errno == errno.EADDRINUSE and (error := _taken_by_own_server(home, port)):
+        if cause.errno == errno.EADDRINUSE and (error := _taken_by_own_server(site, port)):
             raise error from cause
         reason = {
             errno.EADDRINUSE: "another program is using it",
@@ -40,10 +40,10 @@ def base_url(address: Address, port: int) -> str:
     return f"http://{'127.0.0.1' if address.is_unspecified else host}:{port}/v1"
 
 
-def _taken_by_own_server(home: Home, port: int) -> MachineError | None:
+def _taken_by_own_server(site: Site, port: int) -> MachineError | None:
     """Return the error to raise if one of this user's servers has the port, or may have it."""
     guess = None
-    for connection in control.connections(home):
+    for connection in control.connections(site):
         try:
             url = connection.status(control.QUICK_SECONDS).url
         except MachineError:

@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veizik.guard.engine import CheckedEngine, check_engine
+from veizik.guard.permission import require_allowed
 from veizik.guard.verify import VerifiedModel
-from veizik.library.library import Entry, find_entry, known_models, local_weights, originals_of
-from veizik.library.store import WeightsStore
-from veizik.model.catalogue import names_of
+from veizik.model.lookup import KnownModels
+from veizik.model.model import Local, Model, with_role
 from veizik.model.settings import ModelSettings, settings_for
+from veizik.model.store import WeightsStore
 from veizik.serve.errors import NoSuchModelError, for_log, quoted
-from veizik.site.config import Config, load_policy
-from veizik.site.home import POLICY_FILE, Home
+from veizik.site import Site
+from veizik.site.config import Config
+from veizik.site.folders import POLICY_FILE
 from veizik_base.errors import UsageError, VeizikError
-from veizik_base.hints import InstallCommand, run
+from veizik_base.hints import run
 from veizik_installer.store import Store
-from veizik_manifests.catalogue import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,30 +46,26 @@ class Library:
     @classmethod
     def of_one(cls, verified: VerifiedModel, name: str) -> Library:
         """Offer one model under any of its names, with the settings that `name` has."""
-        offer = Offer(model=verified.entry.model, settings=verified.settings)
+        offer = Offer(model=verified.model, settings=verified.settings)
         library = cls._with_aliases(verified.config, [offer], {})
         named = (offer.model.key, name.strip().casefold())
         listed = {each: library.offers[each] for each in named if each in library.offers}
         return cls(listed, {**library.by_name, "": offer}, {}, library.revisions)
 
     @classmethod
-    def read(cls, home: Home, engine: CheckedEngine) -> Library:
+    def read(cls, site: Site, engine: CheckedEngine) -> Library:
         """Offer every model that has weights on this machine. The weights are not checked."""
-        config, store = Config.load(home), WeightsStore(home)
-        policy = load_policy()
+        config, policy, known = site.config, site.policy, KnownModels(engine.catalogue, site)
         offers: list[Offer] = []
         faults: dict[str, VeizikError] = {}
-        for model in known_models(engine.catalogue, store):
+        for model in known.named:
             try:
-                entry = find_entry(engine.catalogue, store, model.key)
-                if policy:
-                    from veizik.library.permission import require_allowed
-
-                    policy.require_engine(engine.installed)
-                    require_allowed(policy, engine.catalogue, entry)
-                offers.append(_offer(engine, config, store, entry))
+                found = known.find(model.key)
+                policy.require_engine(engine.installed)
+                require_allowed(found, engine.catalogue, known.store)
+                offers.append(_offer(engine, config, known.store, found))
             except VeizikError as fault:
-                faults |= dict.fromkeys(names_of(model), fault.with_traceback(None))
+                faults |= dict.fromkeys(model.names, fault.with_traceback(None))
         return cls._with_aliases(config, offers, faults)
 
     @classmethod
@@ -109,7 +106,7 @@ def _by_name(offers: list[Offer]) -> dict[str, Offer]:
     """Return the offers by each of their names. A shared name goes to the tag "latest", or none."""
     claims = defaultdict(list)
     for offer in offers:
-        for name in set(names_of(offer.model)):
+        for name in set(offer.model.names):
             claims[name].append(offer)
     found = {}
     for name, all_of_them in claims.items():
@@ -119,32 +116,30 @@ def _by_name(offers: list[Offer]) -> dict[str, Offer]:
     return found
 
 
-def _offer(engine: CheckedEngine, config: Config, store: WeightsStore, entry: Entry) -> Offer:
-    key = entry.model.key
-    if not any(weights.role == "model" for weights in local_weights(entry, store)):
+def _offer(engine: CheckedEngine, config: Config, store: WeightsStore, model: Model) -> Offer:
+    if not with_role("model", store.here(model)):
         raise NoSuchModelError(
-            f"There are no weights for {key} on this machine.",
-            "Import them again." if entry.imported else run(InstallCommand(f"pull {key}")),
+            f"There are no weights for {model.key} on this machine.",
+            "Import them again." if isinstance(model.source, Local) else run(model.pull_command),
         )
-    originals = [(each.id, each.present) for each in originals_of(entry, store)]
+    variants = [(each.sha256, each.present) for each in model.variants]
     return Offer(
-        model=entry.model,
-        settings=settings_for(config, "", entry.model),
-        revision=(engine.installed.path, entry.model.version, originals),
+        model=model,
+        settings=settings_for(config, "", model),
+        revision=(engine.installed.path, model.version, variants),
     )
 
 
 class LibraryReader:
     """Reads the library again when its records have changed. Telling that takes microseconds."""
 
-    def __init__(self, home: Home, warn: Callable[[str], None]) -> None:
-        self._home, self._warn = home, warn
+    def __init__(self, site: Site, warn: Callable[[str], None]) -> None:
+        self._site, self._warn = site, warn
         self._installs, self._records = self._times()
-        self.engine = check_engine(home)
-        if policy := load_policy():
-            policy.require_engine(self.engine.installed)
+        self.engine = check_engine(site)
+        site.policy.require_engine(self.engine.installed)
         self.engine_usable = True
-        self.library = Library.read(home, self.engine)
+        self.library = Library.read(site, self.engine)
 
     @property
     def outdated(self) -> bool:
@@ -156,25 +151,25 @@ class LibraryReader:
         try:
             if installs != self._installs or not self.engine_usable:
                 self.engine, self.engine_usable = self._check_engine(), True
-            self.library = Library.read(self._home, self.engine)
+            self.library = Library.read(self._site, self.engine)
         except VeizikError as error:
             self._warn(for_log("The list of models was not read again.", error))
         self._installs, self._records = installs, records
 
     def _check_engine(self) -> CheckedEngine:
         try:
-            return check_engine(self._home)
+            return check_engine(self._site)
         except VeizikError:
             self.engine_usable = False
             raise
 
     def _times(self) -> tuple[list[object], list[object]]:
         # Records are replaced by renaming, which changes their folder's time.
-        home = self._home
-        installs = [_time(home.data), *_times_in(Store(home.data).publisher("").path)]
-        stores = map(WeightsStore, dict.fromkeys((home, home.install)))
+        site = self._site
+        installs = [_time(site.data), *_times_in(Store(site.data).publisher("").path)]
+        stores = map(WeightsStore, dict.fromkeys((site, site.install)))
         models = [time for store in stores for time in _times_in(store.records_folder(""))]
-        return installs, [_time(home.config / "config.toml"), _time(POLICY_FILE), *models]
+        return installs, [_time(site.config_folder / "config.toml"), _time(POLICY_FILE), *models]
 
 
 def _time(path: Path | os.DirEntry[str]) -> object:

@@ -12,11 +12,12 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from veizik.device.lease import require_lease
+from veizik.device.lease import obtain_lease
 from veizik.device.watcher import LeaseWatcher
 from veizik.engine import devices
 from veizik.engine.server import check_system_config, require_context
-from veizik.guard.verify import VerifiedModel, guard
+from veizik.engine.start import verified_model
+from veizik.guard.verify import ModelRequest, VerifiedModel
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import CHAT, EMBEDDING, RERANK
 from veizik.model.modes import find_mode
@@ -28,7 +29,7 @@ from veizik.serve.pool.loader import Loader, in_thread
 from veizik.serve.pool.resident import Resident, Wanted
 from veizik.serve.pool.settings import PoolSettings
 from veizik.serve.pool.sizing import DEFAULT_SLOTS
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik_base.errors import (
     MachineError,
     NotActivatedError,
@@ -71,8 +72,8 @@ class HeldModel:
 class Pool:
     """The models of one server. Making it runs the checks of a start, and loads nothing."""
 
-    def __init__(self, home: Home, settings: PoolSettings, reporter: Reporter) -> None:
-        self._home, self._settings, self._reporter = home, settings, reporter
+    def __init__(self, site: Site, settings: PoolSettings, reporter: Reporter) -> None:
+        self._site, self._settings, self._reporter = site, settings, reporter
         self.warn_once = lru_cache(reporter.warn)
         self.loader = Loader(settings, self._verify, reporter)
         self.open = 0  # requests, from their first byte to their last
@@ -84,40 +85,42 @@ class Pool:
         self._first: VerifiedModel | None = None
         if settings.model is None:
             self._source = self._check_machine()
-            self.lease = LeaseWatcher(home, self._source.engine.installed, (), reporter.warn)
+            self.lease = LeaseWatcher(site, self._source.engine.installed, (), reporter.warn)
         else:
             self._first = first = self._verify(Wanted(key=settings.model, mode=settings.mode))
             if isinstance(settings.context, int):
                 require_context(first, settings.context)
             self._source = Library.of_one(first, settings.model)
             self.lease = LeaseWatcher(
-                home, first.engine.installed, first.licensed_as, reporter.warn
+                site, first.engine.installed, first.licensed_as, reporter.warn
             )
         self.lease.require()  # The metrics show this lease until the first periodic check.
 
     def _verify(self, wanted: Wanted) -> VerifiedModel:
         settings = self._settings
-        return guard(
-            self._home,
-            settings.model or wanted.key,
-            weights=settings.weights,
-            mode=wanted.mode,
-            vision="if-present",
-            kind=None,
-            use_settings=settings.model is not None,  # Otherwise each offer has its settings.
-            check_options=settings.check_applies,
-            reporter=self._reporter,
+        return verified_model(
+            self._site,
+            ModelRequest(
+                settings.model or wanted.key,
+                weights=settings.weights,
+                mode=wanted.mode,
+                vision="if-present",
+                kind=None,
+                use_settings=settings.model is not None,
+                check_options=settings.check_applies,
+            ),
+            self._reporter,
         )
 
     def _check_machine(self) -> LibraryReader:
         """Make the guard's checks that hold for every model, so that a start fails at once."""
-        home, mode, gpu = self._home, self._settings.mode, self._settings.gpu
+        site, mode, gpu = self._site, self._settings.mode, self._settings.gpu
         if mode is not None:
             find_mode(mode)
-        reader = LibraryReader(home, self.warn_once)
+        reader = LibraryReader(site, self.warn_once)
         if gpu is not None:
-            devices.probe(reader.engine, home, gpu).choose_gpus(gpu)
-        require_lease(home, reader.engine.installed, (), self._reporter)
+            devices.probe(reader.engine, site, gpu).choose_gpus(gpu)
+        obtain_lease(site, reader.engine.installed, (), self._reporter)
         check_system_config()
         return reader
 

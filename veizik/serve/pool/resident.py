@@ -13,7 +13,7 @@ from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError, engine_stopped, for_log, from_veizik_error, try_later
 from veizik.serve.pool.ledger import Promise
 from veizik.serve.pool.settings import Context
-from veizik_base.errors import UnavailableError
+from veizik_base.errors import UnavailableError, VeizikError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Resident:
         self.last_used = time.monotonic()
         self.loaded = False
         self.failure: Exception | None = None  # why it could not be loaded
-        self.withdrawal: UnavailableError | None = None  # as of the last check
+        self.withdrawal: VeizikError | None = None  # as of the last check
         self.leaving = False  # It takes no new request, and is unloaded once it has no users.
         self.settled = asyncio.Event()  # It is loaded, or has failed to load.
         self.unused = asyncio.Event()
@@ -98,14 +98,13 @@ class Resident:
         verified, model = self.server.verified, self.server.verified.model
         try:
             require_not_withdrawn(
-                verified.home, verified.engine.installed, model.key, model.version
+                verified.site, verified.engine.installed, model.key, model.version
             )
+            self.withdrawal = None
         except UnavailableError as error:
             if not self.withdrawal:
                 warn(for_log(f"No longer answering with {model.key}.", error))
             self.withdrawal = error
-        else:
-            self.withdrawal = None
 
     def refusal(self) -> ApiError | None:
         """Return the error to answer with if the engine can take no request now."""

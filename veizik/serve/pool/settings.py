@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from veizik.engine.memory.plan import GpuChoice
+from veizik.model.model import Model
 from veizik.prompt.thinking import cannot_think
 from veizik_base.errors import UsageError
-from veizik_manifests.catalogue import Model
 
 Context = int | Literal["auto"] | None
 

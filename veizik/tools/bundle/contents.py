@@ -6,13 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from veizik.device.downloads import private_file
-from veizik.library.choice import choose_download, nearest
-from veizik.library.library import downloads
-from veizik.library.originals import CHECKPOINT, PinnedWeights
-from veizik.library.store import WeightsStore
-from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
-from veizik.site.home import Home
+from veizik.model.choice import downloads
+from veizik.model.model import Model
+from veizik.model.modes import Mode
+from veizik.model.store import WeightsStore
+from veizik.site import Site
 from veizik_base.errors import UnavailableError, UsageError
+from veizik_base.hints import ask_vendor
+from veizik_base.platform.machine import platform_name
 from veizik_installer import machine
 from veizik_installer.download import LocalFile, Remote
 from veizik_installer.index import Index, IndexEntry
@@ -20,9 +21,8 @@ from veizik_installer.model_records import AcceptedModel
 from veizik_installer.parts import Slice
 from veizik_installer.sources import Source
 from veizik_installer.store import Installed, Store
-from veizik_installer.weights.digest_cache import Pin
 from veizik_installer.weights.hub_client import HubClient
-from veizik_manifests.catalogue import Model
+from veizik_manifests.catalogue import File
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,13 +30,13 @@ class Item:
     """One file of a bundle."""
 
     name: str  # its name in the folder
-    pin: Pin
+    pin: File
     remote: Callable[[], Remote]
     local: Path | None = None  # where this machine may have its bytes already
-    whole: Pin | None = None  # the pin of `local`, if the item is only a part of that file
+    whole: File | None = None  # the pin of `local`, if the item is only a part of that file
     start: int = 0
 
-    def local_copy(self, is_sound: Callable[[Path, Pin], bool]) -> Remote | None:
+    def local_copy(self, is_sound: Callable[[Path, File], bool]) -> Remote | None:
         if self.local and is_sound(self.local, self.whole or self.pin):
             return Slice(LocalFile(self.local), self.start, self.pin.size)
         return None
@@ -50,7 +50,7 @@ def choose_engines(index: Index, version: str | None, backends: Sequence[str]) -
     offered = [
         entry
         for entry in index.offered
-        if entry.pack.is_engine and entry.pack.platform == machine.platform()
+        if entry.pack.is_engine and entry.pack.platform == platform_name()
     ]
     offered.sort(key=lambda it: machine.version_key(it.pack.version))
     newest = {
@@ -61,7 +61,8 @@ def choose_engines(index: Index, version: str | None, backends: Sequence[str]) -
     }
     if not offered:
         raise UnavailableError(
-            f"The publisher offers no engine for {machine.platform()}.", "Ask the publisher."
+            f"The publisher offers no engine for {platform_name()}.",
+            ask_vendor("Ask the publisher."),
         )
     lacking = sorted({*backends} - {backend for backend, _ in newest})
     if lacking or not newest:
@@ -75,7 +76,7 @@ def choose_engines(index: Index, version: str | None, backends: Sequence[str]) -
 
 @dataclass(frozen=True, kw_only=True)
 class Contents:
-    home: Home
+    site: Site
     installed: Installed
     source: Source
     hub: HubClient
@@ -85,15 +86,15 @@ class Contents:
         name = entry.pack.file_name
         return Item(
             name=name,
-            pin=Pin(name, entry.size, entry.sha256),
+            pin=File(name, entry.size, entry.sha256),
             remote=partial(self.source.file, name, entry.tag),
-            local=Store(self.home.data).publisher(self.installed.root_sha256).archive(entry.sha256),
+            local=Store(self.site.data).publisher(self.installed.root_sha256).archive(entry.sha256),
         )
 
     def catalogue(self, model: AcceptedModel) -> Item:
         return Item(
             name=model.file_name,
-            pin=Pin(model.file_name, model.size, model.sha256),
+            pin=File(model.file_name, model.size, model.sha256),
             remote=partial(self.source.file, model.file_name, model.tag),
         )
 
@@ -101,45 +102,36 @@ class Contents:
         self, model: Model, own: AcceptedModel | None, mode: Mode | None
     ) -> Iterator[Item]:
         """Yield what `pull` would fetch on a new machine. `own` is a publisher's own model."""
-        for original in _wanted(model, downloads(model, self.weights), mode):
-            for number, (path, pin) in enumerate(original.files):
+        if not (wanted := downloads(self.weights.locate(model), mode)):
+            raise UnavailableError(
+                f"The catalogue pins no weights for {model.key}.",
+                "Carry your own weights across, and run `veizik import` there.",
+            )
+        for variant in wanted:
+            for path, pin in variant.placed:
                 remote: Callable[[], Remote]
                 if own and not own.private:
                     yield from self._as_released(own, path, pin)
                     continue
                 if own:
                     named = (own.key, own.version, pin.sha256)
-                    remote = partial(private_file, self.home, self.installed, *named)
+                    remote = partial(private_file, self.site, self.installed, *named)
                 else:
-                    file = original.hub[number]
-                    remote = partial(self.hub.file, file.repo, file.revision, file.name)
+                    assert variant.snapshot
+                    remote = partial(self.hub.file, *variant.snapshot, pin.name)
                 name = pin.sha256 + Path(pin.name).suffix
                 yield Item(name=name, pin=pin, remote=remote, local=path)
 
-    def _as_released(self, model: AcceptedModel, path: Path, pin: Pin) -> Iterator[Item]:
+    def _as_released(self, model: AcceptedModel, path: Path, pin: File) -> Iterator[Item]:
         """Keep the release's names and parts, so that `update` finds them too."""
         blob, start = next(blob for blob in model.blobs if blob.sha256 == pin.sha256), 0
         for name, part in blob.released_as.items():
             yield Item(
                 name=name,
-                pin=Pin(pin.name, part.size, part.sha256),
+                pin=File(pin.name, part.size, part.sha256),
                 remote=partial(self.source.file, name, model.tag),
                 local=path,
                 whole=pin,
                 start=start,
             )
             start += part.size
-
-
-def _wanted(model: Model, offered: list[PinnedWeights], mode: Mode | None) -> list[PinnedWeights]:
-    choose = nearest if model.packaged and mode is None else choose_download
-    found = choose(mode_for(mode or MODES[DEFAULT_MODE], model.kind), offered)
-    if found is None:
-        raise UnavailableError(
-            f"The catalogue pins no weights for {model.key}.",
-            "Carry your own weights across, and run `veizik import` there.",
-        )
-    projectors = [each for each in offered if each.role == "projector"]
-    if model.packaged:
-        return [found, *projectors]
-    return [found] if found.type == CHECKPOINT else [found, *projectors[:1]]

@@ -14,16 +14,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from veizik.guard.engine import check_engine
-from veizik.library.store import WeightsStore
-from veizik.model.catalogue import find_model, names_of, read_catalogue
+from veizik.model.catalogue import find_model, packaged_model, read_catalogue
+from veizik.model.model import Model
 from veizik.model.modes import Mode, find_mode
-from veizik.site.config import load_policy
-from veizik.site.home import Home
+from veizik.model.store import WeightsStore
+from veizik.site import Site
 from veizik.tools.bundle import wheels
 from veizik.tools.bundle.contents import Contents, Item, choose_engines
 from veizik_base import disk
 from veizik_base.errors import InputError, MachineError, UsageError
-from veizik_base.files import sync, write_atomically
+from veizik_base.files import write_atomically
+from veizik_base.platform.files import sync
 from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter, format_size
 from veizik_base.schema import Digest, Schema
@@ -36,9 +37,9 @@ from veizik_installer.sources import open_source
 from veizik_installer.store import Origin, Store
 from veizik_installer.trust import FIRST_ROOT
 from veizik_installer.verify import verify_model
-from veizik_installer.weights.digest_cache import DigestCache, Pin
+from veizik_installer.weights.digest_cache import DigestCache
 from veizik_installer.weights.hub_client import HubClient
-from veizik_manifests.catalogue import CATALOGUE_NAME, Model
+from veizik_manifests.catalogue import CATALOGUE_NAME, File
 
 WHEELS = "wheels"
 _RECORD = "bundle.json"
@@ -86,15 +87,15 @@ class Bundle:
     added_bytes: int  # of engines, catalogues and weights
 
 
-def write_bundle(home: Home, path: Path, request: Request, reporter: Reporter) -> Bundle:
+def write_bundle(site: Site, path: Path, request: Request, reporter: Reporter) -> Bundle:
     """Copy from the installed engine's source, following its channel, any hold and the policy."""
-    store, weights = Store(home.data), WeightsStore(home)
+    store, weights = Store(site.data), WeightsStore(site)
     installed = store.installed() or store.require()  # A withdrawal must reach the folder too.
     origin = Origin(installed.source, installed.root_sha256)
     version = request.version or (installed.pack.version if installed.held else None)
-    if policy := load_policy():
-        policy.require_source(installed)
-        version = policy.choose("version", version)
+    policy = site.policy
+    policy.require_source(installed)
+    version = policy.choose("version", version)
     _read_record(path, origin)  # Refuse a wrong folder before making anything in it.
     with (
         open_source(origin.source) as source,
@@ -104,7 +105,7 @@ def write_bundle(home: Home, path: Path, request: Request, reporter: Reporter) -
         folder = _Folder(path, _read_record(path, origin), weights.digest_cache(reporter), reporter)
         metadata = copy_metadata(source, origin, store.publisher(origin.root_sha256).trust)
         index = metadata.index.in_channel(installed.channel)
-        contents = Contents(home=home, installed=installed, source=source, hub=hub, weights=weights)
+        contents = Contents(site=site, installed=installed, source=source, hub=hub, weights=weights)
         backends = tuple(request.backends or folder.record.backends)
         if folder.record.files and not index.offered:
             reporter.warn(f"Every engine is withdrawn, and {path} now says so.")
@@ -117,8 +118,7 @@ def write_bundle(home: Home, path: Path, request: Request, reporter: Reporter) -
         own = catalogues.newest(index, engines[0].pack.version)
         items = [contents.engine(entry) for entry in engines]
         for model in models:
-            if policy:
-                policy.require_model(model.key, names_of(known[model.key]))
+            policy.require_model(model.key, known[model.key].names)
             mode = find_mode(model.mode) if model.mode else None
             items += contents.weights_of(known[model.key], own.get(model.key), mode)
         folder.add(items, wheels.ROOM_BYTES if python and not (path / WHEELS).exists() else 0)
@@ -211,7 +211,7 @@ class _Folder:
                 path.unlink()
         self.save(files=tuple(sorted(self._needed)))
 
-    def _is_sound(self, path: Path, pin: Pin) -> bool:
+    def _is_sound(self, path: Path, pin: File) -> bool:
         return path.is_file() and self._digests.matches(path, pin)
 
 
@@ -221,10 +221,10 @@ def _known_models(
     """Add the catalogues to the folder, and return the models of the newest engine."""
     offered = [catalogues.newest(index, entry.pack.version).values() for entry in engines]
     folder.add([contents.catalogue(model) for models in offered for model in models])
-    own = [verify_model(folder.path / model.file_name, model).model for model in offered[0]]
+    own = [packaged_model(verify_model(folder.path / it.file_name, it)) for it in offered[0]]
     newest = [entry for entry in engines if entry.pack.version == engines[0].pack.version]
     if any(entry.manifest_sha256 == contents.installed.manifest_sha256 for entry in newest):
-        base = read_catalogue(check_engine(contents.home).installed.path / CATALOGUE_NAME)
+        base = read_catalogue(check_engine(contents.site).installed.path / CATALOGUE_NAME)
     else:
         smallest = min(newest, key=lambda entry: entry.size)
         folder.add([contents.engine(smallest)])

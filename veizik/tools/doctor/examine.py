@@ -12,18 +12,19 @@ from pathlib import Path
 import veizik
 from veizik.device.licensee import Licensee
 from veizik.engine.server import check_system_config
-from veizik.site.config import Config
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik.tools.doctor.administration import check_administration
 from veizik.tools.doctor.check import Check
 from veizik.tools.doctor.gpus import check_gpus
 from veizik.tools.doctor.licence import check_licence
 from veizik_base import disk
 from veizik_base.errors import VeizikError
+from veizik_base.hints import Hint, InstallCommand, run
 from veizik_base.platform import hardware
+from veizik_base.platform.files import forbids_programs
+from veizik_base.platform.machine import cpu_name
 from veizik_base.report import format_size
 from veizik_installer import machine
-from veizik_installer.machine import cpu_name
 from veizik_installer.store import HOW_TO_INSTALL, Installed, Store
 from veizik_installer.verify import verify_model, verify_pack
 from veizik_installer.weights.cache import hub_cache
@@ -33,39 +34,37 @@ _LOW_DISK_BYTES = 5_000_000_000  # This is about one mid-sized model.
 _NO_REQUIREMENTS = Requirements()
 
 
-def examine(home: Home) -> Iterator[Check]:
-    yield _install_root(home)
+def examine(site: Site) -> Iterator[Check]:
+    yield _install_root(site)
     installed, requires = None, _NO_REQUIREMENTS
     try:
-        store = Store(home.data)
+        store = Store(site.data)
         if (installed := store.installed()) is None:
-            yield Check("engine", "failure", "none is installed", HOW_TO_INSTALL)
+            yield Check("engine", "failure", "none is installed", Hint(HOW_TO_INSTALL))
         else:
             with store.reading(installed):
                 manifest = verify_pack(installed)
-                for model in installed.models_in_use:
-                    verify_model(installed.catalogue(model), model)
             requires = manifest.requires
             store.require()
             pack = installed.pack
             detail = f"{pack.version} ({pack.backend}), all {len(manifest.files)} files as signed"
             yield Check("engine", "pass", detail)
-            yield from _withdrawn_models(installed)
+            yield from _own_models(installed)
     except VeizikError as error:
         yield Check("engine", "failure", error.message, error.hint)
-    yield _catching_errors("settings", lambda: _settings(home))
-    yield from check_administration(home, installed)
+    yield _catching_errors("settings", lambda: _settings(site))
+    yield from check_administration(site, installed)
     yield _own_files()
     if installed:
         try:
-            licensee = Licensee.of(home, installed)
+            licensee = Licensee.of(site, installed)
         except VeizikError as error:
             yield Check("device id", "failure", error.message, error.hint)
         else:
             yield from check_licence(licensee)
-    yield _catching_errors("disk", lambda: _disk(home))
+    yield _catching_errors("disk", lambda: _disk(site))
     yield _cpu(requires)
-    yield _catching_errors("GPU", lambda: check_gpus(home))
+    yield _catching_errors("GPU", lambda: check_gpus(site))
 
 
 def _catching_errors(name: str, check: Callable[[], Check]) -> Check:
@@ -78,35 +77,38 @@ def _catching_errors(name: str, check: Callable[[], Check]) -> Check:
         return Check(name, "failure", detail, "Check its owner and permissions.")
 
 
-def _withdrawn_models(installed: Installed) -> Iterator[Check]:
-    for key, version in installed.model_versions.items():
+def _own_models(installed: Installed) -> Iterator[Check]:
+    """Report each of the vendor's own models that is damaged, or pulled and withdrawn."""
+    for model in installed.models_in_use:
         try:
-            installed.require_model(key, version)
+            verify_model(installed.catalogue(model), model)
+            if model.key in installed.model_versions:
+                installed.require_model(model.key, model.version)
         except VeizikError as error:
             yield Check("model", "failure", error.message, error.hint)
 
 
-def _install_root(home: Home) -> Check:
-    folder = home.data
+def _install_root(site: Site) -> Check:
+    folder = site.data
     name, existing = "install root", _nearest_existing(folder)
     move = "Set VEIZIK_HOME to a folder on another disk, and install again."
     if not existing.is_dir():
         return Check(name, "failure", f"{existing} is not a folder", "Move that file away.")
-    if disk.forbids_programs(existing):
+    if forbids_programs(existing):
         return Check(name, "failure", f"{folder} is on a disk that is mounted noexec", move)
     if existing == folder and folder.stat().st_mode & 0o002:
         return Check(name, "warning", f"every user can write to {folder}", f"chmod o-w {folder}")
-    if home.system:
+    if site.system:
         return Check(name, "pass", f"{folder}, which every account shares")
     if not os.access(existing, os.W_OK):
         return Check(name, "warning", f"{folder} is read-only, so updates will fail", move)
     return Check(name, "pass", str(folder))
 
 
-def _settings(home: Home) -> Check:
+def _settings(site: Site) -> Check:
     check_system_config()
-    path = home.config / "config.toml"
-    if Config.load(home).weights_check == "quick":
+    path = site.config_folder / "config.toml"
+    if site.config.weights_check == "quick":
         return Check(
             "settings",
             "warning",
@@ -150,8 +152,8 @@ def _fault(path: Path, recorded: str) -> str:
     return "" if base64.urlsafe_b64encode(digest).decode().rstrip("=") == expected else "changed"
 
 
-def _disk(home: Home) -> Check:
-    folders = (home.data, home.cache, hub_cache())
+def _disk(site: Site) -> Check:
+    folders = (site.data, site.cache, hub_cache())
     if blocked := next(
         (each for each in map(_nearest_existing, folders) if not each.is_dir()), None
     ):
@@ -159,7 +161,7 @@ def _disk(home: Home) -> Check:
     room = [(disk.free_space(_nearest_existing(each)), each) for each in folders]
     known = [(free, folder) for free, folder in room if free is not None]
     if not known:
-        return Check("disk", "pass", f"the disk of {home.data} does not report its size")
+        return Check("disk", "pass", f"the disk of {site.data} does not report its size")
     free, folder = min(known)
     detail = f"{format_size(free)} free for {folder}"
     if free < _LOW_DISK_BYTES:
@@ -170,7 +172,9 @@ def _disk(home: Home) -> Check:
 def _cpu(requires: Requirements) -> Check:
     if obstacles := machine.obstacles(requires):
         detail = f"the engine can't run here: {'; '.join(obstacles)}"
-        return Check("CPU", "failure", detail, "Run `veizik install` for a pack that fits.")
+        return Check(
+            "CPU", "failure", detail, run(InstallCommand("install"), " for a pack that fits.")
+        )
     memory = format_size(hardware.available_memory())
     return Check("CPU", "pass", f"{cpu_name()}, {hardware.default_threads()} cores, {memory} free")
 

@@ -3,18 +3,19 @@
 from veizik.engine import devices
 from veizik.engine.memory.machine import gpu_label
 from veizik.guard.engine import check_engine
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik.tools.doctor.check import Check
 from veizik_base.errors import MachineError, VeizikError
+from veizik_base.hints import InstallCommand, run
 from veizik_base.report import format_size
 from veizik_installer.backends import CUDA, VULKAN
 from veizik_installer.machine import Gpu
 from veizik_manifests.manifest import Requirements
 
 
-def check_gpus(home: Home) -> Check:
+def check_gpus(site: Site) -> Check:
     try:
-        engine = check_engine(home)
+        engine = check_engine(site)
     except VeizikError:  # The check of the engine reports this.
         return _without_gpu_engine(installed=False)
     try:
@@ -42,9 +43,8 @@ def _without_gpu_engine(*, installed: bool) -> Check:
             if not installed:
                 return Check("GPU", "pass", names)
             detail = f"{names}, which this CPU engine leaves idle"
-            remedy = (
-                f"Run `veizik install --backend {backend.name}`. "
-                f"Without a vendor, run `veizik quickstart --backend {backend.name}`."
-            )
+            option = f"--backend {backend.name}"
+            rest = f". Without a vendor, run `veizik quickstart {option}`."
+            remedy = run(InstallCommand(f"install {option}"), rest)
             return Check("GPU", "warning", detail, remedy)
     return Check("GPU", "pass", "none answers, so models run on the CPU")

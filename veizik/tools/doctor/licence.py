@@ -5,9 +5,10 @@ import time
 from email.utils import parsedate_to_datetime
 
 from veizik.device.licensee import Licensee
-from veizik.device.places import TOKEN_FILE
+from veizik.site import TOKEN_FILE
 from veizik.tools.doctor.check import Check
 from veizik_base.errors import VeizikError
+from veizik_base.hints import InstallCommand, ask_vendor, sentences
 from veizik_base.timeouts import within
 from veizik_base.times import show_span, show_time
 from veizik_licensing.daemon.state import State
@@ -21,7 +22,7 @@ _TIMEOUT_SECONDS = 3
 
 
 def check_licence(licensee: Licensee) -> list[Check]:
-    standing = licensee.standing(remember=False)
+    standing = licensee.records.standing(remember=False)
     service, skew = _service(licensee)
     return [service, _lease(standing), _key(licensee, standing), _clock(standing, skew)]
 
@@ -32,7 +33,7 @@ def _service(licensee: Licensee) -> tuple[Check, float | None]:
 
     def ask() -> tuple[PublicKey, float | None]:
         if licensee.self_signed:
-            return State.load(licensee.home.embedded_licensing).authority, None
+            return State.load(licensee.site.embedded_licensing).authority, None
         with Client(licensee.service, _TIMEOUT_SECONDS) as client:
             key = client.authority_key()
         try:
@@ -46,12 +47,15 @@ def _service(licensee: Licensee) -> tuple[Check, float | None]:
     except TimeoutError:
         return Check(name, "warning", f"{licensee.service} did not answer in time", remedy), None
     except VeizikError as error:
-        remedy = "Run `veizik quickstart`." if licensee.self_signed else f"{error.hint} {remedy}"
+        remedy = (
+            "Run `veizik quickstart`." if licensee.self_signed else sentences(error.hint, remedy)
+        )
         return Check(name, "warning", error.message, remedy), None
     where = "the embedded service" if licensee.self_signed else licensee.service
     if key != licensee.records.authority:
         detail = f"{where} has another key than the one that the publisher pinned"
-        return Check(name, "failure", detail, "Run `veizik update`, or tell the publisher."), skew
+        remedy = ask_vendor("Run ", InstallCommand("update"), ", or tell the publisher.")
+        return Check(name, "failure", detail, remedy), skew
     detail = "embedded; it starts when needed" if licensee.self_signed else f"{where} answers"
     return Check(name, "pass", detail), skew
 

@@ -5,30 +5,30 @@ from dataclasses import replace
 
 from veizik.engine import devices
 from veizik.guard.engine import CheckedEngine, check_engine
-from veizik.model.catalogue import BUNDLED_CATALOGUE, read_catalogue
-from veizik.site.home import Home
+from veizik.model.catalogue import BUNDLED_CATALOGUE, Catalogue, read_catalogue
+from veizik.site import Site
 from veizik.tools.fit.estimate import Hardware
 from veizik.tools.fit.gpus import GIB, Card, bare_size, find_card, known_card, label
 from veizik_base.errors import UnavailableError, UsageError
+from veizik_base.platform.machine import cpu_name
 from veizik_installer.backends import CUDA
-from veizik_installer.machine import cpu_name, gpus
-from veizik_manifests.catalogue import Catalogue
+from veizik_installer.machine import gpus
 
 _LOG = logging.getLogger(__name__)
 _GIGABYTE = 1e9
 
 
-def catalogue_and_engine(home: Home) -> tuple[Catalogue, CheckedEngine | None]:
+def catalogue_and_engine(site: Site) -> tuple[Catalogue, CheckedEngine | None]:
     """Return the installed engine and its catalogue, or with no engine the bundled catalogue."""
     try:
-        engine = check_engine(home)
+        engine = check_engine(site)
     except UnavailableError:
         _LOG.debug("No engine is installed, so the bundled catalogue is used.")
         return read_catalogue(BUNDLED_CATALOGUE), None
     return engine.catalogue, engine
 
 
-def find_device(name: str | None, count: int, engine: CheckedEngine | None, home: Home) -> Hardware:
+def find_device(name: str | None, count: int, engine: CheckedEngine | None, site: Site) -> Hardware:
     """Find a device by "cpu", a GPU's index, a size or a card's name.
 
     With no name, return the device that a start would use. With no engine to ask, the GPUs are
@@ -42,7 +42,7 @@ def find_device(name: str | None, count: int, engine: CheckedEngine | None, home
             return Hardware(f"{size} GiB GPU", size * GIB, None, count=count)
         return card_device(find_card(name), count)
     choice = "none" if typed == "cpu" else index
-    machine = devices.probe(engine, home, choice) if engine else devices.host_only()
+    machine = devices.probe(engine, site, choice) if engine else devices.host_only()
     # A GPU that is named by its number is looked for even if the installed engine is for the CPU.
     if choice != "none" and not machine.backend.uses_gpu and (index is not None or not engine):
         machine = replace(machine, backend=CUDA, gpus=[gpu for gpu in gpus() if gpu.memory_total])

@@ -7,28 +7,21 @@ from math import prod
 from pathlib import Path
 
 from veizik.engine.memory.formats import requantise, scale_to_size
-from veizik.library.choice import (
-    as_given,
-    as_published,
-    choose,
-    choose_download,
-    derivable,
-    nearest,
-    preference,
-)
-from veizik.library.library import Entry, find_entry, originals_of
-from veizik.library.originals import CHECKPOINT, PinnedWeights
-from veizik.library.scan import scan
-from veizik.library.store import WeightsStore
+from veizik.model.catalogue import Catalogue
+from veizik.model.choice import choose_to_run, convertible, downloads
 from veizik.model.gguf_header import PART_NAME, Header, read_model_header
 from veizik.model.kinds import kind_of
+from veizik.model.lookup import KnownModels
+from veizik.model.model import CHECKPOINT, Model, Release, Repository, with_role
 from veizik.model.modes import Mode, mode_for
-from veizik.site.home import Home
+from veizik.model.scan import scan
+from veizik.model.store import WeightsStore
+from veizik.site import Site
 from veizik.tools.fit.shape import Shape
 from veizik_base.errors import InputError, UsageError
-from veizik_base.fields import Fields
 from veizik_base.files import read_text
-from veizik_manifests.catalogue import Catalogue, Model
+from veizik_base.hints import run
+from veizik_base.schema import JsonReader
 
 _MAX_CONFIG_BYTES = 16 << 20
 _PROJECTOR_BYTES = 2  # for each parameter
@@ -44,17 +37,17 @@ class ModelInfo:
 
 
 def find_model_info(
-    typed: str, mode: Mode, catalogue: Catalogue, home: Home, *, mode_named: bool
+    typed: str, mode: Mode, catalogue: Catalogue, site: Site, *, mode_named: bool
 ) -> ModelInfo:
     """Look `typed` up as a model's name, then as a path. Start it with `./` to force a path."""
-    store = WeightsStore(home)
+    known = KnownModels(catalogue, site)
     try:
-        entry = find_entry(catalogue, store, typed)
+        model = known.find(typed)
     except UsageError:
         if not _looks_like_path(typed):
             raise
         return _from_path(Path(os.path.expanduser(typed)), mode)  # noqa: PTH111 (takes any ~name)
-    return _from_entry(entry, mode, store, mode_named)
+    return _from_model(model, mode if mode_named else None, known.store)
 
 
 def from_header(name: str, header: Header, projector_bytes: int) -> ModelInfo:
@@ -70,60 +63,45 @@ def _looks_like_path(typed: str) -> bool:
     )
 
 
-def _from_entry(entry: Entry, mode: Mode, store: WeightsStore, mode_named: bool) -> ModelInfo:
-    model = entry.model
-    mode, originals = mode_for(mode, model.kind), originals_of(entry, store)
-    choice = as_given(originals) if entry.imported and not mode_named else None
-    choice = choice or choose(mode, originals, store.derived(model.key))
-    projector = next((file.size for file in originals if file.role == "projector"), 0)
-    if model.packaged and not entry.imported:
-        return _from_package(model, originals, mode, mode_named, projector)
-    if entry.revision and choice is None:
-        raise InputError(
-            f"There are no weights for {model.key} on this machine.", f"Run `{entry.pull_command}`."
-        )
-    if entry.imported and choice is None:
-        raise InputError(
-            f"The weights imported as {model.key} are no longer at {entry.imported[0].path}.",
-            f"Import them again from their new place: `veizik import {model.key} PATH`.",
-        )
-    header, source = None, "the file here"
-    if choice and (entry.imported or (choice.exact and not choice.derive)):
-        file = choice.derived.file if choice.derived else choice.original
-        if file.type != CHECKPOINT:
-            header = read_model_header(file.files[0][0])
-            if choice.derive:
-                header, source = requantise(header, choice.derive), "estimated"
-    if header and entry.imported:
-        return ModelInfo(model.name, header, source, _parameters(header), projector)
-    shape = Shape(model.shape, model.name)
-    listed = [file for file in originals if file.role == "model" and file.type in mode.types]
-    if header is None and listed:
-        file = min(listed, key=lambda file: preference(mode, file))
-        header = scale_to_size(requantise(shape.header(mtp=file.mtp), file.type), file.size)
+def _from_model(model: Model, named: Mode | None, store: WeightsStore) -> ModelInfo:
+    mode, key = mode_for(named, model.kind), model.key
+    choice = choose_to_run(model, store.converted(key), named, users_own=model.imported)
+    projector = next((each.size for each in with_role("projector", model.variants)), 0)
+    download = next(iter(downloads(model, named)), None)
+    if isinstance(model.source, Release) and download:  # Its catalogue has each variant's header.
+        variant = choice.original if choice and not named else download
+        header = JsonReader(f"The catalogue of {key}").parse(variant.header, Header)
         source = "the catalogue's file"
-    if header is None:
-        mtp = any(file.type == CHECKPOINT for file in originals)
+        if named and variant.type not in mode.types and convertible(variant):
+            header, source = requantise(header, mode.types[0]), "estimated"
+        return ModelInfo(model.name, header, source, _parameters(header), projector)
+    if isinstance(model.source, Repository) and choice is None:
+        raise InputError(
+            f"There are no weights for {key} on this machine.", run(model.pull_command)
+        )
+    if model.imported and choice is None:
+        raise InputError(
+            f"The weights imported as {key} are no longer at {model.variants[0].path}.",
+            f"Import them again from their new place: `veizik import {key} PATH`.",
+        )
+    here = choice and (model.imported or (choice.exact and not choice.convert_to))
+    shape = None if model.imported else Shape(model.shape, model.name)
+    if choice and here and choice.variant.type != CHECKPOINT:
+        header, source = read_model_header(choice.variant.paths[0]), "the file here"
+        if choice.convert_to:
+            header, source = requantise(header, choice.convert_to), "estimated"
+        if shape is None:
+            return ModelInfo(model.name, header, source, _parameters(header), projector)
+    elif shape and download and download.type in mode.types:
+        header = requantise(shape.header(mtp=download.mtp), download.type)
+        header, source = scale_to_size(header, download.size), "the catalogue's file"
+    else:
+        shape = shape or Shape(model.shape, model.name)
+        mtp = any(each.type == CHECKPOINT for each in model.variants)
         header, source = requantise(shape.header(mtp=mtp), mode.types[0]), "estimated"
-    if entry.imported or "--image" in model.options:
+    if model.imported or model.sees:
         projector = projector or shape.vision_parameters * _PROJECTOR_BYTES
     return ModelInfo(model.name, header, source, _all_parameters(shape), projector)
-
-
-def _from_package(
-    model: Model, originals: list[PinnedWeights], mode: Mode, mode_named: bool, projector: int
-) -> ModelInfo:
-    """A publisher's own model has the headers of its files in its catalogue."""
-    choice = None if mode_named else as_published(mode, originals)
-    file = (
-        choice.original if choice else (choose_download if mode_named else nearest)(mode, originals)
-    )
-    listed = model.packaged[originals.index(file) if file else 0]
-    header = Header.from_json(Fields.parse(listed.header, f"The catalogue of {model.key}"))
-    source = "the catalogue's file"
-    if mode_named and file and file.type not in mode.types and derivable(file):
-        header, source = requantise(header, mode.types[0]), "estimated"
-    return ModelInfo(model.name, header, source, _parameters(header), projector)
 
 
 def _from_path(path: Path, mode: Mode) -> ModelInfo:

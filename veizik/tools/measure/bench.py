@@ -11,10 +11,11 @@ from typing import Any
 from veizik.engine.memory.placement import LoadOptions, Placement
 from veizik.engine.memory.plan import GpuChoice
 from veizik.engine.server import Server, longest_context
-from veizik.guard.verify import VerifiedModel, guard
+from veizik.engine.start import verified_model
+from veizik.guard.verify import ModelRequest, VerifiedModel
 from veizik.model.kinds import CHAT
 from veizik.model.modes import find_mode
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik.tools.measure.conditions import conditions, gpu_memory_taken
 from veizik.tools.measure.workload import (
     OPENING_TOKENS,
@@ -38,10 +39,10 @@ class BenchOptions:
     gpu: GpuChoice = None
 
 
-def bench(home: Home, options: BenchOptions, reporter: Reporter) -> dict[str, Any]:
+def bench(site: Site, options: BenchOptions, reporter: Reporter) -> dict[str, Any]:
     """Measure each mode. One that can't run gets an error row; if none can, raise MachineError."""
     modes = list(dict.fromkeys(find_mode(name).name for name in options.modes))
-    verify = partial(guard, home, options.model, weights=options.weights, kind=None)
+    request = partial(ModelRequest, options.model, weights=options.weights, kind=None)
     rows: dict[str, dict[str, Any]] = {}
     trials: dict[str, list[dict[str, float]]] = {}
     failures: dict[str, MachineError] = {}
@@ -49,7 +50,7 @@ def bench(home: Home, options: BenchOptions, reporter: Reporter) -> dict[str, An
     for mode in modes:
         try:
             # Converting weights happens once, so it is done before any clock starts.
-            verified = verify(mode=mode, reporter=reporter)
+            verified = verified_model(site, request(mode=mode), reporter)
             context, kind = _load_options(verified, options).context, verified.model.kind
         except MachineError as error:
             failures[mode] = error
@@ -62,7 +63,7 @@ def bench(home: Home, options: BenchOptions, reporter: Reporter) -> dict[str, An
                 continue
             try:
                 began = time.perf_counter()
-                verified = verify(mode=mode)
+                verified = verified_model(site, request(mode=mode))
                 placement, figures = _trial(verified, options, began)
             except MachineError as error:
                 failures[mode] = error

@@ -8,10 +8,10 @@ from veizik.engine.memory.placement import Placement
 from veizik.engine.server import Server, machine_for
 from veizik.guard.verify import VerifiedModel
 from veizik_base.platform import hardware
+from veizik_base.platform.machine import cpu_name
 from veizik_base.times import iso_time
 from veizik_installer import machine
 from veizik_installer.backends import CUDA
-from veizik_installer.machine import cpu_name
 
 
 def conditions(verified: VerifiedModel, placement: Placement | None) -> dict[str, Any]:

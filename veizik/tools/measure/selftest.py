@@ -18,18 +18,16 @@ from veizik.engine.launch import LaunchOptions
 from veizik.engine.memory.footprint import GPU_LIBRARIES, MIB
 from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server, longest_context
-from veizik.guard.engine import current_catalogue
+from veizik.guard.engine import known_models
 from veizik.guard.verify import VerifiedModel
-from veizik.library.library import find_entry, known_models, local_weights
-from veizik.library.store import WeightsStore
 from veizik.model.kinds import CHAT, RERANK
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik.tools.measure.conditions import gpu_memory_taken
 from veizik.tools.measure.workload import Workload, time_requests, time_texts
 from veizik_base.errors import MachineError
+from veizik_base.platform.machine import cpu_name, platform_name
 from veizik_base.report import Reporter, format_size
 from veizik_base.times import iso_time
-from veizik_installer import machine
 from veizik_installer.backends import CUDA, VULKAN, Backend, find_backend
 from veizik_installer.machine import Gpu
 
@@ -65,13 +63,13 @@ class _Result:
     figures: dict[str, float] = field(default_factory=dict)
 
 
-def default_model(home: Home) -> str:
+def default_model(site: Site) -> str:
     """Return the smallest model here, or else one to fetch. A chat model tests the most."""
-    catalogue, store = current_catalogue(home), WeightsStore(home)
+    known = known_models(site)
     sizes = [
-        (entry.model.kind != CHAT, weights.size, entry.model.key)
-        for entry in (find_entry(catalogue, store, m.key) for m in known_models(catalogue, store))
-        for weights in local_weights(entry, store)
+        (model.kind != CHAT, weights.size, model.key)
+        for model in (known.find(each.key) for each in known.named)
+        for weights in known.store.here(model)
         if weights.role == "model"
     ]
     return min(sizes, default=(False, 0, _SMALLEST_MODEL))[2]
@@ -98,7 +96,7 @@ def selftest(verified: VerifiedModel, reporter: Reporter) -> dict[str, Any]:
         "passed": all(row["passed"] for row in rows),
         "date": iso_time(time.time()),
         "version": __version__,
-        "platform": machine.platform(),
+        "platform": platform_name(),
         "backend": here.backend.name,
         "engine_version": engine.installed.pack.version,
         "engine": engine.manifest.engine,
@@ -123,7 +121,7 @@ def _row(gpu: Gpu | None, result: _Result) -> dict[str, Any]:
     return {
         "name": gpu.name if gpu else "CPU",
         "kind": kind if gpu else "cpu",
-        "processor": None if gpu else machine.cpu_name(),
+        "processor": None if gpu else cpu_name(),
         "driver": gpu.driver if gpu else None,
         "passed": not result.problems,
         "problems": result.problems,

@@ -1,7 +1,6 @@
 """Searches for quicker settings with real engines, and stores a setting that proves quicker."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -16,22 +15,23 @@ from veizik.engine.memory.placement import LoadOptions, Machine, Placement, larg
 from veizik.engine.memory.plan import GpuChoice
 from veizik.engine.memory.sizes import read_sizes
 from veizik.engine.server import Server, configured, require_context
+from veizik.engine.start import verified_model
 from veizik.engine.tuning import TunedValues
 from veizik.guard.engine import check_engine
-from veizik.guard.verify import VerifiedModel, guard
-from veizik.library.library import find_entry
-from veizik.library.store import WeightsStore
+from veizik.guard.verify import ModelRequest, VerifiedModel
 from veizik.model.context import CHAT_CONTEXT
 from veizik.model.kinds import CHAT
+from veizik.model.lookup import KnownModels
+from veizik.model.model import Model
 from veizik.model.modes import find_mode
-from veizik.site.home import Home
+from veizik.site import Site
 from veizik.tools.measure.conditions import conditions
 from veizik.tools.measure.search import Outcome, Search, Trial
 from veizik.tools.measure.space import SearchSpace
 from veizik.tools.measure.workload import OPENING_TOKENS, Sample, Workload, time_requests, warm_up
 from veizik_base.errors import MachineError, UsageError
+from veizik_base.platform.hardware import usable_processors
 from veizik_base.report import Reporter
-from veizik_manifests.catalogue import Model
 
 _LOG = logging.getLogger(__name__)
 _PROBE = Workload(prompt_tokens=32, tokens=4)
@@ -51,18 +51,20 @@ class TuneOptions:
 
 
 def tune(
-    home: Home, options: TuneOptions, on_trial: Callable[[Trial], None], reporter: Reporter
+    site: Site, options: TuneOptions, on_trial: Callable[[Trial], None], reporter: Reporter
 ) -> dict[str, Any]:
-    verified = guard(
-        home,
-        options.model,
-        weights=options.weights,
-        mode=options.mode,
-        kind=None,
-        check_options=_require_tunable,
-        reporter=reporter,
+    verified = verified_model(
+        site,
+        ModelRequest(
+            options.model,
+            weights=options.weights,
+            mode=options.mode,
+            kind=None,
+            check_options=_require_tunable,
+        ),
+        reporter,
     )
-    machine = devices.probe(verified.engine, home, options.gpu)
+    machine = devices.probe(verified.engine, site, options.gpu)
     return search_and_store(
         verified, options, machine, partial(run_trial, verified), on_trial, reporter
     )
@@ -138,13 +140,13 @@ def search_and_store(
     }
 
 
-def reset(home: Home, model: str, mode: str | None) -> dict[str, Any]:
+def reset(site: Site, model: str, mode: str | None) -> dict[str, Any]:
     """Remove a model's stored tuning. It runs no model, so it needs no lease and no weights."""
     mode = find_mode(mode).name if mode else None
-    engine = check_engine(home)
-    key = find_entry(engine.catalogue, WeightsStore(home), model).model.key
-    machines = (devices.probe(engine, home), devices.host_only())  # The second is for `--gpu none`.
-    removed = {name for machine in machines for name in tuning.reset(home, key, machine, mode)}
+    engine = check_engine(site)
+    key = KnownModels(engine.catalogue, site).find(model).key
+    machines = (devices.probe(engine, site), devices.host_only())  # The second is for `--gpu none`.
+    removed = {name for machine in machines for name in tuning.reset(site, key, machine, mode)}
     return {"model": key, "removed": sorted(removed)}
 
 
@@ -158,7 +160,7 @@ def _space(
     return SearchSpace(
         place=lambda setting: tuning.try_place(verified, setting.fill(load), machine),
         usual=usual,
-        most_threads=None if load.threads else len(os.sched_getaffinity(0)),
+        most_threads=None if load.threads else usable_processors(),
         largest_micro_batch=largest,
         expert_layers=len(model.layers) if usual.gpus and model.has_experts else 0,
     )

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
 from veizik_base.blobs import FolderStore
+from veizik_base.platform.files import read_at
 from veizik_base.schema import DIGEST, MODEL_KEY
 from veizik_licensing.daemon import downloads
 from veizik_licensing.daemon.problems import Problem
@@ -111,7 +112,7 @@ class _FileResponse(Response):
         descriptor, limiter = self._file.fileno(), self._transfers.reading
         for offset in range(start, end, _CHUNK_BYTES):
             length = min(_CHUNK_BYTES, end - offset)
-            yield await to_thread.run_sync(os.pread, descriptor, length, offset, limiter=limiter)
+            yield await to_thread.run_sync(read_at, descriptor, length, offset, limiter=limiter)
 
 
 def _parse_range(header: str, size: int) -> tuple[int, int] | None:

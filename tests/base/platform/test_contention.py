@@ -8,11 +8,16 @@ import pytest
 
 from tests.support.needs import unavailable, wait_for
 from tests.support.processes import busy_processes
-from veizik.engine.contention import choose_cpus, is_contended, keep_on_free_cpus, openmp_settings
+from tests.support.starting import guard
 from veizik.engine.launch import LaunchOptions
 from veizik.engine.memory.plan import LoadOptions
 from veizik.engine.server import Server
-from veizik.guard.verify import guard
+from veizik_base.platform.contention import (
+    choose_cpus,
+    is_contended,
+    keep_on_free_cpus,
+    openmp_settings,
+)
 from veizik_base.platform.hardware import physical_cores
 
 CORES = physical_cores(os.sched_getaffinity(0))

@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 _LOG = logging.getLogger(__name__)
 # Each library's package on Debian or Ubuntu, and on Fedora.
@@ -64,3 +66,17 @@ def _installed() -> frozenset[str] | None:
         return None
     found = re.findall(r"^\t(\S+) \(libc6,[^)]*64", listing.decode(errors="replace"), re.MULTILINE)
     return frozenset(found) or None
+
+
+def glibcxx() -> str:
+    """Return the newest GLIBCXX symbol version in the system's C++ library, or "" with none."""
+    import ctypes
+
+    with suppress(OSError):
+        ctypes.CDLL("libstdc++.so.6")
+        maps = Path("/proc/self/maps").read_bytes()
+        if found := re.search(rb" (/[^\n]*/libstdc\+\+\.so[.0-9]*)$", maps, re.MULTILINE):
+            library = Path(os.fsdecode(found[1])).read_bytes()
+            versions = re.findall(r"GLIBCXX_([0-9.]+[0-9])", library.decode("latin-1"))
+            return max(versions, key=lambda it: [*map(int, it.split("."))], default="")
+    return ""

@@ -3,9 +3,10 @@
 import json
 import logging
 import os
-import pwd
 import socket
 from pathlib import Path
+
+from veizik_base.platform.accounts import account_id, account_name
 
 SOCKET = Path("/dev/log")
 
@@ -17,9 +18,8 @@ _TIMEOUT_SECONDS = 1
 
 def log_start(*, allowed: bool, **values: str) -> None:
     """Send one line. A syslog that is missing or stuck loses it, and does not stop the start."""
-    uid = os.getuid()
     outcome = "allowed" if allowed else "refused"
-    values = {"user": _user(uid), "uid": str(uid), "outcome": outcome, **values}
+    values = {"user": account_name(), "uid": str(account_id()), "outcome": outcome, **values}
     # As JSON strings, values can't add a field or a line.
     fields = (f"{name}={json.dumps(text[:_MAX_VALUE_CHARACTERS])}" for name, text in values.items())
     line = f"<{_INFO if allowed else _WARNING}>veizik[{os.getpid()}]: start {' '.join(fields)}\n"
@@ -33,10 +33,3 @@ def log_start(*, allowed: bool, **values: str) -> None:
             return
         except OSError as cause:
             _LOG.debug("Could not write to %s as a %s: %s", SOCKET, kind.name, cause)
-
-
-def _user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return ""

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from veizik.library.choice import choose, choose_download
-from veizik.library.originals import PinnedWeights
+from veizik.model.choice import choose, downloads
+from veizik.model.model import Model, Variant
 from veizik.model.modes import MODES
-from veizik_installer.weights.digest_cache import Pin
+from veizik_manifests.catalogue import File
 
 SIZES = {"q3_k_m": 3, "q4_k_m": 4, "q8_0": 8, "bf16": 16}
 
@@ -14,7 +14,7 @@ def originals(*names, path=Path(__file__)):
     """A trailing + stands for the MTP layer."""
     kinds = [(name, name.rstrip("+")) for name in names]
     return [
-        PinnedWeights((Pin(name, SIZES[kind], name),), kind, mtp=name != kind, path=path)
+        Variant((File(name, SIZES[kind], name),), kind, mtp=name != kind, path=path)
         for name, kind in kinds
     ]
 
@@ -32,7 +32,7 @@ def originals(*names, path=Path(__file__)):
 )
 def test_mode_uses_its_own_file_or_derives_it_or_falls_back(mode, here, file, derive, exact):
     choice = choose(MODES[mode], originals(*here), [])
-    assert (choice.original.id, choice.derive, choice.exact) == (file, derive, exact)
+    assert (choice.original.sha256, choice.convert_to, choice.exact) == (file, derive, exact)
 
 
 def test_absent_files_are_never_chosen():
@@ -49,4 +49,5 @@ def test_absent_files_are_never_chosen():
     ],
 )
 def test_pull_fetches_the_least_that_serves_the_mode(mode, listed, fetched):
-    assert choose_download(MODES[mode], originals(*listed)).id == fetched
+    model = Model("any", "Any", variants=tuple(originals(*listed)))
+    assert [each.sha256 for each in downloads(model, MODES[mode])] == [fetched]

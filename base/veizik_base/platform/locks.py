@@ -66,3 +66,19 @@ def mark_in_use(folder: Path, *, shared: bool = False, wait: bool = True) -> int
     except OSError as cause:
         _LOG.debug("%s can't be marked as in use: %s.", folder, cause.strerror)
     return descriptor
+
+
+@contextmanager
+def claiming_abandoned(folder: Path) -> Iterator[None]:
+    """Mark a folder that a killed process of this account left. Raise OSError for any other.
+
+    Where flock is unsupported this raises too, since the folder's process may be alive.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        if os.fstat(descriptor).st_uid != os.geteuid():
+            raise PermissionError(errno.EACCES, "It is another account's", str(folder))
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

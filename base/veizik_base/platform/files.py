@@ -1,0 +1,38 @@
+"""Replaces files atomically, reads and writes at an offset, and asks what a disk allows."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# Several threads may use these on one descriptor at once.
+read_at, read_into_at, write_at = os.pread, os.preadv, os.pwrite
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
+    """Yield an empty file beside `path`, which becomes `path` once the block has filled it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.parent / f".{path.name[:50]}.{os.urandom(4).hex()}.partial"
+    os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+        sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def forbids_programs(folder: Path) -> bool:
+    """Return whether `folder` is on a file system that is mounted noexec."""
+    return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)

@@ -1,0 +1,53 @@
+"""Decides which names a licence and the policy must allow for a model, whatever it is called."""
+
+from veizik.model.catalogue import Catalogue
+from veizik.model.model import CHECKPOINT, Model, Repository, with_role
+from veizik.model.store import WeightsStore
+from veizik_base.hints import Hint
+from veizik_licensing.lease import PrivateName
+
+_SHARD = ".safetensors"
+
+
+def licensed_as(model: Model, catalogue: Catalogue) -> tuple[str, ...]:
+    """Return the names that the licence must cover.
+
+    An import that only borrows a catalogue model's name is not covered as that model. An import
+    with another catalogue model's very bytes needs that model's licence too. Bytes that are both
+    a private and a public model's count as the public model's.
+    """
+    name = model.name if model.borrows_name else model.key
+    names = [PrivateName(name) if model.private else name]
+    for variant in with_role("model", model.variants) if model.imported else ():
+        digests = {file.sha256 for file in variant.files}
+        found = [listed for listed in catalogue.models if _has_weights_of(digests, listed)]
+        owners = [listed.key for listed in found if not listed.private]
+        owners += [PrivateName(listed.key) for listed in found if listed.private]
+        names += [] if name in owners else owners[:1]
+    return tuple(dict.fromkeys(names))
+
+
+def require_allowed(model: Model, catalogue: Catalogue, store: WeightsStore) -> None:
+    """Raise NotAllowedError if the policy forbids this model, or its imported weights."""
+    policy = store.site.policy
+    if model.imported:
+        forget = store.remove_command(model.key)
+        policy.require_imports(Hint(f"{model.key} is not one of those. ", forget, " forgets it."))
+    if policy.models is None:
+        return
+    own, *owners = licensed_as(model, catalogue)
+    names = {listed.key: listed.names for listed in catalogue.models}
+    from_hub = isinstance(model.source, Repository)
+    origins = (model.origin, model.origin.partition(":")[0]) if from_hub else ()
+    policy.require_model(own, [*names.get(own, ()), *origins])
+    for owner in owners:
+        policy.require_model(owner, names[owner])
+
+
+def _has_weights_of(digests: set[str], listed: Model) -> bool:
+    """Return whether `digests` has all of one variant: its GGUF parts, or its safetensors files."""
+    wholes = (
+        {it.sha256 for it in each.files if each.type != CHECKPOINT or it.name.endswith(_SHARD)}
+        for each in with_role("model", listed.variants)
+    )
+    return any(whole and whole <= digests for whole in wholes)
