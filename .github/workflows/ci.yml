@@ -64,13 +64,13 @@ jobs:
         shell: python
         run: |
           import os
-          from veizik.site.home import Home
+          from veizik.site import Site
           from veizik.vendor.packs import upstream
-          from veizik_installer import machine
+          from veizik_base.platform.machine import platform_name
           from veizik_base.report import SILENT
 
-          for asset in upstream.require_build(machine.platform(), os.environ["BACKEND"]).assets:
-              print(upstream.fetch(asset, Home.locate().cache, SILENT))
+          for asset in upstream.require_build(platform_name(), os.environ["BACKEND"]).assets:
+              print(upstream.fetch(asset, Site.locate().cache, SILENT))
       - name: Check that llama.cpp's workflow built them
         env:
           GH_TOKEN: ${{ github.token }}

@@ -63,7 +63,7 @@ def test_a_valid_start_imports_nothing_heavy_and_needs_no_service(simple):
     starter = Starter(simple)
     simple.stop()
     program = (
-        "import sys; from veizik.site import Home; from veizik_installer.store import Store;"
+        "import sys; from veizik.site import Site; from veizik_installer.store import Store;"
         "from veizik.device.lease import obtain_lease;"
         "h = Site.locate(); obtain_lease(h, Store(h.data).require(), ('m',));"
         "print(*sys.modules)"

@@ -14,7 +14,7 @@ from veizik_licensing.protocol import new_token
 
 TOKEN = new_token(ephemeral=False)
 START = (
-    "from veizik.site import Home; from veizik_installer.store import Store;"
+    "from veizik.site import Site; from veizik_installer.store import Store;"
     "from veizik.device.lease import obtain_lease;"
     "h = Site.locate(); print(obtain_lease(h, Store(h.data).require(), ()).device_id)"
 )

@@ -83,3 +83,18 @@ def test_troubleshooting_quotes_messages_that_the_code_has():
     assert "No engine is installed" in messages
     pieces = [piece.strip() for message in messages for piece in message.split("…")]
     assert [piece for piece in pieces if piece not in strings] == []
+
+
+def test_the_list_of_trust_decisions_names_real_files_and_all_of_the_guard():
+    page = (ROOT / "docs/reference/architecture.md").read_text()
+    section = page.partition("## Where trust is decided")[2].partition("\n## ")[0]
+    listed = {
+        ROOT / folder / f"{name}.py"
+        for folder, names in re.findall(r"`([\w/]+)/\{?([\w,]+)\}?\.py`", section)
+        for name in names.split(",")
+    }
+    lines = sum(path.read_text().count("\n") for path in listed)
+    stated = int(re.search(r"about ([\d,]+) lines", section)[1].replace(",", ""))
+    assert abs(lines - stated) < 150, lines
+    unlisted = {path.name for path in (ROOT / "veizik/guard").glob("*.py") if path not in listed}
+    assert unlisted == {"__init__.py", "refusals.py"}
