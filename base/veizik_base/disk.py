@@ -25,11 +25,12 @@ def free_space(folder: Path) -> int | None:
     return usage.free if usage.free or usage.total else None
 
 
-def require_space(folder: Path, needed: int, hint: str = _FREE_SPACE) -> None:
+def require_space(folder: Path, needed: int) -> None:
     """Raise FullError if fewer than `needed` bytes are known to be free in `folder`."""
     free = free_space(folder)
     if free is not None and free < needed:
-        raise FullError(f"{_needs(folder, needed)}, and only {format_size(free)} is free.", hint)
+        message = f"{_needs(folder, needed)}, and only {format_size(free)} is free."
+        raise FullError(message, _FREE_SPACE)
 
 
 def _needs(folder: Path, needed: int) -> str:

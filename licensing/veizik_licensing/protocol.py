@@ -89,12 +89,12 @@ def new_token(*, ephemeral: bool, secret: str = "") -> str:
     return (_EPHEMERAL if ephemeral else _ORDINARY) + (secret or secrets.token_hex(16))
 
 
-def parse_token(text: str, what: str = "That") -> str:
+def parse_token(text: str) -> str:
     """Return the enrolment token in `text`. Raises UsageError, without quoting it, if none is."""
     token = text.strip()
     if not _TOKEN.fullmatch(token):
         raise UsageError(
-            f"{what} is not an enrolment token, which is {_ORDINARY} or {_EPHEMERAL} and then "
+            f"That is not an enrolment token, which is {_ORDINARY} or {_EPHEMERAL} and then "
             "32 letters and digits.",
             "Use the one line that `veizik enrolment create` printed.",
         )

@@ -16,6 +16,7 @@ from msgspec import structs
 
 from veizik import __version__
 from veizik.engine.launch import DEFAULT_IMAGE_PIXELS, LaunchOptions
+from veizik.engine.memory.footprint import round_context
 from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server, longest_context, require_context
 from veizik.engine.start import verified_model
@@ -44,7 +45,6 @@ from veizik_base.report import Reporter
 
 _LOG = logging.getLogger(__name__)
 _RECORD_FORMAT = 1
-_CONTEXT_STEP = 256
 
 
 def run(
@@ -197,7 +197,7 @@ def _start(
     _check_room(None, tokens, settings.context, longest)
     load = LoadOptions(
         context=settings.context
-        or min(_round_context(prompt_input.likely_length() + tokens), longest),
+        or min(round_context(prompt_input.likely_length() + tokens), longest),
         threads=earlier.threads if earlier else settings.threads,
         micro_batch=earlier.micro_batch if earlier else None,
         repack=earlier.repack if earlier else None,
@@ -214,7 +214,7 @@ def _start(
     if prompt.length + tokens > load.context:
         _LOG.debug("The prompt has %s tokens, so the context must grow.", prompt.length)
         server.close()
-        load = replace(load, context=min(_round_context(prompt.length + tokens), longest))
+        load = replace(load, context=min(round_context(prompt.length + tokens), longest))
         server = stack.enter_context(Server(verified, load, launch, reporter))
         prompt = prompt_input.prepare(server)
     if load.repack and verified.mode.repack and not server.placement.repack:
@@ -236,10 +236,6 @@ def _check_room(prompt: int | None, tokens: int, context: int | None, longest: i
             if limit < longest
             else "That is this model's most. Shorten the prompt, or lower --tokens.",
         )
-
-
-def _round_context(tokens: int) -> int:
-    return -(-tokens // _CONTEXT_STEP) * _CONTEXT_STEP
 
 
 def _prepare_folder(

@@ -11,12 +11,13 @@ import typer
 
 from veizik.cli import console
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
-from veizik.cli.shared.packs import PRODUCT, Backend, read_channel, read_version
+from veizik.cli.shared.packs import Backend, read_channel, read_version
 from veizik.cli.shared.system import SystemFlag, site_of_engine, site_to_change
 from veizik.site import Site
 from veizik_base.errors import VeizikError
 from veizik_base.hints import Hint, InstallCommand, LicenceCommand, run
 from veizik_base.report import format_size
+from veizik_manifests.manifest import ENGINE_PRODUCT
 
 if TYPE_CHECKING:
     from veizik.library.packages import ModelChange
@@ -34,7 +35,7 @@ def install(
             help="The engine alone, or the engine and a model's weights.",
             show_default=False,
         ),
-    ] = PRODUCT,
+    ] = ENGINE_PRODUCT,
     source: Annotated[
         str | None, typer.Option(help="github:OWNER/REPO, an https:// mirror or a folder.")
     ] = None,
@@ -90,14 +91,14 @@ def install(
         _report(outcome, False, "Installed {} in {}", "{} is already installed in {}")
     if credentials:
         _activate(site, *credentials)
-    if what.lower() != PRODUCT:
+    if what.lower() != ENGINE_PRODUCT:
         from veizik.cli.shared.pulling import pull_model
 
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             pull_model(what, site=site)
     if as_json:
         _report_json(outcome)
-    elif what.lower() == PRODUCT and model_updates(outcome.installed):
+    elif what.lower() == ENGINE_PRODUCT and model_updates(outcome.installed):
         console.note(Hint(_UPDATE, " brings this machine's models up to date."), "dim")
     elif outcome.before is None and not credentials:
         rest = ", unless `veizik status` says that it is active."

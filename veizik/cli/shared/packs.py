@@ -7,9 +7,8 @@ import typer
 
 from veizik_base.errors import UsageError
 from veizik_installer.store import CHANNEL
-from veizik_manifests.manifest import ENGINE_PRODUCT, VERSION
+from veizik_manifests.manifest import VERSION
 
-PRODUCT = ENGINE_PRODUCT
 Backend = Literal["cpu", "vulkan", "cuda"]
 ArchiveFile = Annotated[
     Path | None,

@@ -127,10 +127,10 @@ def gpu_layer_bytes(model: ModelSizes, settings: EngineFlags) -> list[int]:
 
 def cached_tokens(settings: EngineFlags) -> int:
     """Return the number of tokens that one slot's cache has room for."""
-    return _padded(settings.context)
+    return round_context(settings.context)
 
 
-def _padded(tokens: int) -> int:
+def round_context(tokens: int) -> int:
     return -(-tokens // CONTEXT_STEP) * CONTEXT_STEP
 
 
@@ -182,7 +182,7 @@ def kv_cache_parts(
 
 def _caches(model: ModelSizes, settings: EngineFlags, share: Share) -> Iterator[Part]:
     slots, tokens = settings.slots, cached_tokens(settings)
-    window = _padded(model.window + settings.micro_batch)
+    window = round_context(model.window + settings.micro_batch)
     yield from kv_cache_parts(share.layers, slots, tokens, window, KV_TYPES[settings.kv_type])
     # A state can't be wound back, so MTP keeps one for each drafted token that may be rejected.
     copies = 1 + MTP_DRAFT if settings.speculate and model.has_mtp else 1
