@@ -9,8 +9,6 @@ The code that gives the advice doesn't know who will read it, so it marks what t
 command that any account may run needs no mark.
 """
 
-from __future__ import annotations
-
 from typing import Self
 
 

@@ -1,7 +1,5 @@
 """Calls the part of GitHub's REST API that private installs and publishing share."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

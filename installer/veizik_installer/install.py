@@ -4,8 +4,6 @@ Each takes the store's lock, prepares a complete folder beside the others, and o
 one record. So wherever it is interrupted, the record names a complete version.
 """
 
-from __future__ import annotations
-
 import logging
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """One version of a publisher's own model, as the index lists it and a machine keeps it."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from msgspec import Meta

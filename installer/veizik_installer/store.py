@@ -11,8 +11,6 @@
 No record holds the store's own path, so the whole folder can be moved or copied.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The optional part of a request for a lease, in which a device says which versions it has."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import msgspec

@@ -1,6 +1,7 @@
 """The `embed` command."""
 
 import sys
+from contextlib import closing
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from veizik.cli.shared.options import (
     ThreadsOption,
     WeightsOption,
 )
+from veizik.model.kinds import EMBEDDING
 from veizik.site import Site
 from veizik_base.errors import InputError, UsageError
 
@@ -45,12 +47,9 @@ def embed(
 
     Example: `veizik embed minilm_l6 < sentences.txt > vectors.jsonl`
     """
-    from contextlib import closing
-
     from veizik.embed import lines, session
     from veizik.engine.start import verified_model
     from veizik.guard.verify import ModelRequest
-    from veizik.model.kinds import EMBEDDING
 
     if not texts and sys.stdin.isatty():
         raise UsageError("There is no text to embed.", "Give it after the model, or pipe lines in.")

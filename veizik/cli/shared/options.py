@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from veizik.model.modes import MODES
+from veizik.site import Site
 from veizik.site.config import MAX_THREADS
 
 
 def model_names() -> list[str]:
     from veizik.model.catalogue import BUNDLED_CATALOGUE, read_catalogue
     from veizik.model.store import WeightsStore
-    from veizik.site import Site
 
     bundled = (model.key for model in read_catalogue(BUNDLED_CATALOGUE).models)
     return sorted({*bundled, *WeightsStore(Site.locate()).keys()})

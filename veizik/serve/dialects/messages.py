@@ -1,7 +1,5 @@
 """Translates a request of Anthropic's Messages API to a chat request."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
