@@ -61,7 +61,7 @@ _SECTIONS = {
         "update": "engine.install:update",
         "rollback": "engine.install:rollback",
         "repair": "engine.install:repair",
-        "verify": "engine.verify:verify",
+        "verify": "engine.doctor:verify",
         "uninstall": "engine.install:uninstall",
         "bundle": "engine.bundle:bundle",
         "doctor": "engine.doctor:doctor",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from veizik.cli import console
-from veizik.cli.shared.approval import activate_in_browser
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
 from veizik.cli.shared.standing import describe
 from veizik.cli.shared.system import SystemFlag, site_to_change
@@ -25,6 +25,7 @@ from veizik_installer.store import Store
 from veizik_licensing.standing import Standing
 
 if TYPE_CHECKING:
+    from veizik_licensing.device.activation import Device
     from veizik_licensing.device.keystore import Place
 
 # This is long enough to type a password into the keyring's own unlock dialogue.
@@ -118,7 +119,7 @@ def activate(
         with licensee.connect() as client:
             standing = device.enrol(client, token, place)
     else:
-        standing = activate_in_browser(licensee, device, place, browse=not no_browser)
+        standing = _activate_in_browser(licensee, device, place, browse=not no_browser)
     _report(licensee, standing, verb, as_json)
 
 
@@ -164,3 +165,35 @@ def _report_request(licensee: Licensee, path: Path, as_json: bool) -> None:
         console.say(f"Wrote {path}.")
     send = "Send it to the vendor, or answer it on the licence's own pages. Then run "
     console.note(ask_vendor(send, LicenceCommand("activate --offline-lease FILE"), "."))
+
+
+def _activate_in_browser(
+    licensee: Licensee, device: Device, place: Place | None, *, browse: bool
+) -> Standing:
+    def show(link: str, code: str) -> None:
+        console.note(f"Open this address:  {link}", "bold")
+        console.note(f"Your code is:       {code}", "bold")
+        if licensee.self_signed:
+            console.note(f"The key and password are in {licensee.site.embedded_credentials}.")
+        if browse and _open_browser(link):
+            console.note("Opening it in your browser.")
+        console.note("Waiting for approval. Ctrl-C stops.", "dim")
+
+    with licensee.connect() as client:
+        return device.activate_by_approval(client, show, place)
+
+
+def _open_browser(link: str) -> bool:
+    """Open `link` if there is a display, and return whether a browser was started."""
+    from veizik_base.platform.processes import start_detached
+
+    display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    if not (display or sys.platform == "darwin") or not link.startswith(("https://", "http://")):
+        return False
+    # Without TERM, Python picks no text browser.
+    environment = {name: value for name, value in os.environ.items() if name != "TERM"}
+    try:
+        start_detached([sys.executable, "-I", "-m", "webbrowser", "-t", link], environment)
+    except (OSError, ValueError):
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""The `doctor` command."""
+"""The commands `doctor` and `verify`."""
 
 import textwrap
 from dataclasses import asdict
@@ -34,3 +34,26 @@ def doctor(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
         console.say_json([asdict(check) for check in checks])
     if any(check.verdict == "failure" for check in checks):
         raise typer.Exit(1)
+
+
+def verify(system: SystemFlag = False, as_json: console.JsonFlag = False) -> None:
+    """Check the engine and all weights by SHA-256, and list every problem.
+
+    Example: `veizik verify`
+    """
+    from veizik.tools.doctor.verify import verify_all
+
+    result = verify_all(site_to_read(system), console.REPORTER)
+    installed, damage, faults = result.installed, result.engine_error, result.faults
+    if as_json:
+        engine = {"path": installed.path, "ok": not damage, "problem": damage and damage.message}
+        weights = [asdict(finding) for finding in result.weights]
+        console.say_json({"ok": not (damage or faults), "engine": engine, "weights": weights})
+    else:
+        if not damage:
+            files = result.engine_files
+            console.say(f"engine {installed.pack.version}: all {files} files are as signed")
+        for key in dict.fromkeys(finding.model for finding in result.weights):
+            if not any(fault.model == key for fault in faults):
+                console.say(f"{key}: all weights are as pinned")
+    result.raise_if_failed()

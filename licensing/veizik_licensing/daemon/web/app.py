@@ -34,7 +34,6 @@ from veizik_licensing.daemon.web.api import (
 from veizik_licensing.daemon.web.metrics import Metrics
 from veizik_licensing.daemon.web.middleware import DPOP_ALGS, RequestMiddleware
 from veizik_licensing.daemon.web.pages import (
-    activity_page,
     air_gap_page,
     approval_page,
     browser,
@@ -95,7 +94,6 @@ def create_app(service: Service, public_url: str | None) -> FastAPI:
     for api in (device_api, owner_api, download_api, oauth, admin):
         app.include_router(api.router)
     for page in (
-        activity_page,
         air_gap_page,
         approval_page,
         device_page,

@@ -1,10 +1,13 @@
-"""Lists a licence's devices, and switches, renames or removes one, or returns its seat."""
+"""Lists a licence's devices and their activity, and switches, renames, removes or returns one."""
 
-from fastapi import APIRouter, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
 
 from veizik_base.errors import UsageError
 from veizik_base.hints import ask_vendor, sentences
 from veizik_base.times import show_time
+from veizik_licensing.daemon.audit import trail
 from veizik_licensing.daemon.problems import Denied
 from veizik_licensing.daemon.seating import seats
 from veizik_licensing.daemon.seating.occupancy import DeviceRow
@@ -16,10 +19,12 @@ from veizik_licensing.daemon.web.pages.browser import (
     PageNumber,
     PageRequest,
 )
-from veizik_licensing.protocol import MAX_NAME
+from veizik_licensing.protocol import DEVICE_ID, MAX_NAME
 from veizik_manifests.product import UNPRINTABLE
 
 _PAGE_SIZE = 25
+_LOG_PAGE_SIZE = 50
+_DeviceId = Annotated[str, Query(pattern=f"^({DEVICE_ID})?$")]
 
 router = APIRouter()
 
@@ -107,3 +112,14 @@ def _why_still_off(tx: Transaction, licence: Licence, device: DeviceRow) -> str:
     if (full := seats.shortage(tx, licence, device.id)) and not full.can_switch_off:
         advice = full.advice
     return sentences(f"No seat is free, so {device.name} is still off.", advice)
+
+
+@router.get("/activity")
+def activity(browser: PageRequest, device: _DeviceId = "", page: PageNumber = 1) -> Response:
+    """Show the licence's part of the audit log, for one device or for all."""
+    with browser.service.reading() as tx:
+        licence = browser.licence(tx)
+        skip = (page - 1) * _LOG_PAGE_SIZE
+        entries = trail.read(tx, licence, device=device, skip=skip, limit=_LOG_PAGE_SIZE + 1)
+    values = {"entries": entries[:_LOG_PAGE_SIZE], "more": len(entries) > _LOG_PAGE_SIZE}
+    return browser.page("activity.html", None, licence=licence, device=device, page=page, **values)
