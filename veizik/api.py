@@ -5,10 +5,12 @@ from __future__ import annotations
 import ctypes
 import logging
 import os
+import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,7 @@ from veizik.engine.server import apply_settings, longest_context
 from veizik.engine.start import verified_model
 from veizik.guard.bindings import import_from
 from veizik.guard.verify import ModelRequest, VerifiedModel
+from veizik.guard.weights import Held, Weights, by_name
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import CHAT, EMBEDDING, POOLING_TYPES, pooling_of, require_kind
 from veizik.model.model import Model
@@ -26,6 +29,7 @@ from veizik.site import Site
 from veizik.site.advice import word
 from veizik.site.config import MAX_THREADS
 from veizik_base.errors import MachineError, UsageError, VeizikError
+from veizik_base.platform.open_files import link_all
 from veizik_base.report import Reporter
 from veizik_installer.machine import Gpu
 from veizik_installer.store import hold
@@ -173,7 +177,8 @@ def _construct(
         "n_gpu_layers": placement.gpu_layers,
         "type_k": cache_type,
         "type_v": cache_type,
-        "use_mmap": placement.mapped,
+        # A mapped file that is cut short would kill the caller's process with SIGBUS.
+        "use_mmap": placement.mapped and requested.allow_paging,
         "flash_attn": True,
         "verbose": False,
     }
@@ -195,7 +200,7 @@ def _construct(
             _defaults(bindings, "llama_model_default_params", **for_model),
             _defaults(bindings, "llama_context_default_params", n_outputs_max=rows),
         ):
-            return bindings.Llama(str(verified.weights.model.path), **chosen)
+            return _checking(bindings.Llama)(verified.weights, **chosen)
     except (TypeError, ctypes.ArgumentError) as cause:
         raise UsageError(f"Llama refused an option: {cause}.", "Check their types.") from cause
     except (ValueError, RuntimeError, MemoryError) as cause:
@@ -203,6 +208,46 @@ def _construct(
             f"The engine could not load {verified.model.key}: {cause}.",
             "Pass verbose=True to see why. A smaller n_ctx needs less memory.",
         ) from cause
+
+
+@cache
+def _checking(unchecked: Any) -> Callable[..., Llama]:
+    """Subclass the pack's `Llama`, so that it gives no result once the weights have changed."""
+
+    class Llama(unchecked):  # type: ignore[misc]
+        def __init__(self, weights: Weights, **options: Any) -> None:
+            self._weights: Held = weights
+            with weights.unchanged(), _path_to(weights) as path:
+                super().__init__(str(path), **options)
+            self.model_path = str(weights.model.path)  # Each completion names it.
+
+        def eval(self, *arguments: Any, **options: Any) -> Any:
+            with self._weights.unchanged():
+                return super().eval(*arguments, **options)
+
+        def sample(self, *arguments: Any, **options: Any) -> Any:
+            with self._weights.unchanged():  # A cached prompt is sampled from without `eval`.
+                return super().sample(*arguments, **options)
+
+        def embed(self, *arguments: Any, **options: Any) -> Any:
+            with self._weights.unchanged():
+                return super().embed(*arguments, **options)
+
+        def close(self) -> None:
+            super().close()
+            self._weights = Held(())
+
+    return Llama
+
+
+@contextmanager
+def _path_to(weights: Weights) -> Iterator[Path]:
+    """Yield a path to the checked files. Only a split model needs a folder to write in."""
+    if weights.model.split:
+        with tempfile.TemporaryDirectory(prefix="veizik-") as folder:
+            yield link_all(Path(folder), by_name(weights.model_files))
+    else:
+        yield weights.model_files[0].open_path
 
 
 @contextmanager

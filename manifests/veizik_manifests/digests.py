@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import os
 from collections.abc import Callable
+from io import FileIO
 from pathlib import Path
 
 from blake3 import blake3
@@ -38,9 +39,9 @@ class Digester:
         return Digests(self.size, self._sha256.hexdigest(), self._blake3.hexdigest())
 
 
-def digest_file(path: Path, progress: Callable[[int], None] | None = None) -> Digests:
+def digest_file(source: Path | int, progress: Callable[[int], None] | None = None) -> Digests:
     digester = Digester()
-    with path.open("rb", buffering=0) as file:
+    with _from_start(source) as file:
         while chunk := file.read(_CHUNK_BYTES):
             digester.update(chunk)
             if progress:
@@ -48,9 +49,9 @@ def digest_file(path: Path, progress: Callable[[int], None] | None = None) -> Di
     return digester.result()
 
 
-def blake3_file(path: Path) -> str:
+def blake3_file(source: Path | int) -> str:
     """Return a file's BLAKE3 digest, which is the one that every start checks."""
-    with path.open("rb", buffering=0) as file:
+    with _from_start(source) as file:
         size = os.fstat(file.fileno()).st_size
         if size < _MIN_BYTES_FOR_THREADS:
             return blake3(file.readall()).hexdigest()
@@ -60,3 +61,19 @@ def blake3_file(path: Path) -> str:
             with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset) as window:
                 hasher.update(window)
         return hasher.hexdigest()
+
+
+def blake3_unmapped(source: Path | int) -> str:
+    """Return the BLAKE3 of a file that may shrink, which would kill a process that mapped it."""
+    hasher = blake3(max_threads=blake3.AUTO)
+    with _from_start(source) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def _from_start(source: Path | int) -> FileIO:
+    """Open a path, or rewind a descriptor, which is left open afterwards."""
+    if isinstance(source, int):
+        os.lseek(source, 0, os.SEEK_SET)
+    return FileIO(source, closefd=not isinstance(source, int))

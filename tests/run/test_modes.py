@@ -11,9 +11,12 @@ def launched(user, *arguments):
     """The number format of the engine's file, then its command line."""
     with user.start("run", *arguments, "Hello", "--tokens", 50_000) as process:
         assert process.stdout.read(1), process.stderr.read()
-        words = engine_of(process).cmdline()
+        engine = engine_of(process)
+        words = engine.cmdline()
+        descriptor = Path(words[words.index("--model") + 1]).readlink().name
+        header = read_header(Path(f"/proc/{engine.pid}/fd/{descriptor}"))
         process.terminate()
-    return " ".join([read_header(Path(words[words.index("--model") + 1])).type, *words])
+    return " ".join([header.type, *words])
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,10 @@ from veizik.engine import drivers
 from veizik.engine.memory.footprint import MTP_DRAFT, NGRAM_DRAFT
 from veizik.engine.memory.placement import LoadOptions, Placement
 from veizik.guard.verify import VerifiedModel
+from veizik.guard.weights import Weights, by_name
 from veizik.model.kinds import ENCODERS, pooling_of
 from veizik.prompt.normalise import has_word_pieces
+from veizik_base.platform.child import Child
 from veizik_base.platform.contention import openmp_settings
 from veizik_installer.backends import NO_GPUS, find_backend
 
@@ -48,7 +50,6 @@ def arguments(
     if weights.header.architecture in ENCODERS:
         load = replace(load, slots=max(load.slots, ENCODER_SLOTS))
     values: dict[str, object] = {
-        "--model": weights.model.path,
         "--alias": verified.model.key,
         "--threads": placement.threads,
         "--threads-http": load.slots + 4,
@@ -92,7 +93,6 @@ def arguments(
     elif mode.speculate:
         values |= {"--spec-type": "ngram-mod", **_NGRAM}
     if weights.projector:
-        values["--mmproj"] = weights.projector.path
         # Images arrive at their final size, which the engine must not change.
         values["--image-min-tokens"] = 1
         values["--image-max-tokens"] = max(1, options.image_pixels // PIXELS_PER_TOKEN)
@@ -100,6 +100,14 @@ def arguments(
         values["--slot-save-path"] = options.slot_folder
     pairs = [word for name, value in values.items() for word in (name, str(value))]
     return [*pairs, *switches, *options.arguments]
+
+
+def give_weights(child: Child, weights: Weights) -> list[str]:
+    """Give the engine the very files that the guard checked, and return the flags for them."""
+    flags = ["--model", str(child.give(by_name(weights.model_files)))]
+    if weights.projector:
+        flags += ["--mmproj", str(child.give(by_name(weights.projector_files)))]
+    return flags
 
 
 def environment(

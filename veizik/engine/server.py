@@ -3,10 +3,11 @@
 import logging
 import os
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from veizik.engine import devices, launch, tuning
 from veizik.engine.client import Client, LoadedEngine
@@ -70,7 +71,10 @@ def require_context(verified: VerifiedModel, context: int) -> None:
 
 
 class Server(Client):
-    """A llama-server that has loaded its model. Close it, or use it in a `with` block."""
+    """A llama-server that has loaded its model. Close it, or use it in a `with` block.
+
+    Loading and every request raise WeightsChangedError once a weights file has changed.
+    """
 
     def __init__(
         self,
@@ -94,7 +98,8 @@ class Server(Client):
         self._descriptors = ExitStack()
         try:
             self._descriptors.callback(os.close, hold(installed))
-            self._start(options)
+            with verified.weights.unchanged():
+                self._start(options)
         except BaseException:
             self.close()
             if self.placement.gpus:  # The remembered list of GPUs may be the cause.
@@ -119,6 +124,7 @@ class Server(Client):
             [
                 str(self.verified.engine.binaries / "llama-server"),
                 *("--host", str(self.socket)),
+                *launch.give_weights(self.child, self.verified.weights),
                 *launch.arguments(self.verified, self.load_options, self.placement, options),
             ],
             launch.environment(
@@ -131,11 +137,22 @@ class Server(Client):
             unbind_other_threads(self.child.pid)
         threading.Thread(target=self._ping, daemon=True).start()
 
+    def call(self, path: str, body: Mapping[str, object] | None = None) -> Any:
+        with self.verified.weights.unchanged():
+            return super().call(path, body)
+
+    def stream(self, path: str, body: Mapping[str, object]) -> Generator[Any, None, None]:
+        weights = self.verified.weights
+        with weights.unchanged(), closing(super().stream(path, body)) as events:
+            for event in events:
+                weights.require_unchanged()
+                yield event
+
     def _ping(self) -> None:
         """Keep asking for an answer, which tells an idle engine from a frozen one."""
         while not self.child.ended.wait(_SECONDS_BETWEEN_PINGS):
             with suppress(VeizikError):
-                self.call("/health")
+                super().call("/health")
                 self.child.note_activity()
 
     @property

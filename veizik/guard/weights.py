@@ -1,6 +1,14 @@
-"""Finds the files that a model runs on in a mode, and checks every byte of them."""
+"""Finds the files that a model runs on in a mode, checks every byte, and holds the files open.
+
+The engine is given the open files and not their paths, so renaming or deleting one changes nothing.
+"""
 
 import logging
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -10,23 +18,111 @@ from msgspec.structs import replace
 
 from veizik.guard.refusals import Refusals
 from veizik.model.choice import Choice, choose_projector, choose_to_run
-from veizik.model.gguf_header import Header
+from veizik.model.gguf_header import Header, join_headers, read_header
 from veizik.model.lookup import KnownModels
 from veizik.model.model import CHECKPOINT, Converted, Model, Variant, with_role
 from veizik.model.modes import Mode, mode_for
 from veizik.model.scan import scan
+from veizik_base.errors import IntegrityError, reading
+from veizik_base.platform.open_files import open_in_use, path_of
 from veizik_installer.weights.digest_cache import DigestCache
+from veizik_manifests.catalogue import File
 
 _LOG = logging.getLogger(__name__)
 
 Vision = Literal["no", "if-present", "required"]
 
 
-class Weights(Struct, frozen=True):
+class WeightsChangedError(IntegrityError):
+    """A weights file was written to after its check, so no result from that file counts."""
+
+
+class HeldFile:
+    """An open weights file, which is closed when the last reference to it goes."""
+
+    def __init__(self, path: Path, pin: File, digests: DigestCache) -> None:
+        self.path, self.pin, self._digests = path, pin, digests
+        with reading(path):
+            self._descriptor = open_in_use(path)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._checked = os.fstat(self._descriptor)
+        self.open_path = path_of(self._descriptor)
+        self._changed, self._lock = False, threading.Lock()
+
+    def matches(self) -> bool:
+        return self._digests.matches_open(self.path, self._descriptor, self.pin)
+
+    def is_at_path(self) -> bool:
+        return os.path.exists(self.path) and self.path.samefile(self.open_path)  # noqa: PTH110
+
+    def require_unchanged(self) -> None:
+        with self._lock:
+            try:
+                self._changed = self._changed or self._has_changed()
+            except OSError:  # A network disk forgets a file that another machine replaces.
+                self._changed = True
+        if self._changed:
+            raise WeightsChangedError(
+                f"{self.path} changed while it was in use, so the result can't be trusted.",
+                "Start again once the file is whole. To replace weights that are in use, write a "
+                "new file and rename it.",
+            )
+
+    def _has_changed(self) -> bool:
+        while True:
+            now, then = os.fstat(self._descriptor), self._checked
+            if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+                return True
+            if now.st_ctime_ns == then.st_ctime_ns:
+                return False
+            # A rename or a deletion moves only ctime, but so does a write that puts mtime back.
+            if not self._digests.still_matches(self._descriptor, self.pin):
+                return True
+            self._checked = now
+
+
+def by_name(files: Iterable[HeldFile]) -> dict[str, Path]:
+    """Return the open files by name, since the engine finds a split model's parts by name."""
+    return {file.path.name: file.open_path for file in files}
+
+
+class Held(Struct, frozen=True):
+    """Files that were opened and then checked."""
+
+    files: tuple[HeldFile, ...]
+
+    def require_unchanged(self) -> None:
+        """Raise WeightsChangedError, now and ever after, if a file's content may have changed.
+
+        This takes microseconds, but hashes a file again after a rename, a deletion or a chmod.
+        """
+        for file in self.files:
+            file.require_unchanged()
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Check after a block. A change replaces the block's error, as the likely cause of it."""
+        try:
+            yield
+        except Exception:
+            self.require_unchanged()
+            raise
+        self.require_unchanged()
+
+
+class Weights(Held, frozen=True):
     model: Variant
     header: Header
     projector: Variant | None
     local: bool  # vouched for by an import, and not by a signed catalogue
+
+    @property
+    def model_files(self) -> tuple[HeldFile, ...]:
+        return self.files[: len(self.model.files)]
+
+    @property
+    def projector_files(self) -> tuple[HeldFile, ...]:
+        return self.files[len(self.model.files) :]
 
 
 class WeightsCheck:
@@ -60,39 +156,55 @@ class WeightsCheck:
     def verify(self) -> Weights:
         """Return the checked weights. Raise IntegrityError if they are unknown or have changed."""
         choices = self.choices()
-        checked = {role: self._check(role, choice) for role, choice in choices.items()}
-        header, local = self.header(checked["model"]), self._is_local(choices["model"].original)
+        held = {role: self._check(role, choice) for role, choice in choices.items()}
+        checked = {role: choice.variant for role, choice in choices.items()}
+        header = self.header(checked["model"], held["model"])
+        local = self._is_local(choices["model"].original)
         if self._vision == "required" and "projector" not in checked:
             raise self._refuse.no_projector(given=self.given is not None)
         for role, variant in checked.items():
             _LOG.debug("The %s runs on the %s weights in %s.", role, variant.type, variant.path)
         real = {role: _with_real_path(variant) for role, variant in checked.items()}
-        return Weights(real["model"], header, real.get("projector"), local)
+        files = tuple(file for each in held.values() for file in each.files)
+        return Weights(files, real["model"], header, real.get("projector"), local)
 
-    def require_unchanged(self, original: Variant) -> None:
-        if changed := self._changed(original):
+    def hold(self, original: Variant) -> Held:
+        """Open and check a variant's files. Raise IntegrityError unless they are as pinned."""
+        held = self._open(original)
+        if changed := _first_changed(held):
             local, given = self._is_local(original), self.given is not None
             raise self._refuse.changed(changed, original, local=local, given=given)
+        return held
 
-    def header(self, checked: Variant) -> Header:
+    def header(self, checked: Variant, held: Held) -> Header:
         """Return the header, unless it would make the engine open a file that was not checked."""
-        header = self.store.header(checked)
+        with held.unchanged():
+            if all(file.is_at_path() for file in held.files):
+                header = self.store.header(checked)
+            else:
+                header = join_headers([read_header(file.open_path) for file in held.files])
         if header.parts != len(checked.files):
             raise self._refuse.unpinned_parts(checked, header.parts)
         return header
 
-    def _check(self, role: str, choice: Choice) -> Variant:
+    def _check(self, role: str, choice: Choice) -> Held:
         if choice.convert_to:
             raise self._refuse.not_converted(role, choice.convert_to)
+        if not choice.converted:
+            return self.hold(choice.original)
         # Weights that the user points at are checked even when an earlier conversion will run.
-        if not choice.converted or (self.given and role == "model"):
-            self.require_unchanged(choice.original)
-        if choice.converted and (changed := self._changed(choice.converted)):
+        if self.given and role == "model":
+            self.hold(choice.original)
+        held = self._open(choice.converted)
+        if changed := _first_changed(held):
             raise self._refuse.changed_conversion(changed)
-        return choice.variant
+        return held
 
-    def _changed(self, variant: Variant) -> Path | None:
-        return next((at for at, file in variant.placed if not self.digests.matches(at, file)), None)
+    def _open(self, variant: Variant) -> Held:
+        return Held(tuple(HeldFile(path, pin, self.digests) for path, pin in variant.placed))
+
+    def _matches(self, variant: Variant) -> bool:
+        return all(self.digests.matches(path, pin) for path, pin in variant.placed)
 
     def _is_local(self, variant: Variant) -> bool:
         digest = variant.original if isinstance(variant, Converted) else variant.sha256
@@ -116,11 +228,15 @@ class WeightsCheck:
             found += _same_size(sorted(given.parent.glob("*.gguf")), with_role("projector", ggufs))
         # A fine-tune has the size of its base, so a file that matches both is told by its digest.
         paths = [each.path for each in found]
-        found = [it for it in found if paths.count(it.path) == 1 or not self._changed(it)]
+        found = [it for it in found if paths.count(it.path) == 1 or self._matches(it)]
         if not with_role("model", found):
             raise self._refuse.unknown(given, files + folders)
         signed = not any(map(self._is_local, found))
         return replace(model.replaces or model if signed else model, variants=tuple(found))
+
+
+def _first_changed(held: Held) -> Path | None:
+    return next((file.path for file in held.files if not file.matches()), None)
 
 
 def _same_size(paths: list[Path], trusted: list[Variant]) -> list[Variant]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from veizik.guard.engine import CheckedEngine
-from veizik.guard.weights import WeightsCheck
+from veizik.guard.weights import Held, WeightsCheck, by_name
 from veizik.library.convert import conversion
 from veizik.library.convert.checkpoint import Checkpoint, open_checkpoint
 from veizik.library.deletion import Remover
@@ -19,6 +19,7 @@ from veizik.model.store import CONVERTER_VERSION
 from veizik_base.disk import FullError
 from veizik_base.platform.files import sync
 from veizik_base.platform.locks import locked
+from veizik_base.platform.open_files import link_all
 from veizik_base.report import Reporter
 
 _LOG = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ def derive(
     engine: CheckedEngine,
     check: WeightsCheck,
     original: Variant,
+    held: Held,
     role: str,
     kind: str,
     reporter: Reporter,
@@ -46,12 +48,13 @@ def derive(
         with tempfile.TemporaryDirectory(prefix=".making-", dir=folder) as scratch:
             stem = key.replace(":", "-")  # Some file systems have no colons.
             output = Path(scratch) / f"{stem}-{'projector' if role == 'projector' else kind}.gguf"
-            source = _open(original, Path(scratch, "checkpoint"))
             try:
-                if role == "projector" and isinstance(source, Checkpoint):
-                    conversion.convert_projector(source, output, reporter)
-                else:
-                    write_model(source, output, kind, lambda: engine, reporter)
+                with held.unchanged():
+                    source = _open(original, held, Path(scratch, "source"))
+                    if role == "projector" and isinstance(source, Checkpoint):
+                        conversion.convert_projector(source, output, reporter)
+                    else:
+                        write_model(source, output, kind, lambda: engine, reporter)
             except FullError as error:
                 hint = "Free some space, or set VEIZIK_CACHE to a folder on another disk."
                 raise FullError(error.message, hint) from error
@@ -69,11 +72,9 @@ def derive(
             Remover(store).delete(earlier)
 
 
-def _open(original: Variant, scratch: Path) -> Checkpoint | Path:
-    """Return a GGUF file's path, or open a checkpoint through links to its pinned files alone."""
-    if original.type != CHECKPOINT:
-        return original.paths[0]
-    for path, file in original.placed:
-        (scratch / file.name).parent.mkdir(parents=True, exist_ok=True)
-        (scratch / file.name).symlink_to(path)
-    return open_checkpoint(scratch)
+def _open(original: Variant, held: Held, scratch: Path) -> Checkpoint | Path:
+    """Return a GGUF file's path or an open checkpoint, through links to the checked files alone."""
+    if original.type == CHECKPOINT:
+        link_all(scratch, {file.pin.name: file.open_path for file in held.files})
+        return open_checkpoint(scratch)
+    return link_all(scratch, by_name(held.files))

@@ -17,10 +17,10 @@ def prepare_weights(engine: CheckedEngine, check: WeightsCheck, reporter: Report
         if choice.convert_to and not check.store.is_shared(key):
             from veizik.library.derive import derive
 
-            check.require_unchanged(choice.original)
+            held = check.hold(choice.original)
             if choice.original.type != CHECKPOINT:
-                check.header(choice.original)  # The quantiser follows a split as the engine does.
-            derive(engine, check, choice.original, role, choice.convert_to, reporter)
+                check.header(choice.original, held)  # The quantiser too follows a split.
+            derive(engine, check, choice.original, held, role, choice.convert_to, reporter)
     if not (choice := choices["model"]).exact:
         mode = check.mode
         pull = Hint(" ", InstallCommand(f"pull {key} --mode {mode.name}"), " gets its own.")

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from veizik.model.gguf_header import FILE_TYPES, read_model_header
+from veizik.model.gguf_header import FILE_TYPES, join_headers, read_parts
 from veizik_base.platform.child import Child
 from veizik_base.platform.files import replacing
 from veizik_base.platform.hardware import default_threads
@@ -32,7 +32,8 @@ _BUFFER_BYTES = 512 << 20
 def quantise(
     engine: CheckedEngine, source: Path, output: Path, type: str, reporter: Reporter
 ) -> None:
-    tensors = len(read_model_header(source).tensors)
+    parts = read_parts(source)
+    tensors = len(join_headers(list(parts.values())).tensors)
     with (
         replacing(output.absolute()) as partial,
         closing(Child()) as child,
@@ -43,7 +44,8 @@ def quantise(
             if found := _PROGRESS.match(line):
                 progress(int(found.group(1)))
 
-        paths = (engine.bindings, engine.binaries, source.absolute(), partial)
+        given = child.give({part.name: part for part in parts})
+        paths = (engine.bindings, engine.binaries, given, partial)
         child.start(
             python_command(_in_child, *paths, type, default_threads()),
             NO_GPUS | python_environment(engine.binaries),

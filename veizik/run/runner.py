@@ -21,6 +21,7 @@ from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server, longest_context, require_context
 from veizik.engine.start import verified_model
 from veizik.guard.verify import ModelRequest, VerifiedModel
+from veizik.guard.weights import WeightsChangedError
 from veizik.model.model import Model
 from veizik.run import saved_run
 from veizik.run.folders import (
@@ -86,10 +87,14 @@ def run(
                 append(text)
                 on_text(text)
 
-            if saved and not settings.has_media:
-                totals = generate_in_segments(server, prompt, saved, folder, write)
-            else:
-                totals = generate_streamed(server, prompt, settings, write)
+            try:
+                if saved and not settings.has_media:
+                    totals = generate_in_segments(server, prompt, saved, folder, write)
+                else:
+                    totals = generate_streamed(server, prompt, settings, write)
+            except WeightsChangedError:
+                saved_run.discard(folder)
+                raise
         verified.stopwatch.lap("generate")
         record = _record(server, settings, prompt, totals, first_token[0], folder)
         record["resumed_tokens"] = len(earlier.tokens) if earlier else 0

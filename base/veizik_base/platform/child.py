@@ -13,9 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from veizik_base.errors import MachineError
+from veizik_base.errors import MachineError, explaining
 from veizik_base.platform.files import forbids_programs
 from veizik_base.platform.locks import claiming_abandoned, mark_in_use
+from veizik_base.platform.open_files import link_all, path_of
 from veizik_base.platform.processes import die_with_parent
 
 _LOG = logging.getLogger(__name__)
@@ -48,6 +49,19 @@ class Child:
         self._listener_error: Exception | None = None
         self._stalled = False
         self._sent: signal.Signals | None = None
+        self._given: list[int] = []
+
+    def give(self, files: Mapping[str, Path]) -> Path:
+        """Open files for the process to inherit, and return its path to the first of them.
+
+        The process finds the files side by side, under the names that are the keys of `files`.
+        """
+        folder, opened = self.folder / f"given-{len(self._given)}", {}
+        with explaining(f"give {', '.join(files)} to the engine"):
+            for name, path in files.items():
+                self._given.append(os.open(path, os.O_RDONLY))
+                opened[name] = path_of(self._given[-1])
+            return link_all(folder, opened)
 
     def start(
         self,
@@ -84,6 +98,7 @@ class Child:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
+                    pass_fds=self._given,
                     process_group=0,  # Ctrl-C is for the parent to interpret.
                     preexec_fn=die_with_parent(signal.SIGKILL),
                 )
@@ -196,6 +211,9 @@ class Child:
 
     def close(self) -> None:
         self.kill()
+        with suppress(IndexError):  # Two threads may close at once.
+            while True:
+                os.close(self._given.pop())
         if self._folder_lock >= 0:
             shutil.rmtree(self.folder, ignore_errors=True)
             os.close(self._folder_lock)

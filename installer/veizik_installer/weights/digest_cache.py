@@ -14,7 +14,7 @@ from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
 from veizik_base.schema import Digest, Schema
 from veizik_manifests.catalogue import File
-from veizik_manifests.digests import Digests, blake3_file, digest_file
+from veizik_manifests.digests import Digests, blake3_file, blake3_unmapped, digest_file
 
 _LOG = logging.getLogger(__name__)
 
@@ -43,10 +43,8 @@ class DigestCache:
 
     def pin(self, path: Path) -> File:
         """Read the whole file, and return a pin of its present size and SHA-256."""
-        with reading(path):
-            status = path.stat()
-            found = self._digest(path, status.st_size)
-        self._remember(found.sha256, found.blake3, status)
+        with reading(path), path.open("rb") as file:
+            found = self._digest(path, file.fileno())
         return File(path.name, found.size, found.sha256)
 
     def record(self, path: Path, found: Digests) -> None:
@@ -56,7 +54,15 @@ class DigestCache:
 
     def matches(self, path: Path, pin: File) -> bool:
         with reading(path):
-            status = path.stat()
+            if path.stat().st_size != pin.size:  # Opening a pipe would wait for a writer.
+                return False
+            with path.open("rb") as file:
+                return self.matches_open(path, file.fileno(), pin)
+
+    def matches_open(self, path: Path, descriptor: int, pin: File) -> bool:
+        """Check the file that was opened at `path`, whatever that path names by now."""
+        with reading(path):
+            status = os.fstat(descriptor)
             if status.st_size != pin.size:
                 return False
             if (pin.sha256, _identity(status)) in self._hashed:
@@ -65,13 +71,19 @@ class DigestCache:
             if self._quick and identity == _identity(status):
                 _LOG.debug("Did not read %s, which looks unchanged since its last check.", path)
                 return True
-            if known and blake3_file(path) == known:
+            if known and blake3_file(descriptor) == known:
                 self._hashed.add((pin.sha256, _identity(status)))
                 if self._quick:
                     self._remember(pin.sha256, known, status)
                 return True
-        _LOG.debug("No recorded BLAKE3 matches %s, so its SHA-256 is computed.", path)
-        return self.pin(path).sha256 == pin.sha256
+            _LOG.debug("No recorded BLAKE3 matches %s, so its SHA-256 is computed.", path)
+            return self._digest(path, descriptor).sha256 == pin.sha256
+
+    def still_matches(self, descriptor: int, pin: File) -> bool:
+        """Hash an open file that matched earlier. Another program may be writing to it."""
+        if known := self._recall(pin.sha256)[0]:
+            return blake3_unmapped(descriptor) == known
+        return digest_file(descriptor).sha256 == pin.sha256
 
     def is_sound(self, path: Path, pin: File) -> bool:
         """Return whether a download is here and unchanged, and warn if it has changed."""
@@ -81,11 +93,15 @@ class DigestCache:
             self._reporter.warn(f"{path} does not match its digest, so it is fetched again.")
         return sound
 
-    def _digest(self, path: Path, size: int) -> Digests:
-        if size < 100e6:  # It would be done before a progress bar could be drawn.
-            return digest_file(path)
-        with self._reporter.task(f"Checking {path.name}", size) as progress:
-            return digest_file(path, progress)
+    def _digest(self, path: Path, descriptor: int) -> Digests:
+        status = os.fstat(descriptor)
+        if status.st_size < 100e6:  # It would be done before a progress bar could be drawn.
+            found = digest_file(descriptor)
+        else:
+            with self._reporter.task(f"Checking {path.name}", status.st_size) as progress:
+                found = digest_file(descriptor, progress)
+        self._remember(found.sha256, found.blake3, status)
+        return found
 
     def _recall(self, sha256: str) -> tuple[str, str]:
         for folder in filter(None, (self._folder, self._shared)):

@@ -1,0 +1,153 @@
+"""What was checked is what runs: the engine has the hashed files, and a change stops it."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import tiny_qwen
+from tests.support.damage import flip_a_bit
+from tests.support.gguf_files import rewrite
+from tests.support.needs import wait_for
+from tests.support.starting import guard
+from veizik.engine.memory.placement import LoadOptions
+from veizik.engine.server import Server
+from veizik.guard.weights import WeightsChangedError
+from veizik.library import derive
+from veizik.model.store import WeightsStore
+
+ASK = ("/completion", {"prompt": "Hi", "n_predict": 2, "ignore_eos": True})
+
+
+def overwrite(path):
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+
+
+def cut_short(path):
+    os.truncate(path, 0)
+
+
+def change_and_delete(path):
+    flip_a_bit(path)  # This puts mtime back, as `cp -p` does.
+    path.unlink()
+
+
+def replace_by_rename(path):
+    path.with_name("new").write_text("These are no weights.")
+    path.with_name("new").replace(path)
+
+
+@pytest.fixture
+def mine(user, tmp_path):
+    path = Path(shutil.copyfile(tiny_qwen.dense(any_token=True).gguf(), tmp_path / "mine.gguf"))
+    user("import", "mine", path)
+    return path
+
+
+@pytest.fixture
+def split(user, tmp_path):
+    """The three parts of a model, and its projector."""
+    (folder := tmp_path / "split").mkdir()
+    rewrite(tiny_qwen.moe().gguf(), folder / "split.gguf", parts=3)
+    projector = shutil.copyfile(tiny_qwen.moe().projector(), folder / "z-mmproj.gguf")
+    user("import", "split", min(folder.iterdir()), "--projector", projector)
+    return sorted(folder.iterdir())
+
+
+def test_a_change_to_any_part_or_the_projector_fails_every_later_answer(user, split):
+    assert len(split) == 4
+    for path, change in zip(split, (overwrite, flip_a_bit, flip_a_bit, overwrite), strict=True):
+        good = path.read_bytes()
+        with Server(guard(user.home, "split", vision="required"), LoadOptions(256)) as server:
+            server.call(*ASK)
+            change(path)
+            with pytest.raises(WeightsChangedError, match=path.name):
+                server.call(*ASK)
+            path.write_bytes(good)
+            with pytest.raises(WeightsChangedError):
+                next(server.stream(*ASK))
+
+
+def test_the_engine_loads_the_checked_files_after_they_are_replaced_or_deleted(user, split):
+    verified = guard(user.home, "split", vision="required")
+    for path in split[::2]:
+        path.unlink()
+    for path in split[1::2]:
+        replace_by_rename(path)
+    with Server(verified, LoadOptions(256)) as server:
+        assert server.call(*ASK)["tokens_predicted"] == 2
+
+
+@pytest.mark.parametrize("change", [cut_short, change_and_delete])
+def test_a_change_before_the_load_is_named_as_the_cause(user, mine, change):
+    verified = guard(user.home, "mine")
+    change(mine)
+    with pytest.raises(WeightsChangedError):
+        Server(verified, LoadOptions(256))
+
+
+@pytest.mark.parametrize(
+    ("change", "flags"), [(cut_short, ()), (flip_a_bit, ("--checkpoint-every", 4))]
+)
+def test_run_exits_4_and_leaves_nothing_that_names_the_old_digest(user, mine, change, flags):
+    out = mine.with_name("out")
+    endless = ("--tokens", 30_000, "--ignore-eos", "--out", out)
+    with user.start("run", "mine", "Hello", *endless, *flags) as process:
+        assert process.stdout.read(1), process.stderr.read()
+        change(mine)
+        errors = process.communicate()[1].decode()
+    assert (process.returncode, "changed while it was in use" in errors) == (4, True), errors
+    assert not list(out.rglob("*.json"))
+
+
+def test_files_are_marked_as_in_use_and_closed_with_the_last_reference(user, mine):
+    with Server(guard(user.home, "mine"), LoadOptions(256)) as server, mine.open() as file:
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        server.call(*ASK)
+    del server
+    held = psutil.Process().open_files
+    wait_for(lambda: str(mine) not in (file.path for file in held()), "the file to be closed")
+
+
+@pytest.mark.parametrize("change", [flip_a_bit, replace_by_rename])
+def test_a_conversion_is_recorded_only_if_made_from_the_checked_file(
+    user, tmp_path, monkeypatch, change
+):
+    source = Path(shutil.copyfile(tiny_qwen.dense().gguf("bf16"), tmp_path / "wide.gguf"))
+    user("import", "wide", source)
+
+    def write_model(*arguments, write=derive.write_model):
+        change(source)
+        write(*arguments)
+
+    monkeypatch.setattr(derive, "write_model", write_model)
+    if change is replace_by_rename:
+        assert guard(user.home, "wide", mode="ultrafast").weights.model.type == "q4_0"
+    else:
+        with pytest.raises(WeightsChangedError):
+            guard(user.home, "wide", mode="ultrafast")
+        assert not WeightsStore(user.home).converted("wide")
+
+
+def test_a_loaded_object_survives_a_rename_but_gives_nothing_after_a_change(user, split):
+    program = f"""
+import os, veizik
+llm = veizik.load("split", n_ctx=256, embedding=True)
+os.unlink({str(split[0])!r})
+assert llm("Hi", max_tokens=2)["model"] == {str(split[0])!r}
+stream = llm("Hi", max_tokens=50, stream=True)
+os.truncate({str(split[1])!r}, 0)
+for use in (lambda: list(stream), lambda: llm("Hi", max_tokens=1), lambda: llm.embed("Hi")):
+    try:
+        use()
+    except veizik.IntegrityError:
+        print("refused")
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=user.env, capture_output=True)
+    assert (done.returncode, done.stdout.split()) == (0, [b"refused"] * 3), done.stderr
