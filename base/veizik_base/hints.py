@@ -55,13 +55,23 @@ class Hint(str):
         return hint
 
 
+class Sentences(Hint):
+    """A message and its hints, joined. Wording may replace one of them, and keeps the others."""
+
+    texts: tuple[str, ...]
+    separator: str
+
+
 def parts_of(advice: str) -> tuple[str, ...]:
     return advice.parts if isinstance(advice, Hint) else (advice,)
 
 
-def sentences(*texts: str, separator: str = " ") -> Hint:
+def sentences(*texts: str, separator: str = " ") -> Sentences:
     """Join the texts that are not empty, and keep their marks."""
-    return Hint(*[part for text in texts if text for part in (separator, text)][1:])
+    kept = tuple(filter(None, texts))
+    joined = Sentences(*[part for text in kept for part in (separator, text)][1:])
+    joined.texts, joined.separator = kept, separator
+    return joined
 
 
 def run(command: Command, rest: str = ".") -> Hint:

@@ -62,7 +62,8 @@ class JsonReader(msgspec.Struct, frozen=True):
     def parse(self, data: bytes | str, kind: type[_T], *, newest: int | None = None) -> _T:
         """Decode JSON text as `kind`. With `newest`, its `format` must be no higher than that."""
         value = self.decode(data)
-        if newest and (found := self.convert(value, _Versioned).format) > newest:
+        head = {"format": value.get("format")} if isinstance(value, dict) else value
+        if newest and (found := self.convert(head, _Versioned).format) > newest:
             raise UnavailableError(
                 f"{self.what} is in format {found}; this veizik reads up to format {newest}.",
                 "Upgrade veizik.",

@@ -22,7 +22,13 @@ from msgspec import field
 from msgspec.structs import asdict, replace
 
 from veizik_base.errors import UnavailableError, VeizikError, explaining
-from veizik_base.hints import Hint, InstallCommand, ask_vendor, run
+from veizik_base.hints import (
+    Hint,
+    InstallCommand,
+    ask_vendor,
+    run,
+    sentences,
+)
 from veizik_base.platform.locks import mark_in_use
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Digest, Schema
@@ -34,9 +40,9 @@ from veizik_manifests.manifest import PackId
 from veizik_manifests.product import Product
 
 REPAIR = run(InstallCommand("repair"), " to restore it.")
-HOW_TO_INSTALL = (
-    "Run `veizik install --source SOURCE --root-sha256 HEX` with the values from your publisher, "
-    "or `veizik quickstart` to get and sign an engine here."
+HOW_TO_INSTALL = run(
+    InstallCommand("install --source SOURCE --root-sha256 HEX"),
+    " with the values from your publisher, or `veizik quickstart` to get and sign an engine here.",
 )
 
 STABLE = "stable"
@@ -287,8 +293,8 @@ class Store:
     def nothing_installed(self) -> UnavailableError:
         hint: str = HOW_TO_INSTALL
         if origin := self.origin():
-            again = f" installs it again from {origin.source}.\n"
-            hint = Hint(InstallCommand("install"), again, HOW_TO_INSTALL)
+            again = Hint(InstallCommand("install"), f" installs it again from {origin.source}.")
+            hint = sentences(again, HOW_TO_INSTALL, separator="\n")
         return UnavailableError("No engine is installed.", hint)
 
 

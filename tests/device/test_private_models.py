@@ -14,7 +14,7 @@ from veizik.model.catalogue import Catalogue
 from veizik.model.lookup import KnownModels
 from veizik.model.model import Local, Model, Service, Variant
 from veizik.model.store import WeightsStore
-from veizik_base.errors import NotAllowedError, UsageError
+from veizik_base.errors import IntegrityError, NotAllowedError, UsageError
 from veizik_licensing.daemon import stock, vendor
 from veizik_manifests.catalogue import File
 
@@ -98,3 +98,13 @@ def test_issue_and_amend_warn_of_a_model_that_is_not_known(simple, cli, tmp_path
     assert amended.json()["models"] == ["acmee"]
     assert "no model 'acmee'" in amended.err
     assert "Did you mean acme?" in amended.err
+
+
+def test_a_damaged_public_model_does_not_free_a_private_one_with_the_same_first_part():
+    split = Variant((File("a", 1, SHARED), File("b", 1, SECRET)), "q8_0")
+    private = Model("acme", "Acme", source=ACME.source, variants=(split,))
+    damaged = Model("open", "open", variants=files(SHARED, "3" * 64))
+    catalogue = Catalogue((damaged, private), True, {"open": IntegrityError("changed")})
+    assert "acme" in licensed_as(
+        Model("mine", "mine", source=Local(), variants=(split,)), catalogue
+    )

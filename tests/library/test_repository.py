@@ -110,7 +110,7 @@ def test_stopped_first_pull_keeps_its_revision_and_can_be_removed(user, hub, mod
             pull(user)
         if ending == "remove":
             assert user("remove", REPO, "--json").json()["freed_bytes"] > 1_000_000
-            assert store.keys() == []
+            assert store.recorded() == []
     file.cuts = []
     hub.add(REPO, {NAME: b"a newer revision"})
     assert pull(user)[1].sha256 == file.sha256

@@ -3,9 +3,10 @@
 import pytest
 
 from veizik import site as site_module
-from veizik.site import TOKEN_FILE, Site
+from veizik.site import TOKEN_FILE, Site, policy
 from veizik.site.advice import word
-from veizik_base.hints import Command, Hint, InstallCommand, LicenceCommand, run
+from veizik_base.hints import Command, Hint, InstallCommand, LicenceCommand, run, sentences
+from veizik_installer.store import Store
 
 REPAIR, ACTIVATE = run(InstallCommand("repair")), run(LicenceCommand("activate"))
 
@@ -35,3 +36,18 @@ def test_a_container_is_not_told_to_activate(cli, monkeypatch, tmp_path):
     monkeypatch.setitem(site_module.EPHEMERAL_STATES, "token", tmp_path)
     assert "renews by itself" in word(cli.home, ACTIVATE)
     assert word(cli.home, REPAIR) == "Run `veizik repair`."
+
+
+def test_replacing_a_hint_keeps_the_message_beside_it(cli, monkeypatch, tmp_path):
+    joined = sentences("The lease ran out.", ACTIVATE)
+    assert word(cli.home.on_system(), joined).startswith("The lease ran out. An administrator")
+    monkeypatch.setenv(TOKEN_FILE, "token")
+    monkeypatch.setitem(site_module.EPHEMERAL_STATES, "token", tmp_path)
+    assert word(cli.home, joined).startswith("The lease ran out. This process renews")
+
+
+def test_a_policy_that_names_the_publisher_shortens_the_advice(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(policy, "POLICY_FILE", tmp_path / "policy.toml")
+    policy.POLICY_FILE.write_text(f'source = "/srv"\nroot_sha256 = "{"a" * 64}"')
+    advice = word(cli.home, str(Store(cli.home.data).nothing_installed()))
+    assert advice == "No engine is installed.\nRun `veizik install`, which follows the policy."

@@ -17,9 +17,7 @@ from veizik import __version__
 from veizik.cli import console
 from veizik.cli.help import with_plain_help
 from veizik_base import errors
-from veizik_base.platform.accounts import (
-    is_administrator,
-)
+from veizik_base.platform.accounts import is_administrator
 
 EXIT_CODES: dict[type[errors.VeizikError], int] = {
     errors.MachineError: 1,
@@ -199,10 +197,10 @@ def _worded(arguments: list[str], advice: str) -> str:
     asked = "--system" in arguments and arguments[0] not in _SECTIONS["Use a model"]
     with suppress(errors.VeizikError):
         site = Site.locate()
-        if asked:
-            site = Site.of_system() if is_administrator() else site.on_system()
-        elif other_vendor:
+        if other_vendor and not asked:
             site = Site.own()
+        elif asked or site.system:
+            site = Site.of_system() if is_administrator() else site.on_system()
         return word(site, advice, support=not other_vendor)
     return advice
 

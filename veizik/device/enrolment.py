@@ -16,7 +16,7 @@ _TIMEOUT_SECONDS = 60
 def enrol_if_needed(site: Site, publisher: Licensor, reporter: Reporter) -> None:
     """Take a seat, unless this device is activated or its licence is the administrator's.
 
-    An ephemeral token gives this process a seat of its own, whatever the home holds.
+    An ephemeral token gives this process a seat of its own, whatever the account holds.
     """
     if not site.ephemeral:
         try:

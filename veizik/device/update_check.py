@@ -1,7 +1,7 @@
 """Checks the publisher's index for updates and withdrawals after a renewal, at most hourly.
 
-A check stays due until one succeeds. It runs in another process (see `background`), so a start only
-reads the small files in `news/ROOT` beside the lease:
+A check stays due until one succeeds. A start leaves it to another process (see `background`), and
+only reads the small files in `news/ROOT` beside the lease:
 
     due.json        a check is wanted, and when it was last tried
     latest.json     what the last check found

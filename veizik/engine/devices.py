@@ -56,7 +56,7 @@ def host_only() -> Machine:
 
 
 def probe(engine: CheckedEngine, site: Site | None = None, choice: GpuChoice = None) -> Machine:
-    """Describe this machine as the engine sees it. With no `home`, nothing is remembered."""
+    """Describe this machine as the engine sees it. With no `site`, nothing is remembered."""
     backend = find_backend(engine.installed.pack.backend)
     host = replace(host_only(), backend=backend)
     if not backend.uses_gpu or choice == "none":

@@ -34,7 +34,7 @@ def verified_model(site: Site, request: ModelRequest, reporter: Reporter = SILEN
         _prepare_lease(selection, reporter)
         if given and not request.weights:
             reporter.note(f"Taking the weights from VZ_WEIGHTS: {given}")
-        prepare_weights(selection.engine, selection.weights_check, reporter)
+        prepare_weights(selection.engine, selection.files, reporter)
         verified = verify(selection)
     if site.policy.syslog:
         from veizik_base.platform.syslog import log_start
@@ -55,7 +55,7 @@ def licensed_model(site: Site, request: ModelRequest, reporter: Reporter = SILEN
 
 def _prepare_lease(selection: Selection, reporter: Reporter) -> None:
     site, installed, model = selection.site, selection.engine.installed, selection.model
-    if model.private and (hidden := {*selection.weights_check.store.imports()} & {*model.names}):
+    if model.private and (hidden := {*selection.files.store.imports()} & {*model.names}):
         reporter.note(
             f"{min(hidden)} now means the vendor's private model. "
             "To use the weights that you imported under that name, import them under another."

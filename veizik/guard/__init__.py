@@ -1,1 +1,1 @@
-"""Decides whether a model may run. It reads files, and never fetches, converts or starts."""
+"""Decides whether a model may run. It never fetches, converts or starts a process."""

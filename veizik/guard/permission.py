@@ -21,9 +21,14 @@ def licensed_as(model: Model, catalogue: Catalogue) -> tuple[str, ...]:
     for variant in with_role("model", model.variants) if model.imported else ():
         digests = {file.sha256 for file in variant.files}
         found = [listed for listed in catalogue.models if _has_weights_of(digests, listed)]
-        owners = [listed.key for listed in found if not listed.private]
-        owners += [PrivateName(listed.key) for listed in found if listed.private]
-        names += [] if name in owners else owners[:1]
+        # A damaged model's variants are only guessed, so it may add a name but never replace one.
+        sound = sorted(
+            (it for it in found if it.key not in catalogue.damaged), key=lambda it: it.private
+        )
+        owners = [] if any(it.key == name for it in sound) else sound[:1]
+        if all(it.private for it in sound):
+            owners += [it for it in found if it.key in catalogue.damaged]
+        names += [PrivateName(it.key) if it.private else it.key for it in owners]
     return tuple(dict.fromkeys(names))
 
 
@@ -31,7 +36,7 @@ def require_allowed(model: Model, catalogue: Catalogue, store: WeightsStore) -> 
     """Raise NotAllowedError if the policy forbids this model, or its imported weights."""
     policy = store.site.policy
     if model.imported:
-        forget = store.remove_command(model.key)
+        forget = store.command("remove", model.key)
         policy.require_imports(Hint(f"{model.key} is not one of those. ", forget, " forgets it."))
     if policy.models is None:
         return

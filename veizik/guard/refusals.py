@@ -10,7 +10,7 @@ from veizik.model.model import Local, Model, Repository, Variant
 from veizik.model.modes import DEFAULT_MODE, Mode
 from veizik.site.folders import POLICY_FILE
 from veizik_base.errors import InputError, IntegrityError
-from veizik_base.hints import Hint, InstallCommand, run
+from veizik_base.hints import Hint, run
 
 
 class UnknownWeightsError(IntegrityError):
@@ -22,14 +22,15 @@ class UnknownWeightsError(IntegrityError):
 class Refusals:
     def __init__(self, known: KnownModels, model: Model, mode: Mode | None) -> None:
         self._known, self._model, self._key = known, model, model.key
+        self._pull = known.store.pull_command(model)
         option = f" --mode {mode.name}" if mode and mode.name != DEFAULT_MODE else ""
-        self._pull_mode = InstallCommand(f"pull {model.key}{option}")
+        self._pull_mode = type(self._pull)(f"pull {model.key}{option}")
 
     def missing(self) -> InputError:
         model, key = self._model, self._key
         absent = f"There are no weights for {key} on this machine."
         if isinstance(model.source, Repository):
-            return InputError(absent, run(model.pull_command))
+            return InputError(absent, run(self._pull))
         if not model.imported:
             return InputError(absent, run(self._pull_mode, ", or name them with --weights."))
         first = model.variants[0]
@@ -48,7 +49,7 @@ class Refusals:
             f"Images and video need the vision projector of {self._key}, which is not here.",
             "Put its mmproj file beside the weights, and import them again if they are yours."
             if given or isinstance(self._model.source, Local)
-            else run(self._model.pull_command),
+            else run(self._pull),
         )
 
     def not_converted(self, role: str, kind: str) -> InputError:
@@ -63,11 +64,11 @@ class Refusals:
         trust = self._how_to_trust(variant.path)
         if isinstance(model.source, Repository) and not given:
             message = f"{path} does not match what was pulled as {key}."
-            return IntegrityError(message, run(model.pull_command, " to repair it."))
+            return IntegrityError(message, run(self._pull, " to repair it."))
         if local:
             hint = trust if given else f"If you trust these: {model.import_command}"
             return IntegrityError(f"{path} does not match what was imported as {key}.", hint)
-        pull = InstallCommand(f"pull {key}")
+        pull = self._known.store.command("pull", key)
         return IntegrityError(
             f"{path} does not match the signed catalogue.",
             Hint(pull, f" fetches the catalogue's weights. {trust}")

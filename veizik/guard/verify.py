@@ -1,7 +1,8 @@
 """The checks of a start. Only `verify` makes a `VerifiedModel`, and only that starts an engine.
 
 A start calls `select`, then prepares what is missing, such as a new lease, and then calls `verify`.
-`verify` takes nothing on trust from that preparation: it reads the lease and the weights itself.
+`verify` reads the lease and chooses the weights afresh. A file that the preparation had hashed is
+hashed again only if its size, times or inode have changed.
 """
 
 from collections.abc import Callable
@@ -53,7 +54,7 @@ class Selection:
     mode: Mode
     mode_named: bool  # by the caller or by config.toml
     settings: ModelSettings
-    weights_check: WeightsCheck
+    files: WeightsCheck
     stopwatch: Stopwatch
     proof: InitVar[object]
 
@@ -110,7 +111,7 @@ def select(site: Site, request: ModelRequest, reporter: Reporter) -> Selection:
         mode=mode_for(mode, model.kind),
         mode_named=mode is not None,
         settings=settings,
-        weights_check=WeightsCheck(known, digests, model, mode, request.weights, request.vision),
+        files=WeightsCheck(known, digests, model, mode, request.weights, request.vision),
         stopwatch=stopwatch,
         proof=_PROOF,
     )
@@ -134,7 +135,7 @@ def verify(selection: Selection) -> VerifiedModel:
     8. The weights are there (InputError), and every byte matches its digest (IntegrityError).
     """
     require_licensed(selection)
-    weights = selection.weights_check.verify()
+    weights = selection.files.verify()
     selection.stopwatch.lap("check_weights")
     return VerifiedModel(**vars(selection), weights=weights, proof=_PROOF)
 

@@ -120,7 +120,7 @@ class WeightsCheck:
         if not with_role("model", found):
             raise self._refuse.unknown(given, files + folders)
         signed = not any(map(self._is_local, found))
-        return replace(model.replaces or model if signed else model, variants=tuple(found))
+        return replace((model.replaces or model) if signed else model, variants=tuple(found))
 
 
 def _same_size(paths: list[Path], trusted: list[Variant]) -> list[Variant]:

@@ -9,7 +9,7 @@ from veizik.library.convert.shards import read_shard
 from veizik.model.model import Local, Model, Variant
 from veizik.model.store import WeightsStore
 from veizik_base.errors import InputError, IntegrityError
-from veizik_base.hints import InstallCommand, run
+from veizik_base.hints import run
 from veizik_base.report import Reporter
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_manifests.catalogue import File
@@ -30,7 +30,7 @@ def audit(models: Iterable[Model], store: WeightsStore, reporter: Reporter) -> l
     digests = store.digest_cache(reporter)
     findings: dict[tuple[Path, str], Finding] = {}
     cached = {model.key: store.usual_places(model) for model in models}
-    for key in sorted({*cached, *store.keys()}):
+    for key in sorted({*cached, *store.recorded()}):
         try:
             weights = list(_weights_and_remedies(key, cached.get(key, ()), store))
         except IntegrityError as error:
@@ -63,7 +63,7 @@ def _weights_and_remedies(
     imported = store.imported(key)
     for variant in (*store.pulled(key), *cached):
         if variant.present:  # Clearing a cache is no fault.
-            yield variant, run(InstallCommand(f"pull {key}"), " in the mode that uses it.")
+            yield variant, run(store.command("pull", key), " in the mode that uses it.")
     for made in store.converted(key):
         yield made, "Delete that file. The next start makes it again."
     if imported and isinstance(imported.source, Local):

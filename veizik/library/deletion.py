@@ -25,7 +25,7 @@ class Remover:
         self._store, self.freed = store, 0
         imports = [each for each in store.readable_imports() if isinstance(each.source, Local)]
         kept = [variant for each in imports for variant in each.variants]
-        for key in store.keys() if removing else ():
+        for key in store.recorded() if removing else ():
             with suppress(IntegrityError):
                 kept += store.pulled(key) if key != removing else ()
         self._kept = {path.resolve() for each in kept for path in each.paths}
@@ -68,7 +68,7 @@ def remove_all(site: Site) -> int:
     """Remove every model, and return the bytes freed."""
     store = WeightsStore(site)
     remover = Remover(store)
-    for key in store.keys():  # noqa: SIM118
+    for key in store.recorded():
         remover.remove(key)
     imported = any(store.packaged_folder.glob("*/*/*"))  # Only an imported file is left there.
     for path in store.folder.glob("*/"):

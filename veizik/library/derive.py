@@ -56,7 +56,7 @@ def derive(
                 hint = "Free some space, or set VEIZIK_CACHE to a folder on another disk."
                 raise FullError(error.message, hint) from error
             file, mtp = check.digests.pin(output), read_header(output).mtp
-            # Named by content, since homes that share a cache each keep their own record.
+            # Named by content, since accounts that share a cache each keep their own record.
             path = folder / f"{output.stem}-{file.sha256[:12]}.gguf"
             sync(output)
             output.replace(path)

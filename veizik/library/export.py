@@ -14,6 +14,7 @@ from veizik.model.gguf_header import join_headers, read_parts, require_exact_ten
 from veizik.site import Site
 from veizik_base.errors import InputError, UnavailableError, UsageError, explaining
 from veizik_base.files import is_stream, link_target
+from veizik_base.hints import sentences
 from veizik_base.report import Reporter
 
 
@@ -109,5 +110,6 @@ def _engine(site: Site, purpose: str) -> CheckedEngine:
     except UnavailableError as cause:
         without = f"Without one, a checkpoint converts to {', '.join(conversion.TYPES)}."
         raise UnavailableError(
-            f"{purpose} needs the engine. {cause.message}", f"{cause.hint}\n{without}"
+            f"{purpose} needs the engine. {cause.message}",
+            sentences(cause.hint, without, separator="\n"),
         ) from cause

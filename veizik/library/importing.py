@@ -138,7 +138,7 @@ def free_name(known: KnownModels, source: Import) -> str:
         held = known.store.imported(name)
         if not held or (held.origin.casefold(), type(held.source)) == (origin, type(source)):
             return name
-    hint = Hint(known.store.remove_command(name), " frees it.")
+    hint = Hint(known.store.command("remove", name), " frees it.")
     raise UsageError(f"The name {name} belongs to another model.", hint)
 
 

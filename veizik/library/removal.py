@@ -19,7 +19,7 @@ def remove_model(known: KnownModels, name: str, reporter: Reporter) -> tuple[str
     """Remove a model's files. Return its key, and the bytes freed or None if nothing was here."""
     # The name is found without its record, since removing is also the cure for a damaged one.
     store, listed = known.store, known.catalogue.models
-    recorded = store.keys()
+    recorded = store.recorded()
     others = [Model(key, key) for key in recorded if all(key != each.key for each in listed)]
     model = find_by_any_name([*others, *listed], store, name)
     _require_own(store, model.key)

@@ -109,7 +109,7 @@ class RepositoryPull:
         key = pulled.key
         replaced = next((each for each in self._store.readable_imports() if each.key == key), None)
         # An early record lets a stopped download be resumed or removed. It must hide no weights.
-        if key not in self._store.keys() and not self._known.catalogue.named(key):  # noqa: SIM118
+        if key not in self._store.recorded() and not self._known.catalogue.named(key):
             self._save(pulled)
         # The earlier headers came from bytes whose digest was not yet known to match.
         variants = self._fetch(pulled).variants
@@ -131,7 +131,7 @@ class RepositoryPull:
             except UnavailableError as error:
                 if not isinstance(error.__cause__, StatusError) or error.__cause__.status != 404:
                     raise
-                remove = self._store.remove_command(pulled.key)
+                remove = self._store.command("remove", pulled.key)
                 raise UnavailableError(
                     f"The Hub no longer has {snapshot.repo} at the pinned revision "
                     f"{snapshot.revision}.",

@@ -17,7 +17,6 @@ from msgspec.structs import replace
 
 from veizik.model.gguf_header import part_paths
 from veizik.model.kinds import CHAT
-from veizik_base.hints import InstallCommand
 from veizik_base.schema import canonical_json
 from veizik_installer.weights.cache import Snapshot
 from veizik_manifests.catalogue import File
@@ -175,12 +174,6 @@ class Model(Struct, frozen=True):
     @property
     def sees(self) -> bool:
         return "--image" in self.options
-
-    @property
-    def pull_command(self) -> InstallCommand:
-        from_hub = isinstance(self.source, Repository)
-        words = [self.origin, "--as", self.key] if from_hub else [self.key]
-        return InstallCommand(shlex.join(["pull", *words]))
 
     @property
     def import_command(self) -> str:

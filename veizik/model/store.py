@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -82,13 +83,13 @@ class WeightsStore:
         self.serves_others = site.system and not site.read_only
         self._system = WeightsStore(site.install) if site.read_only else None
 
-    def keys(self) -> list[str]:
+    def recorded(self) -> list[str]:
         """Return the models that have a record or a vendor's files here."""
         folders = (
             *self.folder.glob("models/*/"),
             *(path.parent for path in self.packaged_folder.glob("*/*/")),
         )
-        shared = self._system.keys() if self._system else ()
+        shared = self._system.recorded() if self._system else ()
         return sorted({*(each.name for each in folders), *shared})
 
     def imports(self) -> list[str]:
@@ -105,10 +106,17 @@ class WeightsStore:
             return False
         return system.records_folder(key).is_dir() or any(system.packaged_folder.glob(f"{key}/*/"))
 
-    def remove_command(self, key: str) -> Command:
-        """An account's import may have a shared model's name, and `--system` would delete that."""
-        shared = self.serves_others or self.is_shared(key)
-        return (InstallCommand if shared else Command)(f"remove {key}")
+    def command(self, verb: str, key: str, *before_key: str) -> Command:
+        """Return a command on a model. It is the administrator's unless the model is the account's.
+
+        An account's model may have a shared model's name, and `--system` would change that one.
+        """
+        own = self._system and self.records_folder(key).is_dir() and not self.is_shared(key)
+        return (Command if own else InstallCommand)(shlex.join([verb, *before_key, key]))
+
+    def pull_command(self, model: Model) -> Command:
+        origin = (model.origin, "--as") if isinstance(model.source, Repository) else ()
+        return self.command("pull", model.key, *origin)
 
     def digest_cache(self, reporter: Reporter, *, quick: bool = False) -> DigestCache:
         shared = self._system.folder / "digests" if self._system else None
@@ -229,7 +237,7 @@ class WeightsStore:
         return self._system if self._system and self.is_shared(key) else self
 
     def _records(self, key: str, pattern: str, kind: RecordFormat[_Record]) -> Iterator[_Record]:
-        hint = run(self.remove_command(key), ", then pull or import the model again.")
+        hint = run(self.command("remove", key), ", then pull or import the model again.")
         for path in sorted(self._holder(key).records_folder(key).glob(f"{pattern}.json")):
             if record := kind.read(path, hint):
                 yield record

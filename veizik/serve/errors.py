@@ -97,7 +97,7 @@ def required(value: _T | None, param: str) -> _T:
 
 
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:
-    return ApiError(400, code, Hint(f"{param}: ", message) if param else message, param)
+    return ApiError(400, code, f"{param}: {message}" if param else message, param)
 
 
 def try_later(code: str, message: str) -> ApiError:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from veizik.site import Site
 from veizik.site.policy import FOLLOW_POLICY
 from veizik_base.errors import VeizikError
-from veizik_base.hints import Hint, InstallCommand, LicenceCommand, Support, parts_of
+from veizik_base.hints import Hint, InstallCommand, LicenceCommand, Sentences, Support, parts_of
 from veizik_installer.store import HOW_TO_INSTALL, Store
 
 
@@ -14,6 +14,8 @@ def word(site: Site, advice: str, *, support: bool = True) -> str:
 
     Without `support`, the installed engine's vendor is not named.
     """
+    if isinstance(advice, Sentences):
+        return advice.separator.join(word(site, text, support=support) for text in advice.texts)
     if not isinstance(advice, Hint):
         return advice
     with suppress(VeizikError):  # The commands that need a damaged policy report it.
@@ -28,7 +30,7 @@ def word(site: Site, advice: str, *, support: bool = True) -> str:
     if support and any(isinstance(part, Support) for part in parts):
         with suppress(VeizikError):
             advice = Store(site.data).licensor().product.with_support(advice)
-    return "".join(["", advice])
+    return str(advice)
 
 
 def _as_root(part: str) -> str:
@@ -39,10 +41,10 @@ def _as_root(part: str) -> str:
 
 def _within_policy(site: Site, advice: str) -> str:
     """Replace advice about installing that the policy makes needless or forbids."""
-    first = parts_of(advice)[0]
+    first, *_ = *parts_of(advice), ""
     chooses_version = isinstance(first, InstallCommand) and "--version" in first.arguments
     if chooses_version and (policy := site.policy).version:
         return policy.version_notice
-    if HOW_TO_INSTALL in advice and (policy := site.policy).source and policy.root_sha256:
+    if advice is HOW_TO_INSTALL and (policy := site.policy).source and policy.root_sha256:
         return FOLLOW_POLICY
     return advice

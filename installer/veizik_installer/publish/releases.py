@@ -27,7 +27,7 @@ def with_released(
     taken_tags: set[str],
 ) -> Index:
     """Add packs and models to a channel. Raises UsageError if that would make a beta stable."""
-    packs = [_in_channel(entry, channel) for entry in packs]
+    packs = [replace(entry, channels=(channel,)) for entry in packs]
     for entry in packs:
         version = entry.pack.version
         others = {name for it in index.packs if it.pack.version == version for name in it.channels}
@@ -37,7 +37,7 @@ def with_released(
                 f"Add --channel {min(others)}, or run `veizik publish promote {version}` first.",
             )
     tagged = [replace(entry, tag=_free_tag(entry.tag, taken_tags)) for entry in packs]
-    added = [_in_channel(entry, channel) for entry in models]
+    added = [replace(entry, channels=(channel,)) for entry in models]
     return replace(index, packs=(*index.packs, *tagged), models=(*index.models, *added))
 
 
@@ -65,11 +65,6 @@ def warn_of_missing_engines(index: Index, reporter: Reporter) -> None:
                     f"{model.label} needs engine {model.min_engine} or later, and the channel "
                     f"{channel} has none."
                 )
-
-
-def _in_channel(entry: Entry, channel: str) -> Entry:
-    """A stored entry that names channels keeps them, so that a beta never becomes stable."""
-    return replace(entry, channels=(channel,)) if entry.channels == (STABLE,) else entry
 
 
 def _free_tag(tag: str, taken: set[str]) -> str:

@@ -35,7 +35,8 @@ class Snapshot(NamedTuple):
     def find(self, file: File, *, any_revision: bool) -> Path:
         """Return where the file is, or would be. `any_revision` also finds a copy by its digest."""
         named, blob = self.path(file), self.blob(file)
-        return blob if any_revision and not named.is_file() and blob.is_file() else named
+        is_file = os.path.isfile  # Path.is_file would raise in a cache that is closed to us.
+        return blob if any_revision and is_file(blob) and not is_file(named) else named
 
     @property
     def _folder(self) -> Path:

@@ -138,9 +138,11 @@ class Client:
         return response.status_code, body if isinstance(body, dict) else {}
 
     def _error(self, status: int, body: dict[str, Any]) -> errors.VeizikError:
-        if status >= 500 or not body.get("error_description"):
+        if not body.get("error_description"):
             return self._unreachable(f"it, or a proxy on the way, answered HTTP {status}")
         problem = self.reader.convert(body, _Problem)
+        if status >= 500:  # Like a service that is down, it may work when asked again.
+            return UnreachableError(problem.error_description, problem.hint)
         denied = status == 403 or problem.denial
         problem = problem.denial or problem
         code = problem.error

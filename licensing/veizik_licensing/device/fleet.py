@@ -25,8 +25,8 @@ class ListedDevice(Schema, frozen=True, kw_only=True):
     last_seen: datetime
     runs_until: datetime | None = None
     offline_until: datetime | None = None
-    activated: bool
-    ephemeral: bool
+    activated: bool = True
+    ephemeral: bool = False
     versions: dict[str, Any] | None = None  # of veizik, the engine and the models, if reported
 
 

@@ -225,8 +225,8 @@ def test_a_held_model_stays_until_its_holder_lets_go(served, owner):
 @pytest.mark.parametrize("model", ["one", "two"])
 def test_a_suspended_holder_keeps_no_request_waiting(served, owner, model):
     program = (
-        "import os, signal; from veizik.engine import control; from veizik.site import home\n"
-        "with control.hold(home.Site.locate(), control.Hold('two')):\n"
+        "import os, signal; from veizik.engine import control; from veizik.site import Site\n"
+        "with control.hold(Site.locate(), control.Hold('two')):\n"
         "    os.kill(os.getpid(), signal.SIGSTOP)"
     )
     with (

@@ -15,9 +15,7 @@ from veizik.device.licensee import Licensee
 from veizik.site import Site
 from veizik_base.errors import NotActivatedError, UsageError
 from veizik_base.hints import Hint, LicenceCommand
-from veizik_base.platform.accounts import (
-    is_administrator,
-)
+from veizik_base.platform.accounts import is_administrator
 from veizik_base.report import plural
 from veizik_base.times import show_relative, show_time
 

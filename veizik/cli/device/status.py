@@ -13,7 +13,7 @@ from veizik.cli.shared.system import SystemFlag, site_of_engine, site_to_read
 from veizik.site import TOKEN_FILE, Site
 from veizik.site.folders import SYSTEM_FOLDER
 from veizik_base.errors import UsageError
-from veizik_base.hints import Hint, LicenceCommand, run
+from veizik_base.hints import LicenceCommand, run
 from veizik_base.times import show_relative, show_time
 from veizik_licensing.device.identity import Identity, regenerate_id
 
@@ -42,9 +42,7 @@ def status(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
     installed = Store(site.data).installed()
     licensee = Licensee.of(site, installed) if installed else None
     if licensee is None:
-        standing = Standing(
-            "inactive", "no_engine", "No engine is installed.", Hint(HOW_TO_INSTALL)
-        )
+        standing = Standing("inactive", "no_engine", "No engine is installed.", HOW_TO_INSTALL)
     else:
         standing = licensee.records.standing()
         if licensee.self_signed and standing.state in ("grace", "expired"):

@@ -31,7 +31,7 @@ def doctor(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
                 f"{check.verdict:9}", _STYLES[check.verdict], f"{check.name:{_NAME_WIDTH}}{text}"
             )
     if as_json:
-        console.say_json([asdict(check) for check in checks])
+        console.say_json([asdict(it) | {"remedy": console.advice(it.remedy)} for it in checks])
     if any(check.verdict == "failure" for check in checks):
         raise typer.Exit(1)
 
@@ -47,7 +47,7 @@ def verify(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
     installed, damage, faults = result.installed, result.engine_error, result.faults
     if as_json:
         engine = {"path": installed.path, "ok": not damage, "problem": damage and damage.message}
-        weights = [asdict(finding) for finding in result.weights]
+        weights = [asdict(it) | {"remedy": console.advice(it.remedy)} for it in result.weights]
         console.say_json({"ok": not (damage or faults), "engine": engine, "weights": weights})
     else:
         if not damage:

@@ -199,7 +199,7 @@ def uninstall(
     """
     from veizik.device import installing
 
-    site, freed = _home_to_uninstall(system, leftovers=weights or activation), 0
+    site, freed = _site_to_uninstall(system, leftovers=weights or activation), 0
     removed = installing.uninstall(site, console.REPORTER, models=weights, seat=activation)
     if weights:
         from veizik.library.deletion import remove_all
@@ -222,7 +222,7 @@ def uninstall(
         console.note(f"Kept: {' and '.join(kept)}. `{again}` brings the engine back.", "dim")
 
 
-def _home_to_uninstall(system: bool, *, leftovers: bool) -> Site:
+def _site_to_uninstall(system: bool, *, leftovers: bool) -> Site:
     """Return the account's own folders. Even root removes the system's only with --system."""
     if system:
         return site_to_change(system, "uninstall")

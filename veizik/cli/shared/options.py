@@ -15,7 +15,7 @@ def model_names() -> list[str]:
     from veizik.model.store import WeightsStore
 
     bundled = (model.key for model in read_catalogue(BUNDLED_CATALOGUE).models)
-    return sorted({*bundled, *WeightsStore(Site.locate()).keys()})
+    return sorted({*bundled, *WeightsStore(Site.locate()).recorded()})
 
 
 ModelName = Annotated[

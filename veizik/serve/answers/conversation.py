@@ -19,7 +19,6 @@ from veizik.serve.answers.bodies import ImageUrl, Message, ToolCall, check_depth
 from veizik.serve.engine import CALL_TAG, EngineInfo
 from veizik.serve.errors import invalid, required
 from veizik_base.errors import InputError
-from veizik_base.hints import Hint, InstallCommand
 
 _THINKING = re.compile(r"\s*<think>\n?(.*?)(\n?</think>\s*|\Z)", re.DOTALL)
 _MAX_IMAGES = 256
@@ -195,6 +194,5 @@ def _decode(image: ImageUrl, place: str) -> Picture:
 def _no_vision(engine: EngineInfo) -> str:
     key = engine.model.key
     if "--image" in engine.model.options:
-        pull = InstallCommand(f"pull {key}")
-        return Hint("the vision projector is missing. Run ", pull, " and start again.")
+        return f"the vision projector is missing. Pull {key} again, and restart the server."
     return f"{key} does not take images. Send text alone, or serve a model with vision."

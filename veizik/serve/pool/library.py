@@ -120,7 +120,9 @@ def _offer(engine: CheckedEngine, config: Config, store: WeightsStore, model: Mo
     if not with_role("model", store.here(model)):
         raise NoSuchModelError(
             f"There are no weights for {model.key} on this machine.",
-            "Import them again." if isinstance(model.source, Local) else run(model.pull_command),
+            "Import them again."
+            if isinstance(model.source, Local)
+            else run(store.pull_command(model)),
         )
     variants = [(each.sha256, each.present) for each in model.variants]
     return Offer(

@@ -29,7 +29,7 @@ from veizik_base.errors import MachineError, NotAllowedError, VeizikError
 from veizik_base.report import Reporter
 
 _T = TypeVar("_T")
-# A last message from the assistant is history, as at OpenAI, and not text to continue.
+# The engine continues a last message from the assistant only when a request asks for that.
 _LAUNCH = LaunchOptions(arguments=("--no-prefill-assistant", "--no-slots"), suit_load=False)
 # After a longer wait for room, the guard's check is too old to start an engine on.
 _FRESH_SECONDS = 1

@@ -305,7 +305,7 @@ class Pool:
                 with (resident := self.loader.get(self.pinned.wanted)).in_use():
                     await resident.until_loaded()
             except (NotActivatedError, NotAllowedError):
-                pass  # The licence may yet come back.
+                pause = _SECONDS_BETWEEN_CHECKS  # The licence may yet come back.
             except MachineError:
                 if (failures := failures + 1) == _STARTS_TO_TRY:
                     raise

@@ -19,7 +19,7 @@ from veizik.tools.doctor.gpus import check_gpus
 from veizik.tools.doctor.licence import check_licence
 from veizik_base import disk
 from veizik_base.errors import VeizikError
-from veizik_base.hints import Hint, InstallCommand, run
+from veizik_base.hints import InstallCommand, run
 from veizik_base.platform import hardware
 from veizik_base.platform.files import forbids_programs
 from veizik_base.platform.machine import cpu_name
@@ -40,7 +40,7 @@ def examine(site: Site) -> Iterator[Check]:
     try:
         store = Store(site.data)
         if (installed := store.installed()) is None:
-            yield Check("engine", "failure", "none is installed", Hint(HOW_TO_INSTALL))
+            yield Check("engine", "failure", "none is installed", HOW_TO_INSTALL)
         else:
             with store.reading(installed):
                 manifest = verify_pack(installed)

@@ -77,7 +77,7 @@ def _from_model(model: Model, named: Mode | None, store: WeightsStore) -> ModelI
         return ModelInfo(model.name, header, source, _parameters(header), projector)
     if isinstance(model.source, Repository) and choice is None:
         raise InputError(
-            f"There are no weights for {key} on this machine.", run(model.pull_command)
+            f"There are no weights for {key} on this machine.", run(store.pull_command(model))
         )
     if model.imported and choice is None:
         raise InputError(

@@ -156,6 +156,8 @@ def release(tx: Transaction, licence: Licence, device: DeviceRow | None) -> list
 def device_off(holder: KeyHolder) -> Denied:
     command = f"`veizik devices on {holder.device_id} --key KEY --password-stdin`"
     hint = f"The licence's owner can switch it on with {command}."
+    if holder.enrolled_with is None:
+        hint += " Activating it again also switches it on."
     return Denied("device_off", "This device is switched off.", hint)
 
 

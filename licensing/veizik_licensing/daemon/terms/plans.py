@@ -150,7 +150,7 @@ def new_terms(tx: Transaction, given: Mapping[str, Any]) -> Terms:
 def amended_terms(tx: Transaction, terms: Terms, given: Mapping[str, Any]) -> Terms:
     """Return `terms` with the named plan applied, and then the explicit changes in `given`."""
     if (name := given.get("plan")) is not None:
-        # A licence may keep a label from before the service had plans.
+        # A licence's plan may be a label that no plan defines.
         plan = get(tx, name) if name == terms.plan else _require_if_any(tx, name)
         terms = plan.move(terms, tx.now) if plan else terms
     return terms.changed(tx.now, given)
