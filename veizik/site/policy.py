@@ -42,6 +42,7 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     "version": (_text(VERSION.pattern), 'three numbers in quotes, such as "1.2.0"'),
     "models": (_names, 'a list of names, such as ["qwen35_4b"]'),
     "allow_import": _FLAG,
+    "require_sandbox": _FLAG,
     "syslog": _FLAG,
 }
 
@@ -56,6 +57,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     version: str | None = None
     models: tuple[str, ...] | None = None
     allow_import: bool = True
+    require_sandbox: bool = False
     syslog: bool = False
 
     @classmethod
@@ -94,6 +96,8 @@ class Policy(Struct, frozen=True, kw_only=True):
             rules.append(f"models {', '.join(self.models) or 'none'}")
         if not self.allow_import:
             rules.append("no imports")
+        if self.require_sandbox:
+            rules.append("the sandbox stays on")
         if self.syslog:
             rules.append("starts go to syslog")
         return f"{POLICY_FILE}: {'; '.join(rules) or 'no rules'}"
@@ -152,6 +156,11 @@ class Policy(Struct, frozen=True, kw_only=True):
     def require_imports(self, hint: str = "") -> None:
         if not self.allow_import:
             raise _refusal("allows only the catalogue's weights", hint)
+
+    def require_confinement(self, *, sandbox: bool) -> None:
+        """Raise NotAllowedError if config.toml has turned off a sandbox that must stay on."""
+        if self.require_sandbox and not sandbox:
+            raise _refusal("requires the sandbox", "Remove `sandbox = false` from config.toml.")
 
     def require_own_engine(self) -> None:
         """Raise NotAllowedError unless this machine may sign an engine for itself."""
