@@ -10,8 +10,8 @@ permissions:
 
 jobs:
   check:
-    runs-on: ubuntu-latest
-    timeout-minutes: 45
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:
@@ -26,7 +26,20 @@ jobs:
         with:
           path: ~/.cache/veizik/build-1
           key: engine-${{ hashFiles('veizik/vendor/packs/**/*.py', 'veizik/vendor/packs/recipes/*') }}
-      - run: .ci/run
+      # The tests of a system install act as other accounts, in namespaces, which takes root.
+      - name: Let root run the tests
+        run: |
+          sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+          sudo git config --system --add safe.directory '*'
+          mkdir -p ~/.cache/veizik/build-1
+          sudo mkdir -p /root/.cache
+          sudo mv ~/.cache/veizik /root/.cache/
+          sudo chown -R root: /root/.cache/veizik
+      - run: sudo --set-home env "PATH=$PATH" .ci/run
+      - name: Hand the compiled engine back, to be cached
+        run: |
+          sudo mv /root/.cache/veizik ~/.cache/
+          sudo chown -R "$USER": ~/.cache/veizik
 
   # The tests seal our own build. This job runs llama.cpp's real archives, as a newcomer would.
   prebuilt:

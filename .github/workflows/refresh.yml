@@ -26,7 +26,7 @@ jobs:
   refresh:
     # A repository that publishes nothing has nothing to refresh.
     if: vars.VEIZIK_ROOT_SHA256 != ''
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     timeout-minutes: 15
     permissions:
       contents: write

@@ -28,7 +28,7 @@ env:
 
 jobs:
   packs:
-    runs-on: ${{ vars.VEIZIK_RUNNER || 'ubuntu-latest' }}
+    runs-on: ${{ vars.VEIZIK_RUNNER || 'ubuntu-24.04' }}
     # An old system, because a pack needs a C library as new as the one that it was built with.
     container: nvidia/cuda:13.0.1-devel-ubuntu22.04
     environment: release
@@ -82,7 +82,7 @@ jobs:
 
   wheel:
     needs: packs
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     timeout-minutes: 30
     permissions:
       contents: write
