@@ -12,8 +12,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from veizik_base import disk
 from veizik_base.errors import (
@@ -33,6 +34,7 @@ MAX_NOTE_BYTES = 1 << 20
 _CHUNK_BYTES = 4 << 20
 _MIN_PART_BYTES = 8 << 20
 _MAX_PARTS = 10_000  # S3's limit
+_AMAZON = re.compile(r"https://[^/]+\.amazonaws\.com(\.cn)?/?")
 _CHECK_S3 = (
     "Check that the bucket exists, and check AWS_ENDPOINT_URL, AWS_DEFAULT_REGION, "
     "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
@@ -164,14 +166,31 @@ class S3Store(BlobStore):
             retries={"mode": "standard"},
         )
         with self._explaining():
-            self._client = boto3.Session().client("s3", config=config)
-        self.endpoint: str = self._client.meta.endpoint_url
+            session = boto3.Session()
+            self._client = self._signer = session.client("s3", config=config)
+            self.endpoint: str = self._client.meta.endpoint_url
+            if _AMAZON.fullmatch(self.endpoint):
+                # In any other style, boto3 presigns for the global host, which newer regions lack.
+                virtual = config.merge(Config(s3={"addressing_style": "virtual"}))
+                self._signer_for = cache(
+                    lambda region: session.client("s3", region, config=virtual)
+                )
+                self._signer = self._signer_for(self._client.meta.region_name)
+                self._client.meta.events.register("response-received.s3", self._follow_region)
+
+    def _follow_region(self, response_dict: dict[str, Any] | None, **_: object) -> None:
+        """Sign for the region that Amazon names. boto3 follows it there, but a device can't."""
+        if response_dict and (region := response_dict["headers"].get("x-amz-bucket-region")):
+            self._signer = self._signer_for(region)
 
     def presign(self, model: str, sha256: str, seconds: int) -> str:
-        """Return an address from which anyone can start to fetch the blob, for `seconds`."""
+        """Return an address from which anyone can start to fetch the blob, for `seconds`.
+
+        Ask for the blob's `size` first, since Amazon's answer corrects a wrong region.
+        """
         blob = self._object(blob_name(model, sha256))
         with self._explaining():
-            return str(self._client.generate_presigned_url("get_object", blob, seconds))
+            return str(self._signer.generate_presigned_url("get_object", blob, seconds))
 
     def size(self, model: str, sha256: str) -> int | None:
         blob = self._object(blob_name(model, sha256))

@@ -1,9 +1,13 @@
 import hashlib
+import os
 import random
 import sys
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 import requests
+from botocore.awsrequest import AWSResponse
 
 from tests.support.needs import wait_for
 from veizik_base.blobs import open_store
@@ -105,3 +109,26 @@ def test_wrong_bucket_or_secret_is_explained(s3, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(UnavailableError, match="SignatureDoesNotMatch"):
         open_store(s3.new_location()).models()
+
+
+@pytest.mark.parametrize("configured", ["eu-south-2", "us-east-1"])
+def test_amazons_addresses_are_signed_for_the_buckets_region(monkeypatch, tmp_path, configured):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "made-up")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "none"))
+    monkeypatch.setenv("AWS_DEFAULT_REGION", configured)
+    host = "weights.s3.eu-south-2.amazonaws.com"
+
+    def amazon(session, request):
+        here = urlsplit(request.url).hostname == host
+        headers = {"content-length": "7"} if here else {"x-amz-bucket-region": "eu-south-2"}
+        body = SimpleNamespace(stream=lambda: [b""])
+        return AWSResponse(request.url, 200 if here else 301, headers, body)
+
+    monkeypatch.setattr("botocore.httpsession.URLLib3Session.send", amazon)
+    store = open_store("s3://weights")
+    assert store.size("acme", "0" * 64) == 7
+    address = urlsplit(store.presign("acme", "0" * 64, 300))
+    assert (address.hostname, "%2Feu-south-2%2Fs3%2F" in address.query) == (host, True)
