@@ -50,12 +50,16 @@ def how_to_install(names: Collection[str]) -> str:
     return "\n".join(lines)
 
 
-@cache
 def _installed() -> frozenset[str] | None:
-    """Return the 64-bit libraries in the loader's cache.
+    return frozenset(_loader_cache()) or None
+
+
+@cache
+def _loader_cache() -> dict[str, str]:
+    """Return the path of each 64-bit library in the loader's cache.
 
     Loading one here would prove nothing: this process also searches LD_LIBRARY_PATH and Python's
-    own folders, and the engine does not.
+    own folders, such as conda's, and the engine does not.
     """
     try:
         listing = subprocess.run(
@@ -63,20 +67,17 @@ def _installed() -> frozenset[str] | None:
         ).stdout
     except (OSError, subprocess.SubprocessError) as cause:
         _LOG.debug("The system's libraries can't be listed: %s.", cause)
-        return None
-    found = re.findall(r"^\t(\S+) \(libc6,[^)]*64", listing.decode(errors="replace"), re.MULTILINE)
-    return frozenset(found) or None
+        return {}
+    found = re.findall(r"^\t(\S+) \(libc6,[^)]*64.* => (.+)", os.fsdecode(listing), re.MULTILINE)
+    return dict(reversed(found))  # The loader takes the first of a name.
 
 
 def glibcxx() -> str:
     """Return the newest GLIBCXX symbol version in the system's C++ library, or "" with none."""
-    import ctypes
-
-    with suppress(OSError):
-        ctypes.CDLL("libstdc++.so.6")
-        maps = Path("/proc/self/maps").read_bytes()
-        if found := re.search(rb" (/[^\n]*/libstdc\+\+\.so[.0-9]*)$", maps, re.MULTILINE):
-            library = Path(os.fsdecode(found[1])).read_bytes()
-            versions = re.findall(r"GLIBCXX_([0-9.]+[0-9])", library.decode("latin-1"))
+    name, multiarch = "libstdc++.so.6", f"lib/{os.uname().machine}-linux-gnu"
+    uncached = (f"/usr/{folder}/{name}" for folder in (multiarch, "lib64", "lib"))
+    for path in filter(None, (_loader_cache().get(name), *uncached)):
+        with suppress(OSError):
+            versions = re.findall(r"GLIBCXX_([0-9.]+[0-9])", Path(path).read_text("latin-1"))
             return max(versions, key=lambda it: [*map(int, it.split("."))], default="")
     return ""
