@@ -5,11 +5,13 @@ engine says what it can use.
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from veizik_base.errors import UsageError
+from veizik_base.hints import Hint, InstallCommand
+from veizik_base.platform import hardware
 from veizik_installer import machine
 from veizik_manifests.manifest import Requirements
 
@@ -19,6 +21,8 @@ NO_GPUS = {
     "VK_DRIVER_FILES": "/nonexistent",
     "VK_ICD_FILENAMES": "/nonexistent",
 }
+DOZEN = "Microsoft Direct3D12"  # how the name of each GPU begins under that driver, on WSL
+DOZEN_OBSTACLE = "has only Mesa's Dozen driver, which does not conform to Vulkan"
 
 
 class Survey(NamedTuple):
@@ -26,6 +30,7 @@ class Survey(NamedTuple):
 
     gpus: tuple[str, ...] = ()
     obstacle: str = ""
+    integrated: tuple[str, ...] = ()  # those that it would use only if asked to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +78,41 @@ def _survey_vulkan(requires: Requirements) -> Survey:
 
     if os.environ.get("GGML_VK_VISIBLE_DEVICES") == "":
         return Survey(obstacle=machine.hidden_by("GGML_VK_VISIBLE_DEVICES"))
-    names, hidden = vulkan.gpu_names(), hidden_from_cuda()
-    if usable := tuple(name for name in names if name not in hidden):
-        return Survey(usable)
-    if names:
+    found, hidden = vulkan.gpus(), hidden_from_cuda()
+    usable = [gpu for gpu in found if gpu.name not in hidden and not gpu.name.startswith(DOZEN)]
+    if quick := [gpu.name for gpu in usable if not gpu.integrated or hardware.gpu_set_aside()[0]]:
+        return Survey(tuple(quick))
+    if names := tuple(gpu.name for gpu in usable):
+        why = f"the {names[0]} is integrated, and is used only if --gpu or `tune` chooses it"
+        return Survey(obstacle=why, integrated=names)
+    if any(gpu.name in hidden for gpu in found):
         return Survey(obstacle="CUDA_VISIBLE_DEVICES may hide every GPU that Vulkan finds")
+    if found:
+        return Survey(obstacle=f"{found[0].name} {DOZEN_OBSTACLE}")
     return Survey(obstacle="no GPU answers through Vulkan")
+
+
+def how_to_get(backend: str) -> Hint:
+    """Return the end of a sentence that says how to change to this back end."""
+    option = f"--backend {backend}"
+    rest = f". Without a vendor, run `veizik quickstart {option}`."
+    return Hint("run ", InstallCommand(f"install {option}"), rest)
+
+
+def idle_nvidia(used: Collection[str] = (), way: str = how_to_get("cuda")) -> str:
+    """Say how to use an NVIDIA card, if there is one and `used` names none. Otherwise return ""."""
+    cards = machine.gpus()
+    if any("NVIDIA" in name or name in {card.name for card in cards} for name in used):
+        return ""
+    if cards:
+        return Hint(f"The {cards[0].name} is idle. To use it, ", way)
+    if "CUDA_VISIBLE_DEVICES" not in os.environ and hardware.has_nvidia_card():
+        return Hint(
+            "An NVIDIA card is idle, because no driver answers for it. Install NVIDIA's driver, or "
+            "give the container the GPU, until `nvidia-smi` lists it. Then ",
+            how_to_get("cuda"),
+        )
+    return ""
 
 
 CPU = Backend(name="cpu", title="CPU", rank=1)
@@ -124,15 +158,16 @@ def find_backend(name: str) -> Backend:
 
 
 class Suited(NamedTuple):
-    backend: Backend  # Vulkan where it has a real GPU of any make, and otherwise the CPU
+    backend: Backend  # Vulkan where it would use a GPU unasked, and otherwise the CPU
     gpus: tuple[str, ...]  # the names of those that it would use
     cuda_gpus: tuple[str, ...]  # the names of those that a CUDA pack would use
+    integrated: tuple[str, ...] = ()  # and those that Vulkan would use only if asked to
 
 
 def suited_backend(cuda_requires: Requirements) -> Suited:
     """Say which back end suits a machine with no pack, and whether this CUDA pack would run too."""
-    gpus = VULKAN.survey(Requirements()).gpus
+    gpus, _, integrated = VULKAN.survey(Requirements())
     cuda_gpus = CUDA.survey(cuda_requires).gpus
     if cuda_gpus and machine.obstacles(cuda_requires):
         cuda_gpus = ()
-    return Suited(VULKAN if gpus else CPU, gpus, cuda_gpus)
+    return Suited(VULKAN if gpus else CPU, gpus, cuda_gpus, integrated)

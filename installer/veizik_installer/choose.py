@@ -10,13 +10,14 @@ from veizik_base.hints import Hint, InstallCommand, ask_vendor
 from veizik_base.platform import libraries
 from veizik_base.platform.machine import platform_name
 from veizik_installer import machine
-from veizik_installer.backends import BACKENDS
+from veizik_installer.backends import BACKENDS, idle_nvidia
 from veizik_installer.index import Index, IndexEntry
 from veizik_installer.store import Installed
 from veizik_manifests.manifest import PackId
 
 _LOG = logging.getLogger(__name__)
 _MAX_LISTED = 8
+_ASK_FOR_CUDA = ask_vendor("ask the publisher for a CUDA pack that suits it.")
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ def choose(
         warnings.append(f"This pack will run on the CPU: {found[best].obstacle}.")
     else:
         reason += f", with code for the {' and '.join(dict.fromkeys(found[best].gpus))}"
+    if not backend and not prefer and (idle := idle_nvidia(found[best].gpus, _ASK_FOR_CUDA)):
+        warnings.append(idle)
     return Choice(
         best, f"Chose {label(best.pack)} for {best.pack.platform}: {reason}.{other}", (*warnings,)
     )

@@ -25,10 +25,13 @@ class Gpu:
     architecture: str  # compute capability 8.6 is "86"; "" where that does not apply
     memory_total: int
     memory_free: int
-    shares_memory: bool = False  # it has none of its own, and uses the host's
+    shares_memory: bool = False  # it uses the host's memory
     software: bool = False  # a driver that imitates a GPU on the CPU
     driver: str = ""
     handle: str = ""  # what an engine calls it
+    set_aside: int = 0  # bytes that firmware keeps for it, beside those that it shares
+    set_aside_free: int = 0
+    variables: tuple[tuple[str, str], ...] = ()  # the user's switches for its driver
 
     @property
     def identity(self) -> str:

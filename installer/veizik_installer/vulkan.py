@@ -3,11 +3,12 @@
 import ctypes
 import logging
 import struct
+from typing import NamedTuple
 
 _LOG = logging.getLogger(__name__)
 _LOADER = "libvulkan.so.1"
 _OLDEST_VERSION = 1 << 22 | 2 << 12  # Vulkan 1.2
-_SOFTWARE = 4  # VK_PHYSICAL_DEVICE_TYPE_CPU
+_INTEGRATED, _SOFTWARE = 1, 4  # values of VkPhysicalDeviceType
 _MAX_DEVICES = 64
 # VkPhysicalDeviceProperties begins with these: API version, three ids, type and name.
 _PROPERTIES = struct.Struct("I3II256s")
@@ -16,8 +17,13 @@ _PROPERTIES_BYTES = 1024
 _CREATE_INFO = struct.pack("I60x", 1)
 
 
-def gpu_names() -> list[str]:
-    """Return the names of the GPUs with a driver for Vulkan 1.2. A software device is not one."""
+class Device(NamedTuple):
+    name: str
+    integrated: bool = False
+
+
+def gpus() -> list[Device]:
+    """Return the GPUs with a driver for Vulkan 1.2. A software device is not one."""
     try:
         loader = ctypes.CDLL(_LOADER)
     except OSError as error:
@@ -28,13 +34,14 @@ def gpu_names() -> list[str]:
         _LOG.debug("No Vulkan driver answers (status %d).", status)
         return []
     count, devices = ctypes.c_uint32(_MAX_DEVICES), (ctypes.c_void_p * _MAX_DEVICES)()
-    names = []
+    found = []
     if loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), devices) >= 0:
         for device in devices[: count.value]:
             properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
             loader.vkGetPhysicalDeviceProperties(ctypes.c_void_p(device), properties)
             version, *_, kind, name = _PROPERTIES.unpack_from(properties)
             if kind != _SOFTWARE and version >= _OLDEST_VERSION:
-                names.append(name.partition(b"\0")[0].decode(errors="replace"))
+                text = name.partition(b"\0")[0].decode(errors="replace")
+                found.append(Device(text, kind == _INTEGRATED))
     loader.vkDestroyInstance(instance, None)
-    return names
+    return found

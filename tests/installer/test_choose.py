@@ -1,5 +1,7 @@
 """Choosing a pack. The GPUs here are made up."""
 
+import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ from tests.installer.vendor import RecordingReporter, pack_id, refused
 from veizik.guard.engine import check_engine
 from veizik.site import Site
 from veizik_base.errors import MachineError, UnavailableError, UsageError
-from veizik_base.platform import libraries
+from veizik_base.platform import hardware, libraries
 from veizik_base.platform.machine import cpu_features, glibc
 from veizik_installer import backends, machine, vulkan
 from veizik_installer import install as installer
@@ -164,7 +166,7 @@ def test_only_a_driver_counts_as_installed_through_the_library_path(tmp_path, mo
 def test_vulkan_is_not_chosen_for_cards_that_are_hidden_from_cuda(monkeypatch):
     cards = tuple(machine.Gpu(n, f"GPU-{n}", name, "", 1, 1) for n, name in enumerate("AAB"))
     monkeypatch.setattr(machine, "all_gpus", lambda: cards)
-    monkeypatch.setattr(vulkan, "gpu_names", lambda: ["A", "A", "B"])
+    monkeypatch.setattr(vulkan, "gpus", lambda: [*map(vulkan.Device, "AAB")])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
     assert backends.VULKAN.survey(Requirements()).gpus == ("B",)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
@@ -209,3 +211,40 @@ def test_a_pack_with_an_unknown_engine_interface_is_refused(vendor, store, monke
     vendor.install(store)  # As a newer veizik would.
     with pytest.raises(UnavailableError, match="has interface 3"):
         check_engine(Site(*[store.folder] * 4))
+
+
+@pytest.mark.parametrize(
+    ("device", "set_aside", "backend"),
+    [
+        (vulkan.Device("Card"), 0, "vulkan"),
+        (vulkan.Device("Iris", integrated=True), 0, "cpu"),
+        (vulkan.Device("8060S", integrated=True), 96 << 30, "vulkan"),
+        (vulkan.Device("Microsoft Direct3D12 (NVIDIA L4)"), 0, "cpu"),
+    ],
+)
+def test_vulkan_suits_only_a_gpu_that_a_start_would_use(monkeypatch, device, set_aside, backend):
+    monkeypatch.setattr(vulkan, "gpus", lambda: [device])
+    monkeypatch.setattr(hardware, "gpu_set_aside", lambda: (set_aside, set_aside))
+    assert backends.suited_backend(Requirements()).backend.name == backend
+
+
+def test_an_idle_nvidia_card_is_named_unless_it_is_hidden(vendor, monkeypatch):
+    vendor.release("1.0.0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(hardware, "has_nvidia_card", lambda: True)
+    monkeypatch.setattr(machine, "all_gpus", tuple)
+    assert "Install NVIDIA's driver" in choose(vendor.publisher.index).warnings[0]
+    monkeypatch.setattr(machine, "all_gpus", lambda: (machine.Gpu(0, "GPU-0", "L4", "89", 1, 1),))
+    assert "The L4 is idle" in choose(vendor.publisher.index).warnings[0]
+    assert backends.idle_nvidia(["L4"]) == ""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose(vendor.publisher.index).warnings == ()
+
+
+def test_the_cpp_library_that_counts_is_the_systems_and_not_pythons(tmp_path):
+    old = ["cc", "-shared", "-xc", "-", "-o", tmp_path / "libstdc++.so.6"]
+    subprocess.run(old, input=b'char version[] = "GLIBCXX_3.4.1";', check=True)
+    program = "from veizik_base.platform.libraries import glibcxx; print(glibcxx())"
+    beside = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    found = subprocess.check_output([sys.executable, "-c", program], env=beside, text=True)
+    assert machine.version_key(found) > (3, 4, 20)

@@ -1,5 +1,6 @@
 """The `quickstart` command."""
 
+import json
 import os
 import shlex
 import shutil
@@ -11,6 +12,7 @@ import typer
 
 from veizik.cli import console
 from veizik.cli.console import REPORTER
+from veizik.cli.shared.options import GpuOption
 from veizik.cli.shared.packs import ArchiveDigest, ArchiveFile
 from veizik.cli.shared.running import stream_run
 from veizik.guard.engine import check_engine
@@ -32,8 +34,9 @@ def quickstart(
     ] = None,
     backend: Annotated[
         Literal["auto", "cpu", "vulkan", "cuda"],
-        typer.Option(help="auto keeps what is installed, or takes Vulkan if there is a GPU."),
+        typer.Option(help="auto keeps what is installed, or takes Vulkan for a graphics card."),
     ] = "auto",
+    gpu: GpuOption = None,
     build: Annotated[
         bool, typer.Option("--build", help="Compile the engine, which takes minutes.")
     ] = False,
@@ -55,7 +58,10 @@ def quickstart(
     if build and given:
         raise UsageError("--build and --archive are two ways to get an engine.", "Choose one.")
     site = Site.locate()
-    plan = steps.plan_engine(site, None if backend == "auto" else backend, build, given, REPORTER)
+    if backend == "cpu" and gpu not in (None, "none"):
+        raise UsageError("--gpu needs a Vulkan or CUDA engine.", "Leave out --backend cpu.")
+    wanted = backend if backend != "auto" else None if given else steps.backend_for(site, gpu)
+    plan = steps.plan_engine(site, wanted, build, given, REPORTER)
     key = steps.choose_model(site, model, plan, REPORTER)
 
     _step(1, "Engine")
@@ -79,12 +85,15 @@ def quickstart(
     if chosen.kind == CHAT:
         _step(4, QUESTION)
         folders = Folders(default_base() / "quickstart")
-        stream_run(site, key, steps.question_for(chosen, weights), folders)
+        stream_run(site, key, steps.question_for(chosen, weights, gpu), folders)
     else:
         _step(4, f"How well does each sentence match this? {QUERY}")
         for score, sentence in steps.rank_sentences(site, key, weights, REPORTER):
             console.say(f"{score:5.2f}  {sentence}")
     _what_next(key, chosen.kind, steps.own_credentials(site, installed))
+    if gpu is not None:
+        line = f"gpu = {json.dumps(gpu)}"
+        console.note(f"To keep --gpu, put `{line}` in {site.config_folder / 'config.toml'}")
 
 
 def _step(number: int, title: str) -> None:

@@ -19,6 +19,7 @@ from veizik.engine.memory.machine import Machine, gpu_label
 from veizik.engine.memory.plan import GpuChoice
 from veizik.guard.engine import CheckedEngine
 from veizik.site import Site
+from veizik.site.config import Config
 from veizik_base.errors import MachineError, VeizikError
 from veizik_base.platform import hardware
 from veizik_base.platform.accounts import group_ids
@@ -27,7 +28,16 @@ from veizik_base.platform.machine import cpu_features, host_name
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Schema
 from veizik_installer import machine
-from veizik_installer.backends import CUDA, VULKAN, Backend, find_backend, hidden_from_cuda
+from veizik_installer.backends import (
+    CUDA,
+    DOZEN,
+    DOZEN_OBSTACLE,
+    VULKAN,
+    Backend,
+    find_backend,
+    hidden_from_cuda,
+    idle_nvidia,
+)
 from veizik_installer.machine import Gpu
 
 _LOG = logging.getLogger(__name__)
@@ -55,18 +65,26 @@ def host_only() -> Machine:
     return Machine(hardware.default_threads(), hardware.available_memory(), cpu_features())
 
 
-def probe(engine: CheckedEngine, site: Site | None = None, choice: GpuChoice = None) -> Machine:
+def probe(
+    engine: CheckedEngine,
+    site: Site | None = None,
+    choice: GpuChoice = None,
+    config: Config | None = None,
+) -> Machine:
     """Describe this machine as the engine sees it. With no `site`, nothing is remembered."""
+    config = config or (site.config if site else Config())
+    switches = drivers.switches(config.gpu_variables)
     backend = find_backend(engine.installed.pack.backend)
-    host = replace(host_only(), backend=backend)
-    if not backend.uses_gpu or choice == "none":
+    host = replace(host_only(), backend=backend, configured_gpu=config.gpu)
+    if not backend.uses_gpu or host.or_configured(choice) == "none":
         return host
     cards = machine.all_gpus() if backend is CUDA else ()
     visible = machine.visible(cards)
     unusable = {
         card: f"is hidden by {drivers.CUDA_VISIBLE}" for card in cards if card not in visible
     }
-    listed = _listed(engine, backend, visible, site) if visible or not cards else []
+    settings = switches | drivers.environment(backend, visible)
+    listed = _listed(engine, backend, settings, visible, site) if visible or not cards else []
 
     requires = engine.manifest.requires
     too_old = machine.driver_obstacle(requires) if cards else ""
@@ -78,9 +96,14 @@ def probe(engine: CheckedEngine, site: Site | None = None, choice: GpuChoice = N
         if position < len(visible):
             gpu = _with_driver_facts(gpu, visible[position])
         if gpu.shares_memory:
-            gpu = replace(gpu, memory_free=min(gpu.memory_total, host.memory))
+            total, free = (0, 0) if gpu.software or cards else hardware.gpu_set_aside()
+            room = min(gpu.memory_total, host.memory + free)
+            gpu = replace(gpu, memory_free=room, set_aside=total, set_aside_free=free)
+        gpu = replace(gpu, variables=tuple(switches.items()))
         if old_driver:
             unusable[gpu] = old_driver
+        elif gpu.name.startswith(DOZEN):
+            unusable[gpu] = DOZEN_OBSTACLE
         elif gpu.name in hidden:
             unusable[gpu] = (
                 f"may be a card that {drivers.CUDA_VISIBLE} hides "
@@ -93,7 +116,10 @@ def probe(engine: CheckedEngine, site: Site | None = None, choice: GpuChoice = N
     _LOG.debug("The engine can use %s.", ", ".join(map(gpu_label, gpus)) or "no GPU")
     for gpu, reason in unusable.items():
         _LOG.debug("%s %s.", gpu_label(gpu), reason)
-    return replace(host, gpus=gpus, unusable=unusable)
+    # Asking NVIDIA's driver takes time, so a start that has a card to run on does not.
+    cardless = backend is VULKAN and all(gpu.shares_memory for gpu in gpus)
+    idle = idle_nvidia([gpu.name for gpu in gpus]) if cardless else ""
+    return replace(host, gpus=gpus, unusable=unusable, idle_card=idle)
 
 
 def forget(site: Site) -> None:
@@ -113,9 +139,12 @@ def _with_driver_facts(listed: Gpu, card: Gpu) -> Gpu:
 
 
 def _listed(
-    engine: CheckedEngine, backend: Backend, cards: Sequence[Gpu], site: Site | None
+    engine: CheckedEngine,
+    backend: Backend,
+    settings: Mapping[str, str],
+    cards: Sequence[Gpu],
+    site: Site | None,
 ) -> list[Gpu]:
-    settings = drivers.environment(backend, cards)
     if site is None:
         return _ask(engine, backend, settings)
     key = _key(engine, settings, cards)

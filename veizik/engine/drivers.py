@@ -2,11 +2,13 @@
 
 import logging
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from veizik.site import Site
+from veizik_base.errors import UsageError
 from veizik_base.platform.libraries import folder_on_path
 from veizik_installer.backends import CUDA, VULKAN, Backend
 from veizik_installer.machine import Gpu
@@ -14,6 +16,32 @@ from veizik_installer.machine import Gpu
 _LOG = logging.getLogger(__name__)
 VULKAN_VISIBLE = "GGML_VK_VISIBLE_DEVICES"
 CUDA_VISIBLE = "CUDA_VISIBLE_DEVICES"
+# These only choose among the code that a driver or the engine has. None names a file or a device.
+_SWITCHES = (
+    *("GGML_VK_DISABLE_*", "GGML_VK_FORCE_*", "GGML_VK_ALLOW_*", "GGML_VK_ENABLE_MEMORY_PRIORITY"),
+    *("GGML_VK_PREFER_HOST_MEMORY", "GGML_VK_SUBALLOCATION_BLOCK_SIZE"),
+    *("GGML_VK_MAX_NODES_PER_SUBMIT", "GGML_VK_SERIALIZE_SUBMISSIONS", "GGML_VK_FA_SPARSE_DISABLE"),
+    *("RADV_PERFTEST", "RADV_DEBUG", "ACO_DEBUG", "ANV_DEBUG", "INTEL_DEBUG", "NVK_DEBUG"),
+    *("GGML_CUDA_DISABLE_*", "GGML_CUDA_GRAPH_OPT", "GGML_CUDA_PDL", "GGML_CUDA_MMQ_PREC"),
+    *("GGML_CUDA_CUBLAS_COMPUTE_TYPE", "CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING"),
+    *("CUDA_SCALE_LAUNCH_QUEUES", "NVIDIA_TF32_OVERRIDE"),
+)
+
+
+def switches(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return config.toml's `gpu_variables`. Raise UsageError for any that is not a mere switch."""
+    for name, value in variables.items():
+        if not re.fullmatch("|".join(_SWITCHES).replace("*", "[A-Z0-9_]+"), name):
+            raise UsageError(
+                f"gpu_variables in config.toml can't set {name[:80]!r}.",
+                f"Remove it. The switches are {', '.join(_SWITCHES)}.",
+            )
+        if not re.fullmatch(r"[A-Za-z0-9_,=+-]{0,1000}", str(value)):
+            raise UsageError(
+                f"In config.toml, {name} can't be {str(value)[:80]!r}.",
+                "Give a number, or words with commas between them.",
+            )
+    return {name: str(value) for name, value in variables.items()}
 
 
 def environment(backend: Backend, gpus: Sequence[Gpu] = ()) -> dict[str, str]:
@@ -25,6 +53,8 @@ def environment(backend: Backend, gpus: Sequence[Gpu] = ()) -> dict[str, str]:
         settings["LD_LIBRARY_PATH"] = ":".join(["$ORIGIN", *folders])
     if _by_uuid(backend, gpus):
         settings[CUDA_VISIBLE] = ",".join(gpu.uuid for gpu in gpus)
+    for gpu in gpus:
+        settings.update(gpu.variables)
     return settings | dict(backend.driver_settings)
 
 

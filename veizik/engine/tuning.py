@@ -31,6 +31,7 @@ class TunedValues:
     threads: Annotated[int, Meta(ge=0, le=MAX_THREADS)] | None = None
     micro_batch: _Count | None = None
     cpu_expert_layers: _Count | None = None
+    gpu: _Count | None = None  # the number of an integrated GPU that beat the CPU
 
     def fill(self, load: LoadOptions) -> LoadOptions:
         """Return `load` with these values wherever it has none of its own."""
@@ -39,7 +40,8 @@ class TunedValues:
             load = replace(load, micro_batch=self.micro_batch)
             if load.cpu_expert_layers is None:
                 load = replace(load, cpu_expert_layers=self.cpu_expert_layers)
-        return replace(load, threads=load.threads or self.threads)
+        gpu = self.gpu if load.gpu is None else load.gpu
+        return replace(load, threads=load.threads or self.threads, gpu=gpu)
 
 
 class _Conditions(Schema, frozen=True, kw_only=True):
@@ -59,6 +61,13 @@ _FORMAT = RecordFormat(_Tuning)
 
 
 def apply(verified: VerifiedModel, load: LoadOptions, machine: Machine) -> LoadOptions:
+    """Fill in config.toml's GPU, and the stored tuning. `gpu` stays None only if nobody chose."""
+    load = replace(load, gpu=machine.or_configured(load.gpu))
+    filled = _with_tuning(verified, load, machine)
+    return load if filled == load else replace(filled, tuned=True)
+
+
+def _with_tuning(verified: VerifiedModel, load: LoadOptions, machine: Machine) -> LoadOptions:
     """Fill `load` from the stored tuning, as far as this job and today's free memory allow.
 
     A tuning is only ever an improvement, so one that is damaged or out of date is passed over.

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from veizik_base.platform.hardware import physical_cores
+from veizik_base.platform.hardware import cores, performance_cpus
 
 _LOG = logging.getLogger(__name__)
 _POLL_SECONDS, _SAMPLE_SECONDS, _FOLLOW_SECONDS = 0.001, 0.06, 0.25
@@ -32,8 +32,10 @@ def openmp_settings(threads: int, *, contended: bool, gpu: bool) -> dict[str, st
     # Left free, two threads end up on one core when other work starts, and spin in each other's
     # way. Binding fewer threads than cores would crowd every engine onto the first cores. It would
     # also confine a GPU driver's threads, and starve a process of low priority.
-    bound = threads == physical_cores(os.sched_getaffinity(0)) and not gpu and os.nice(0) <= 0
-    settings = {"OMP_PLACES": "cores", "OMP_PROC_BIND": "true"} if bound else {}
+    quick = cores(performance_cpus(os.sched_getaffinity(0)))
+    bound = threads == len(quick) and not gpu and os.nice(0) <= 0
+    places = ",".join(f"{{{','.join(map(str, core))}}}" for core in quick)
+    settings = {"OMP_PLACES": places, "OMP_PROC_BIND": "true"} if bound else {}
     if os.uname().machine == "x86_64":  # One spin takes far less time on other processors.
         settings["GOMP_SPINCOUNT"] = "10000" if bound else "1000"
     return settings
@@ -50,7 +52,7 @@ def unbind_other_threads(pid: int) -> None:
 
 def is_contended(threads: int) -> bool:
     """Return whether other programs leave fewer than `threads` processors free."""
-    cpus = os.sched_getaffinity(0)
+    cpus = performance_cpus(os.sched_getaffinity(0))
     threads = min(threads, len(cpus))
     with suppress(OSError, ValueError, LookupError):
         before, began = _busy_seconds(cpus), time.monotonic()

@@ -4,7 +4,7 @@
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -19,6 +19,8 @@ _MEMORY_FILES = (
     ),
 )
 _NO_LIMIT = 1 << 60  # Version 1 writes a number near 2**63 where version 2 writes "max".
+_SHARES_A_CORE, _FEWEST_SHARES = 1024, 2  # Kubernetes gives the fewest to a pod with no request.
+_DESKTOP_BYTES = 4 << 30  # Firmware sets up to this much aside for any integrated GPU.
 
 
 def default_threads() -> int:
@@ -29,19 +31,35 @@ def usable_processors() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def physical_cores(cpus: Iterable[int], root: Path = _ROOT) -> int:
+def performance_cpus(cpus: Collection[int], root: Path = _ROOT) -> set[int]:
+    """Leave out efficiency cores, for which the engine's other threads would wait at every step."""
+    if intel := _read(f"{root}/sys/devices/cpu_core/cpus"):
+        ends = [part.split("-") for part in intel.split(",")]
+        quick = {cpu for end in ends for cpu in range(_number(end[0]), _number(end[-1]) + 1)}
+        return quick.intersection(cpus) or set(cpus)
     folder = f"{root}/sys/devices/system/cpu"
-    return len({_read(f"{folder}/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    capacity = {cpu: _number(_read(f"{folder}/cpu{cpu}/cpu_capacity")) for cpu in cpus}
+    most = max(capacity.values())
+    return {cpu for cpu in cpus if 2 * capacity[cpu] >= most}  # Arm's little cores have under half.
 
 
-def usable_cores(cpus: Iterable[int], root: Path) -> int:
-    """Count the physical cores among `cpus`, within the container's quota.
+def cores(cpus: Iterable[int], root: Path = _ROOT) -> list[list[int]]:
+    """Group `cpus` by the physical core that they share."""
+    found: dict[object, list[int]] = {}
+    for cpu in sorted(cpus):
+        siblings = _read(f"{root}/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        found.setdefault(siblings or cpu, []).append(cpu)
+    return list(found.values())
+
+
+def usable_cores(cpus: Collection[int], root: Path) -> int:
+    """Count the performance cores among `cpus`, within the container's quota or else its request.
 
     The engine's threads spin while they wait for each other, so one too many costs far more than
     one too few: a fractional quota rounds down, and a core's second hardware thread is left out.
     """
-    limits = [physical_cores(cpus, root)]
-    for group in _cgroups(root, "cpu"):
+    limits, groups = [], _cgroups(root, "cpu")
+    for group in groups:
         words = _read(f"{group}/cpu.max").split() or [
             _read(f"{group}/cpu.cfs_quota_us"),
             _read(f"{group}/cpu.cfs_period_us"),
@@ -49,7 +67,47 @@ def usable_cores(cpus: Iterable[int], root: Path) -> int:
         quota, period = _number(words[0]), _number(words[-1])
         if quota and period:
             limits.append(quota // period)
-    return max(1, min(limits))
+    limits = limits or _pod_request(groups)
+    return max(1, min([len(cores(performance_cpus(cpus, root), root)), *limits]))
+
+
+def _pod_request(groups: list[str]) -> list[int]:
+    """Return the cores that a Kubernetes container requested, if any. That sets only a weight.
+
+    Newer runtimes give a request more weight, so there the answer is up to three times too high.
+    """
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return []
+    for group in reversed(groups):
+        shares = _number(_read(f"{group}/cpu.shares"))
+        if weight := _number(_read(f"{group}/cpu.weight")):  # It maps 2..262,144 to 1..10,000.
+            shares = _FEWEST_SHARES + (weight - 1) * 262_142 // 9_999
+        if shares:
+            return [round(shares / _SHARES_A_CORE)] if shares > _FEWEST_SHARES else []
+    return []
+
+
+def gpu_set_aside(root: Path = _ROOT) -> tuple[int, int]:
+    """Return the total and free bytes that firmware keeps from the system for an integrated GPU.
+
+    Both are 0 unless that is more than a desktop needs, as on AMD's Strix Halo.
+    """
+    for path in root.glob("sys/class/drm/card*/device/mem_info_vram_total"):
+        # amdgpu has these files only for a card, which has memory chips to report on.
+        card = any(
+            path.with_name(it).exists() for it in ("mem_busy_percent", "mem_info_vram_vendor")
+        )
+        if not card and (total := _number(_read(str(path)))) > _DESKTOP_BYTES:
+            return total, max(0, total - _number(_read(f"{path.parent}/mem_info_vram_used")))
+    return 0, 0
+
+
+def has_nvidia_card(root: Path = _ROOT) -> bool:
+    """Return whether the PCI bus has an NVIDIA display controller, with or without a driver."""
+    return any(
+        _read(f"{device}/vendor") == "0x10de" and _read(f"{device}/class").startswith("0x03")
+        for device in root.glob("sys/bus/pci/devices/*")
+    )
 
 
 def available_memory(root: Path = _ROOT) -> int:

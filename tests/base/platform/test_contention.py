@@ -18,9 +18,9 @@ from veizik_base.platform.contention import (
     keep_on_free_cpus,
     openmp_settings,
 )
-from veizik_base.platform.hardware import physical_cores
+from veizik_base.platform.hardware import cores, performance_cpus
 
-CORES = physical_cores(os.sched_getaffinity(0))
+CORES = len(cores(performance_cpus(os.sched_getaffinity(0))))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_engine_with_a_thread_for_each_core_binds_one_to_each(reader, monkeypatc
         server.call("/completion", {"prompt": "Hello", "n_predict": 2})
         tasks = Path(f"/proc/{server.child.pid}/task").iterdir()
         places = [frozenset(os.sched_getaffinity(int(task.name))) for task in tasks]
-    assert len({place for place in places if physical_cores(place) == 1}) == CORES
+    assert len({place for place in places if len(cores(place)) == 1}) == CORES
     assert places.count(os.sched_getaffinity(0)) >= 4  # the threads for requests
 
 
@@ -83,3 +83,10 @@ def test_threads_are_bound_only_where_it_helps(
 ):
     monkeypatch.setattr(os, "nice", lambda increment: niceness)
     assert ("OMP_PROC_BIND" in openmp_settings(threads, contended=contended, gpu=gpu)) == bound
+
+
+def test_threads_are_bound_to_performance_cores_alone(monkeypatch):
+    first = min(os.sched_getaffinity(0))
+    monkeypatch.setattr("veizik_base.platform.contention.performance_cpus", lambda cpus: {first})
+    monkeypatch.setattr(os, "nice", lambda increment: 0)
+    assert openmp_settings(1, contended=False, gpu=False)["OMP_PLACES"] == f"{{{first}}}"

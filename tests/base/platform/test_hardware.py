@@ -34,6 +34,16 @@ CORES = {
         },
         4,
     ),
+    "efficiency cores": ({"sys/devices/cpu_core/cpus": "0-2,5\n"}, 4),
+    "only efficiency cores are allowed": ({"sys/devices/cpu_core/cpus": "8-11\n"}, 8),
+    "big, middle and little cores": (
+        {
+            f"sys/devices/system/cpu/cpu{n}/cpu_capacity": capacity
+            for n, capacity in enumerate([400] * 3 + [730] * 3 + [1024] * 2)
+        },
+        5,
+    ),
+    "a weight outside Kubernetes": (V2 | {f"{GROUPS}/cpu.weight": 79}, 8),
     "no quota": (V2 | {f"{GROUPS}/pod/app/cpu.max": "max 100000\n"}, 8),
     "quota rounds down": (V2 | {f"{GROUPS}/pod/app/cpu.max": "250000 100000\n"}, 2),
     "half a core": (V2 | {f"{GROUPS}/pod/app/cpu.max": "50000 100000\n"}, 1),
@@ -76,7 +86,8 @@ MEMORY = {
 
 
 @pytest.mark.parametrize("case", CORES)
-def test_threads_follow_cores_and_the_quota(tmp_path, case):
+def test_threads_follow_cores_and_the_quota(tmp_path, monkeypatch, case):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     files, expected = CORES[case]
     assert hardware.usable_cores(range(8), tree(tmp_path, files)) == expected
 
@@ -94,3 +105,40 @@ def test_threads_follow_real_affinity():
         "from veizik_base.platform.hardware import default_threads; print(default_threads())"
     )
     assert subprocess.check_output([sys.executable, "-c", script]) == b"1\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (V2 | {f"{GROUPS}/cpu.weight": 79}, 2),
+        (V2 | {f"{GROUPS}/pod/cpu.weight": 2000, f"{GROUPS}/pod/app/cpu.weight": 157}, 4),
+        (V1 | {f"{GROUPS}/cpu/cpu.shares": 2048}, 2),
+        (V2 | {f"{GROUPS}/cpu.weight": 4}, 1),
+        (V2 | {f"{GROUPS}/cpu.weight": 1}, 64),
+        (V2 | {f"{GROUPS}/cpu.weight": 79, f"{GROUPS}/cpu.max": "800000 100000"}, 8),
+    ],
+)
+def test_a_pod_with_no_limit_takes_the_cores_that_it_asked_for(
+    tmp_path, monkeypatch, files, expected
+):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "kubernetes.invalid")
+    assert hardware.usable_cores(range(64), tree(tmp_path, files)) == expected
+
+
+@pytest.mark.parametrize(("gib", "expected"), [(2, (0, 0)), (96, (96 * GIB, 95 * GIB))])
+def test_memory_set_aside_is_neither_a_cards_nor_a_desktops(tmp_path, gib, expected):
+    card, integrated = "sys/class/drm/card0/device", "sys/class/drm/card1/device"
+    files = {
+        f"{card}/mem_info_vram_total": 24 * GIB,
+        f"{card}/mem_busy_percent": 0,
+        f"{integrated}/mem_info_vram_total": gib * GIB,
+        f"{integrated}/mem_info_vram_used": GIB,
+    }
+    assert hardware.gpu_set_aside(tree(tmp_path, files)) == expected
+
+
+@pytest.mark.parametrize(("kind", "found"), [("0x030200", True), ("0x040300", False)])
+def test_an_nvidia_card_is_found_without_its_driver(tmp_path, kind, found):
+    device = "sys/bus/pci/devices/0000:01:00.0"
+    files = {f"{device}/vendor": "0x10de\n", f"{device}/class": kind}
+    assert hardware.has_nvidia_card(tree(tmp_path, files)) == found

@@ -14,7 +14,7 @@ from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model, read_catalogue
 from veizik.model.modes import MODES
 from veizik.tools.fit.shape import Shape
 from veizik_base.errors import MachineError, UsageError
-from veizik_installer.backends import CPU, CUDA
+from veizik_installer.backends import CPU, CUDA, VULKAN
 from veizik_installer.machine import Gpu
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -248,3 +248,24 @@ def test_placement_never_takes_more_than_is_free(key, mode, load, memory, gpu):
     else:
         assert placed.host_bytes <= memory * GIB
         assert placed.gpu_bytes <= gpu * GIB
+
+
+def test_an_integrated_vulkan_gpu_waits_to_be_chosen_unless_it_has_memory_set_aside():
+    gpu = Gpu(0, "", "Integrated", "", 64 * GIB, 16 * GIB, shares_memory=True)
+    host = replace(machine(16, backend=VULKAN), gpus=[gpu])
+
+    def placed(here, **options):
+        return place(header(NINE), BALANCED, replace(SHORT, **options), here)
+
+    assert (placed(host).devices, "`--gpu 0`" in placed(host).notes[0]) == (("CPU",), True)
+    assert placed(host, gpu=0).devices == placed(host, gpu="all").devices == ("Integrated",)
+    assert placed(replace(host, configured_gpu=0)).devices == ("Integrated",)
+    assert placed(replace(host, configured_gpu=0), gpu="none").devices == ("CPU",)
+    assert placed(replace(host, configured_gpu="none")).notes == ()
+    with pytest.raises(UsageError) as refused:
+        placed(replace(host, configured_gpu=3), gpu=3)
+    assert "`gpu` in config.toml" in refused.value.hint
+    halo = replace(gpu, set_aside=13 * GIB, set_aside_free=13 * GIB)
+    assert placed(replace(host, memory=4 * GIB, gpus=[halo]).without(GIB)).devices == (
+        "Integrated",
+    )

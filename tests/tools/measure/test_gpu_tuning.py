@@ -20,7 +20,7 @@ from veizik.tools.measure.workload import Sample
 from veizik_base.errors import MachineError
 from veizik_base.platform.machine import cpu_name
 from veizik_base.report import SILENT
-from veizik_installer.backends import CUDA
+from veizik_installer.backends import CUDA, VULKAN
 from veizik_installer.machine import Gpu
 
 GIB = 1 << 30
@@ -42,7 +42,7 @@ class FakeSetup:
         self.machine, self.placements = MACHINE, []
         pack = Fake(backend="cuda", version="1.0.0")
         self.verified = Fake(
-            home=home,
+            site=home,
             config=Config(),
             model=MODEL,
             mode=MODES["balanced"],
@@ -172,3 +172,21 @@ def test_a_damaged_or_newer_tuning_never_stops_a_start(setup, change, threads):
     (path,) = setup.verified.site.state.glob("tuning/*/*.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert setup.start().threads == threads
+
+
+@pytest.mark.parametrize(("gpu_rate", "device"), [(20, "Integrated"), (5, "CPU")])
+def test_an_integrated_gpu_is_taken_only_if_it_beats_the_cpu(setup, gpu_rate, device):
+    gpu = Gpu(0, "", "Integrated", "", 64 * GIB, 64 * GIB, shares_memory=True)
+    setup.machine = replace(MACHINE, memory=64 * GIB, gpus=[gpu], backend=VULKAN)
+
+    def trial(load, workload, seconds):
+        on_gpu = setup.place(apply_settings(setup.verified, load, setup.machine)).gpus
+        return Sample(100, gpu_rate if on_gpu else 10)
+
+    arguments = (TuneOptions(MODEL.key, budget=300), setup.machine, trial, lambda t: None, SILENT)
+    assert setup.start().devices == ("CPU",)
+    first, second = (search_and_store(setup.verified, *arguments) for _ in range(2))
+    assert first["trials"] == second["trials"]
+    assert setup.start().devices == (device,)
+    assert setup.start().description.endswith(", tuned") == (device != "CPU")
+    assert setup.start(gpu="none").description == "CPU, 8 threads"

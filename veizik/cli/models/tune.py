@@ -20,6 +20,7 @@ _WORDS = {
     "threads": "threads {}",
     "micro_batch": "micro-batch {}",
     "cpu_expert_layers": "the experts of {} layers on the CPU",
+    "gpu": "GPU {}",
 }
 _NOTHING_KEPT = {
     "no_gain": "No setting was quicker than the usual one.",
@@ -48,7 +49,7 @@ def tune(
     """Search for quicker settings on this machine, and keep them if the gain is confirmed.
 
     It tries threads, micro-batch and, on a GPU, how many layers' experts stay on the CPU.
-    Leave the machine idle meanwhile.
+    It compares an integrated GPU with the CPU. Leave the machine idle meanwhile.
 
     Example: `veizik tune smollm2_135m --budget 2m`
     """
@@ -101,5 +102,7 @@ def _summary(result: dict[str, Any]) -> str:
     gain = f"is {speedup:.2f} times as quick" if speedup else "runs, as it otherwise does not,"
     more = "" if result["complete"] else " A larger --budget may find more."
     return (
-        f"{subject} {gain} with {_describe(stored)}.\nThat is stored for this machine; {undo}{more}"
+        f"{subject} {gain} with {_describe(stored)}.\n"
+        f"That is stored for this machine; {undo}{more}\n"
+        "It rounds differently, so even a greedy text can differ from one made without it."
     )

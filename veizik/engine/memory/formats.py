@@ -1,10 +1,10 @@
 """Predicts the size of each tensor in a weights file that has not been made or downloaded."""
 
-from dataclasses import replace
 from math import prod
 
 from gguf.constants import GGML_QUANT_SIZES
 from gguf.constants import GGMLQuantizationType as Type
+from msgspec.structs import replace
 
 from veizik.model.gguf_header import FILE_TYPES, Header, Tensor
 

@@ -93,7 +93,7 @@ def place(header: Header, mode: Mode, load: LoadOptions, machine: Machine) -> Pl
         host_bytes=chosen.footprint.host_bytes,
         gpu_bytes=gpu_bytes,
         devices=(*(gpu.name for gpu in used), *on_cpu),
-        description=_description(model, settings, list(used), threads),
+        description=_description(model, settings, list(used), threads) + ", tuned" * load.tuned,
         notes=tuple(notes),
     )
 
@@ -164,8 +164,17 @@ def _description(
 def _gpu_notes(
     machine: Machine, load: LoadOptions, idle: Sequence[Gpu], any_used: bool
 ) -> Iterator[str]:
-    if machine.backend.uses_gpu and not machine.gpus and load.gpu != "none":
+    choice = machine.or_configured(load.gpu)
+    if machine.backend.uses_gpu and not machine.gpus and choice != "none":
         yield f"The model runs on the CPU, because {machine.why_no_gpu}."
+    elif choice is None and machine.on_request and not idle and not any_used:
+        gpu = machine.on_request[0]
+        yield (
+            f"The model runs on the CPU, which is often quicker than the integrated "
+            f"{gpu_label(gpu)}. `--gpu {gpu.index}` uses that, and `veizik tune` compares the two."
+        )
+    if machine.idle_card and choice is None:
+        yield machine.idle_card
     if idle and any_used:
         yield f"No layers go to {' or '.join(map(gpu_label, idle))}."
     elif idle:

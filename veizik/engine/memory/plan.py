@@ -44,6 +44,7 @@ class LoadOptions:
     unified_memory: bool = False  # let CUDA spill into the host's memory
     allow_paging: bool = False  # run even if the weights must be read from disk again and again
     image_pixels: int = 1 << 20  # of the largest picture that the projector will see
+    tuned: bool = False  # some of these values are from a stored tuning
 
 
 class FreeMemory(NamedTuple):
@@ -52,7 +53,8 @@ class FreeMemory(NamedTuple):
     host: int
     gpu: int | None = None
     each: tuple[int, ...] = ()  # of every GPU, where there are several
-    shared: int = 0  # the part of `gpu` that is really the host's memory
+    shared: int = 0  # the part of `gpu` that belongs to GPUs which use the host's memory
+    set_aside: int = 0  # the part of `shared` that is not the host's, and that fills first
 
 
 class Plan(NamedTuple):
@@ -132,7 +134,7 @@ def _trim_for_host(
     for settings in (lean, leaner, least):
         footprint = predict_footprint(model, settings)
         spilled = max(0, footprint.gpu_bytes - (free.gpu or 0))
-        shared = min(footprint.gpu_bytes, free.shared)
+        shared = max(0, min(footprint.gpu_bytes, free.shared) - free.set_aside)
         spare = free.host - footprint.host_bytes - spilled - shared
         if spare >= 0:
             # The cache gets at most half of what is left, so that it never exhausts the memory.

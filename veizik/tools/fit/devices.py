@@ -42,20 +42,23 @@ def find_device(name: str | None, count: int, engine: CheckedEngine | None, site
             return Hardware(f"{size} GiB GPU", size * GIB, None, count=count)
         return card_device(find_card(name), count)
     choice = "none" if typed == "cpu" else index
+    if choice is None and site.config.gpu == "none":  # This holds with no engine too.
+        choice = "none"
     machine = devices.probe(engine, site, choice) if engine else devices.host_only()
     # A GPU that is named by its number is looked for even if the installed engine is for the CPU.
     if choice != "none" and not machine.backend.uses_gpu and (index is not None or not engine):
         machine = replace(machine, backend=CUDA, gpus=[gpu for gpu in gpus() if gpu.memory_total])
-    for gpu in machine.choose_gpus(choice):
-        card = known_card(gpu.name)
+    if chosen := machine.choose_gpus(choice):  # config.toml can name several.
+        card, free = known_card(chosen[0].name), machine.free_memory(chosen)
         bandwidth = card.bandwidth * _GIGABYTE if card else None
         return Hardware(
-            gpu.name,
-            gpu.memory_free,
+            " and ".join(gpu.name for gpu in chosen),
+            free.gpu or 0,
             bandwidth,
             count=count,
             host_memory=machine.memory,
-            shares_memory=gpu.shares_memory,
+            shares_memory=all(gpu.shares_memory for gpu in chosen),
+            set_aside=free.set_aside,
         )
     if count > 1:
         raise UsageError("--gpu-count needs a GPU.", "Name one, as in `--gpu 4090`.")

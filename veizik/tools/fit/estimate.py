@@ -35,6 +35,7 @@ class Hardware:
     count: int = 1
     host_memory: int | None = None  # beside a GPU; unknown for one that is only named
     shares_memory: bool = False  # a GPU that uses the host's memory
+    set_aside: int = 0  # the part of its `memory` that is not the host's
     cpu_flags: frozenset[str] = frozenset()
 
 
@@ -69,7 +70,8 @@ class Estimate:
         self.available = device.memory * device.count
         self.model: ModelSizes = read_sizes(scenario.model_info.header, device.cpu_flags)
         host = _UNLIMITED if device.host_memory is None else device.host_memory
-        on_gpu = FreeMemory(host, device.memory, shared=device.memory * device.shares_memory)
+        shared = device.memory * device.shares_memory
+        on_gpu = FreeMemory(host, device.memory, shared=shared, set_aside=device.set_aside)
         self._free = on_gpu if device.is_gpu else FreeMemory(device.memory)
         self._own_engine = scenario.runtime == OWN_RUNTIME
         self.need = self._need(scenario.load)

@@ -8,7 +8,7 @@ from veizik.site import Site
 from veizik.tools.fit.devices import catalogue_and_engine, find_device
 from veizik.tools.fit.estimate import Estimate, Scenario
 from veizik.tools.fit.model_info import from_header
-from veizik_base.errors import MachineError
+from veizik_base.errors import MachineError, UsageError
 from veizik_base.report import format_size
 
 
@@ -19,7 +19,7 @@ def why_too_large(site: Site, mode: Mode, name: str, header: Header, projector: 
     scenario = Scenario(from_header(name, header, projector), mode, load)
     try:
         device = find_device(None, 1, catalogue_and_engine(site)[1], site)
-    except MachineError as cause:  # A faulty GPU driver must not stop a download.
+    except (MachineError, UsageError) as cause:  # A faulty or missing GPU must not stop a download.
         return f"It is not known whether {name} will fit. {cause.message}"
     estimate = Estimate(scenario, device)
     if estimate.need.fits or estimate.offloaded:

@@ -18,6 +18,7 @@ class SearchSpace:
     most_threads: int | None  # None where the user has fixed their number
     largest_micro_batch: int
     expert_layers: int  # 0 unless there are experts, and a GPU to take them from
+    gpus: tuple[int, ...] = ()  # the numbers of the integrated GPUs to try in place of the CPU
 
     @property
     def start(self) -> TunedValues:
@@ -31,7 +32,10 @@ class SearchSpace:
         order: list[Direction] = (
             [*batches, *experts, *threads] if self.usual.gpus else [*threads, *batches]
         )
-        return [self._only_fitting(direction) for direction in order]
+        return [self._only_fitting(direction) for direction in (self._other_gpus, *order)]
+
+    def _other_gpus(self, best: TunedValues) -> Iterable[TunedValues]:
+        return (replace(best, gpu=number) for number in self.gpus)
 
     def _only_fitting(self, direction: Direction) -> Direction:
         return lambda best: (

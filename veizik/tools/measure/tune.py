@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -100,7 +101,10 @@ def search_and_store(
     space = _space(verified, load, usual, machine)
 
     def measure(workload: Workload, setting: TunedValues, seconds: float) -> Sample:
-        return trial(setting.fill(load), workload, seconds)
+        filled = setting.fill(load)
+        if space.gpus and filled.gpu is None:  # Otherwise an earlier tuning would choose its GPU.
+            filled = replace(filled, gpu="none")
+        return trial(filled, workload, seconds)
 
     # The probe keeps every expert on the CPU, so that it runs even if the usual placement fails.
     safest = replace(space.start, cpu_expert_layers=space.expert_layers or None)
@@ -109,6 +113,9 @@ def search_and_store(
     except OutOfTimeError:
         workload, outcome = _PROBE, Outcome("out_of_time", complete=False)
     else:
+        for number in space.gpus:  # A driver compiles code at first, which must not be timed.
+            with suppress(MachineError):
+                measure(_PROBE, replace(safest, gpu=number), (deadline - time.monotonic()) / 2)
         workload = _size_workload(probe, options.budget, space.largest_micro_batch, load.context)
         # A micro-batch that is longer than the prompt can't be measured.
         space = replace(
@@ -145,7 +152,7 @@ def reset(site: Site, model: str, mode: str | None) -> dict[str, Any]:
     mode = find_mode(mode).name if mode else None
     engine = check_engine(site)
     key = KnownModels(engine.catalogue, site).find(model).key
-    machines = (devices.probe(engine, site), devices.host_only())  # The second is for `--gpu none`.
+    machines = (devices.probe(engine, site, "all"), devices.host_only())  # for `--gpu none` too
     removed = {name for machine in machines for name in tuning.reset(site, key, machine, mode)}
     return {"model": key, "removed": sorted(removed)}
 
@@ -157,12 +164,14 @@ def _space(
     largest = (8192 if load.unified_memory else 4096) if usual.gpus else _LARGEST_ON_CPU
     if verified.mode.name == "low-memory":
         largest = usual.micro_batch
+    open_choice = machine.or_configured(load.gpu) is None and not usual.gpus
     return SearchSpace(
         place=lambda setting: tuning.try_place(verified, setting.fill(load), machine),
         usual=usual,
         most_threads=None if load.threads else usable_processors(),
         largest_micro_batch=largest,
         expert_layers=len(model.layers) if usual.gpus and model.has_experts else 0,
+        gpus=tuple(gpu.index for gpu in machine.on_request if open_choice),
     )
 
 
@@ -217,6 +226,7 @@ def _changes(best: TunedValues, usual: TunedValues) -> TunedValues:
         None if best.threads == usual.threads else best.threads,
         None if best.micro_batch == usual.micro_batch else best.micro_batch,
         best.cpu_expert_layers,
+        best.gpu,
     )
 
 
