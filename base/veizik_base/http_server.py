@@ -1,6 +1,6 @@
-"""Gives uvicorn a deadline for receiving a request, which it lacks.
+"""Gives uvicorn deadlines for receiving a request and for sending a reply, which it lacks.
 
-Without one, a client that sends half a request, or nothing, holds its connection for ever.
+Without them, a client that sends half a request, or stops reading, holds its connection for ever.
 """
 
 import asyncio
@@ -9,12 +9,14 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _HEADER_TIMEOUT_SECONDS = 15
 _BODY_TIMEOUT_SECONDS = 90  # An application may answer a slow body sooner, with its own error.
+_UNREAD_TIMEOUT_SECONDS = 60
 
 
 class DeadlineProtocol(HttpToolsProtocol):
-    """Closes a connection whose request arrives too slowly. An answer may take any time."""
+    """Closes a connection whose client stops sending or reading. An answer may take any time."""
 
     _cut_off: asyncio.TimerHandle | None = None
+    _unread: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -39,7 +41,29 @@ class DeadlineProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._close_after(None)
+        self._stop_watching_reads()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._require_reads(None)
+
+    def resume_writing(self) -> None:
+        self._stop_watching_reads()
+        super().resume_writing()
+
+    def _require_reads(self, unsent_before: int | None) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
+            self.transport.abort()  # `close` would wait for the client to read.
+        else:
+            self._unread = self.loop.call_later(
+                _UNREAD_TIMEOUT_SECONDS, self._require_reads, unsent
+            )
+
+    def _stop_watching_reads(self) -> None:
+        if self._unread:
+            self._unread.cancel()
 
     def _close_after(self, seconds: float | None) -> None:
         if self._cut_off:

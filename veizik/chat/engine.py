@@ -55,6 +55,7 @@ class Engine:
         """
         self._name, self._options, self._needed = name, options, needed
         self.own: Server | None = None  # None while a server's engine answers
+        self.slot = -1  # the `id_slot` of each answer, which a server with several callers chooses
         self._hold: ExitStack | None = None
         self._weights = ""  # the digest of the weights that `header` is from
         task = (reporter if options.interactive else SILENT).task
@@ -150,7 +151,7 @@ class Engine:
             if held.context < least:
                 raise MachineError(f"it has only {held.context:,} tokens of context.")
             Client(Path(held.socket), self, _HEALTH_SECONDS).call("/health")
-            self.client = Client(Path(held.socket), self)
+            self.client, self.slot = Client(Path(held.socket), self), held.slot
             self.loaded = structs.replace(
                 held,
                 context=min(held.context, self.chosen_context or held.context),

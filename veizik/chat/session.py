@@ -234,7 +234,7 @@ class Chat:
             request["logit_bias"] = {str(call[0]): False} if len(call) == 1 else {}
         if penalises_prompt(request):
             request |= self._spare_prompt(request)
-        request |= {"return_progress": True, "timings_per_token": True}
+        request |= {"return_progress": True, "timings_per_token": True, "id_slot": self.engine.slot}
         request["max_tokens"] = min(room, self.options.max_tokens or room)
         if self.thinking:
             request["reasoning_budget_tokens"] = thinking_budget(request["max_tokens"])

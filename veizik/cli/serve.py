@@ -62,6 +62,10 @@ def serve(
     keyfile: Annotated[
         Path | None, typer.Option(readable=False, help="API keys, one on each line.")
     ] = None,
+    allow_accounts: Annotated[
+        bool,
+        typer.Option("--allow-accounts", help="With no key, answer this machine's other accounts."),
+    ] = False,
     context: Annotated[
         str | None,
         typer.Option(
@@ -136,6 +140,8 @@ def serve(
     from veizik.serve.http.access import Access, keys_for
     from veizik.serve.pool.settings import PoolSettings
 
+    keys = keys_for(keyfile, required=require_auth)
+    access = Access(allow_host or (), keys, allow_origin or (), host, allow_accounts=allow_accounts)
     settings = PoolSettings(
         model=model,
         weights=weights and user_path(weights),
@@ -149,9 +155,8 @@ def serve(
         max_thinking=reasoning_budget,
         idle_seconds=None if idle is None else _idle_seconds(idle),
         max_models=max_models,
+        many_callers=access.many_callers,
     )
-    keys = keys_for(keyfile, required=require_auth)
-    access = Access(allow_host or (), keys, allow_origin or (), host)
     if systemd_unit:
         console.say(servers.systemd_unit(_arguments(invocation)))
         return

@@ -1,5 +1,6 @@
 """Keeps the lease of a long-running command renewed, and notices when it stops holding."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from veizik_base.errors import VeizikError
 from veizik_base.report import Reporter
 from veizik_installer.store import Installed, Store
 from veizik_licensing.lease import Lease
+from veizik_licensing.standing import Standing
 
 _SECONDS_BETWEEN_CHECKS = 2
 _SECONDS_BETWEEN_RENEWALS = 30  # while there is no usable lease
@@ -30,7 +32,13 @@ class LeaseWatcher:
         self._closed = threading.Event()
         self.error: VeizikError | None = None  # why the lease did not hold at the last check
         self.held: Lease | None = None  # the stored lease at the last check
+        self._trusted = range(0)  # the clock's seconds for which the last check still speaks
         self.follow(installed, models)
+
+    @property
+    def overdue(self) -> bool:
+        """Whether `error` may be out of date, as it is after a suspension or at the lease's end."""
+        return int(time.time()) not in self._trusted
 
     def follow(self, installed: Installed, models: tuple[str, ...]) -> None:
         """Watch the lease for an engine that has just been started."""
@@ -71,14 +79,25 @@ class LeaseWatcher:
         self._closed.set()
 
     def _holds(self) -> bool:
-        return self.covers(self._models)
+        clock = int(time.time())
+        standing = self._standing()
+        if not (standing.lease and _covers(standing, self._models)):
+            self._trusted = range(0)
+            return False
+        lease = standing.lease
+        left = min(lease.grace_ends_at, lease.licence_expires_at or math.inf) - standing.now
+        self._trusted = range(clock, clock + int(min(left, 2 * _SECONDS_BETWEEN_CHECKS)))
+        return True
 
     def covers(self, models: tuple[str, ...]) -> bool:
         """Return whether the stored lease is usable and covers those names. It needs no network."""
+        return _covers(self._standing(), models)
+
+    def _standing(self) -> Standing:
         # It is read each time, since another command may have renewed it or heard a refusal.
         standing = Licensee.of(self._site, self._latest_install()).records.standing()
         self.held = standing.lease
-        return standing.usable and all(map(standing.require().covers, models))
+        return standing
 
     def _latest_install(self) -> Installed:
         """Return the newest install from the running engine's publisher.
@@ -90,6 +109,10 @@ class LeaseWatcher:
             if installed and installed.root_sha256 == self._running.root_sha256:
                 return installed
         return self._running
+
+
+def _covers(standing: Standing, models: tuple[str, ...]) -> bool:
+    return standing.usable and all(map(standing.require().covers, models))
 
 
 class _Reminders(Reporter):

@@ -44,11 +44,15 @@ class Stop(Request, tag="stop", frozen=True):
 
 
 class Hold(Request, tag="hold", frozen=True):
-    """Keep a model and a slot until the connection closes. Its reply is a `LoadedEngine`."""
+    """Keep a model and a slot until the connection closes. Its reply is a `Held`."""
 
     model: str
     mode: str | None = None
     context: int | None = None  # the fewest tokens that will do
+
+
+class Held(LoadedEngine, frozen=True):
+    slot: int = -1  # the `id_slot` that every answer must name; -1 leaves the choice to the engine
 
 
 class LoadedModel(Schema, frozen=True):
@@ -141,7 +145,7 @@ def connections(site: Site) -> Generator[Connection, None, None]:
 
 
 @contextmanager
-def hold(site: Site, request: Hold) -> Iterator[LoadedEngine]:
+def hold(site: Site, request: Hold) -> Iterator[Held]:
     """Have a server load a model, and keep it and one of its slots until the block ends.
 
     Raise MachineError unless a server of this version answers and loads the model.
@@ -158,7 +162,7 @@ def hold(site: Site, request: Hold) -> Iterator[LoadedEngine]:
             elif status.on_demand:
                 # A load may take any time, but a server that freezes meanwhile must not hang us.
                 answers = partial(_answers, site, connection.pid)
-                yield connection.ask(request, LoadedEngine, QUICK_SECONDS, answers)
+                yield connection.ask(request, Held, QUICK_SECONDS, answers)
                 return
     raise MachineError("none loads models on demand.")
 

@@ -10,19 +10,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
 from starlette.requests import ClientDisconnect
 
 from veizik import __version__
 from veizik.engine import control
-from veizik.engine.control import GetStatus, Hold, LoadedModel, Refusal, Status, Stop, Stopped
+from veizik.engine.control import GetStatus, Held, Hold, LoadedModel, Refusal, Status, Stop, Stopped
 from veizik.model.context import AGENT_CONTEXT
 from veizik.model.modes import find_mode
 from veizik.serve.errors import ApiError
+from veizik.serve.http.access import account_caller
 from veizik.serve.http.endpoints import unless_disconnected
 from veizik.serve.pool.pool import Pool
 from veizik.serve.pool.resident import Resident
 from veizik.site import Site
 from veizik_base.errors import UsageError, VeizikError
+from veizik_base.platform.accounts import account_id
 from veizik_base.platform.processes import is_suspended
 from veizik_base.platform.sockets import local_socket, own_peer, private_folder
 from veizik_base.schema import JsonReader, Schema
@@ -110,7 +113,7 @@ class Controller:
 
     async def _hold(self, request: Hold, pid: int, writer: asyncio.StreamWriter) -> None:
         """Name a model's engine to `chat`, and hold the model and a slot until cancelled."""
-        pool = self._pool
+        pool, caller = self._pool, account_caller(account_id())
         if pool.pinned:
             raise UsageError("This server has one model, and does not share its engine.")
         async with AsyncExitStack() as stack:
@@ -121,15 +124,19 @@ class Controller:
                 wanted = replace(wanted, mode=find_mode(request.mode).name)
             if least and wanted.context != "auto" and least > (wanted.context or AGENT_CONTEXT):
                 wanted = replace(wanted, context=least)
-            held = await stack.enter_async_context(pool.hold(offer, wanted))
+            held = await stack.enter_async_context(pool.hold(offer, wanted, caller))
             # Only a load shows how much of the default context fits in memory.
             if least and held.resident.engine.context < least:
                 held.release()
                 held = await stack.enter_async_context(
-                    pool.hold(offer, replace(wanted, context=least))
+                    pool.hold(offer, replace(wanted, context=least), caller)
                 )
             await stack.enter_async_context(held.slot())
-            _send(writer, held.resident.server.describe())
+            reply = Held(**structs.asdict(held.resident.server.describe()))
+            if caches := held.engine.caches:
+                slot = await stack.enter_async_context(caches.slot_for(caller, b"chat"))
+                reply = structs.replace(reply, slot=slot)
+            _send(writer, reply)
             # A chat that was suspended with Ctrl-Z must not keep anything waiting for ever.
             resident = held.resident
             while not (

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from veizik.embed.embedder import Embedder
+from veizik.engine.protocol import Json, encode
 from veizik.engine.server import Server
 from veizik.model.kinds import CHAT
 from veizik.model.model import Model
@@ -18,7 +21,8 @@ from veizik.prompt.normalise import normalise
 from veizik.prompt.sampling import PromptBias
 from veizik.prompt.thinking import thinks_by_default
 from veizik.serve import upstream
-from veizik.serve.errors import ApiError
+from veizik.serve.errors import ApiError, invalid
+from veizik.serve.prompt_caches import PromptCaches
 from veizik_base.errors import MachineError
 
 COUNT_CHAT = "/v1/chat/completions/input_tokens"
@@ -26,6 +30,8 @@ CALL_TAG = CALL_TAGS[0]
 # Text beyond both of these is refused uncounted, since counting it would take seconds.
 _MAX_BYTES_PER_TOKEN, _ALWAYS_COUNTED_BYTES = 32, 1 << 18
 _MAX_COUNTS = 1024
+# Even a request for a count has a limit, since tokenising takes many times the text's memory.
+_MAX_COUNTED_BYTES = 8_000_000
 # A token is at least one byte. Twice that allows for what a template adds to each message.
 _MAX_TOKENS_PER_BYTE = 2
 
@@ -34,7 +40,7 @@ class TokenCountCache:
     """Remembers the token counts of recent conversations, so that few requests need counting.
 
     Counting costs the engine as much as reading a cached prompt does, and most requests are an
-    earlier request with a little more at its end.
+    earlier request with a little more at its end. A caller finds only the counts that it left.
     """
 
     def __init__(self, template_tokens: int) -> None:
@@ -42,9 +48,9 @@ class TokenCountCache:
         self._template_tokens = template_tokens
         self._known: dict[bytes, int] = {}
 
-    def upper_bound(self, parts: Sequence[bytes]) -> tuple[int, bytes]:
+    def upper_bound(self, caller: str, parts: Sequence[bytes]) -> tuple[int, bytes]:
         """Return the most tokens that `parts` can take, and the key to pass to `remember`."""
-        tokens, digest = self._template_tokens, hashlib.sha256()
+        tokens, digest = self._template_tokens, hashlib.sha256(encode(caller))
         for part in parts:
             digest.update(part)
             tokens = self._known.get(digest.digest(), tokens + _MAX_TOKENS_PER_BYTE * len(part))
@@ -78,9 +84,12 @@ class EngineInfo:
     system: str = ""  # config.toml's system message, for a request that has none
     limit_is_ceiling: bool = False  # whether a max_tokens past the context is lowered, not refused
     embedder: Embedder | None = None  # for an embedding model or a reranker
+    caches: PromptCaches | None  # None while the engine has one caller, and chooses slots itself
+    caller: str = ""  # whose request this is
+    counting: asyncio.Lock = field(default_factory=asyncio.Lock)  # for a very long text
 
     @classmethod
-    def inspect(cls, server: Server) -> EngineInfo:
+    def inspect(cls, server: Server, caches: PromptCaches | None) -> EngineInfo:
         verified, context = server.verified, server.load_options.context
         properties = server.call("/props")
         own_limit = properties["default_generation_settings"]["n_ctx"]
@@ -99,6 +108,7 @@ class EngineInfo:
             shortest["tools"] = [{"type": "function", "function": {"name": "a", "parameters": {}}}]
         return cls(
             socket=server.socket,
+            caches=caches,
             model=verified.model,
             fingerprint=f"fp_{verified.engine.sha256[:8]}{verified.weights.model.sha256[:8]}",
             context=context,
@@ -123,6 +133,26 @@ class EngineInfo:
     ) -> Any:
         """Do as `upstream.post` does. Every request on a client's behalf passes through here."""
         return await upstream.post(self.socket, path, body, handler)
+
+    async def generate(
+        self, path: str, body: Json, handler: upstream.EventHandler | None = None
+    ) -> Any:
+        """Post a request that takes a slot, and so meets the prompt cache."""
+        if self.caches is None:
+            return await self.post(path, body, handler)
+        text = encode([body[name] for name in ("tools", "messages", "prompt") if name in body])
+        async with self.caches.slot_for(self.caller, text) as slot:
+            return await self.post(path, body | {"id_slot": slot}, handler)
+
+    async def count(self, body: Json, size: int) -> int:
+        """Return the tokens in a chat prompt of `size` bytes. Long ones are counted in turn."""
+        if size > _MAX_COUNTED_BYTES:
+            most = (
+                f"at most {_MAX_COUNTED_BYTES:,} bytes of text can be counted. Count it in parts."
+            )
+            raise invalid("messages", most)
+        async with self.counting if size > _ALWAYS_COUNTED_BYTES else nullcontext():
+            return int((await self.post(COUNT_CHAT, body))["input_tokens"])
 
     def surely_fits(self, upper_bound: int, limit: int | None) -> bool:
         """Return True if a prompt of at most `upper_bound` tokens fits, so needs no counting."""

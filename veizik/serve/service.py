@@ -28,6 +28,7 @@ from veizik.serve.pool.settings import PoolSettings
 from veizik.site import Site
 from veizik_base.errors import VeizikError
 from veizik_base.http_server import DeadlineProtocol
+from veizik_base.platform.sockets import peer_account
 from veizik_base.report import Reporter, plural
 
 _LOG = logging.getLogger(__name__)
@@ -77,7 +78,8 @@ def serve(
         pool.load_pinned()  # A client that comes meanwhile waits in the port's backlog.
         url = base_url(access.address, listener.getsockname()[1])
         app = with_cors(App(pool, access, reporter, log), access.origins)
-        http = _HttpServer(app, pool, url, private, reporter, on_started)
+        protocol = DeadlineProtocol if access.needs_key else _AccountProtocol
+        http = _HttpServer(app, protocol, pool, url, private, reporter, on_started)
         gc.freeze()  # A full collection would otherwise stall every stream.
         gc.set_threshold(2000)
         http.run([listener])
@@ -104,10 +106,20 @@ async def _describe(pool: Pool, url: str) -> ServerInfo:
     return replace(info, slots=pool.slots, **shown)
 
 
+class _AccountProtocol(DeadlineProtocol):
+    """Puts the account that made the connection in the `state` of each of its requests."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        ends = transport.get_extra_info("sockname"), transport.get_extra_info("peername")
+        self.app_state = {"account": peer_account(*ends) if all(ends) else None}
+
+
 class _HttpServer(uvicorn.Server):
     def __init__(
         self,
         app: ASGIApp,
+        protocol: type[DeadlineProtocol],
         pool: Pool,
         url: str,
         private: socket.socket | None,
@@ -118,7 +130,7 @@ class _HttpServer(uvicorn.Server):
             app,
             interface="asgi3",
             loop="uvloop",
-            http=DeadlineProtocol,
+            http=protocol,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -4,10 +4,18 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from veizik_base.platform.accounts import account_id, is_private
+
+# From linux/netlink.h, sock_diag.h and inet_diag.h.
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
+_DIAG_REQUEST = struct.Struct("=IHH8x BB2xI 2s2s16s16s4xq")
+_DIAG_REPLY = struct.Struct("=4xH10x xB2x48x 12xII")  # its type, and the state, account and inode
+_LISTENING = 10
+_End = tuple[bytes, int]  # an address of 4 or 16 bytes, and a port
 
 
 def local_socket() -> socket.socket:
@@ -37,3 +45,56 @@ def own_peer(channel: socket.socket) -> int | None:
         channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
     )
     return int(pid) if account == account_id() else None
+
+
+def peer_account(own: tuple[Any, ...], peer: tuple[Any, ...]) -> int | None:
+    """Return the account at the other end of a TCP connection, given both ends' addresses.
+
+    Return None if that end is not an open socket on this machine.
+    """
+    source, target = _end(peer), _end(own)
+    state, account, inode = _ask_kernel(source, target) or _search_tables(source, target)
+    # A closed socket has no inode and passes for root's. A listener is the kernel's second choice.
+    return account if inode and state != _LISTENING else None
+
+
+def _end(address: tuple[Any, ...]) -> _End:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    return socket.inet_pton(family, address[0].partition("%")[0]), address[1]
+
+
+def _ask_kernel(source: _End, target: _End) -> tuple[int, int, int] | None:
+    """Look up one socket, in a time that does not depend on how many there are."""
+    family = socket.AF_INET6 if len(source[0]) == 16 else socket.AF_INET
+    request = _DIAG_REQUEST.pack(
+        *(_DIAG_REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST),
+        *(family, socket.IPPROTO_TCP, 0xFFFFFFFF),  # in any state
+        *(source[1].to_bytes(2), target[1].to_bytes(2), source[0], target[0], -1),  # any cookie
+    )
+    with (
+        suppress(OSError, struct.error),
+        socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel,
+    ):
+        kernel.send(request)
+        kind, state, account, inode = _DIAG_REPLY.unpack_from(
+            kernel.recv(4096, socket.MSG_DONTWAIT)
+        )
+        if kind == _SOCK_DIAG_BY_FAMILY:
+            return state, account, inode
+    return None
+
+
+def _search_tables(source: _End, target: _End) -> tuple[int, int, int]:
+    """Read through every socket, for a kernel or a sandbox that has no sock_diag."""
+
+    def written(address: bytes) -> str:
+        return "".join(f"{word:08X}" for word in memoryview(address).cast("I"))
+
+    mapped = written(bytes(10) + b"\xff\xff")  # how an IPv6 socket begins an IPv4 address
+    wanted = [f"{written(host).removeprefix(mapped)}:{port:04X}" for host, port in (source, target)]
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with suppress(OSError), Path(table).open() as lines:
+            for row in map(str.split, lines):
+                if [end.removeprefix(mapped) for end in row[1:3]] == wanted:
+                    return int(row[3], 16), int(row[7]), int(row[9])
+    return 0, 0, 0

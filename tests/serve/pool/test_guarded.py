@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+import time
 
 from msgspec.structs import replace
 
@@ -82,3 +84,17 @@ def test_updates_do_not_disturb_a_running_server(user, world):
         engine.kill()
         served.wait_for_metric("engine_restarts_total", 1)
         assert served.engine.exe().startswith(str(store.require().path))
+
+
+def test_it_does_not_answer_on_waking_after_its_lease_has_ended(user):
+    licence = json.loads((user.home.embedded / "licence.json").read_text())
+    named = ("--state", user.home.embedded / "licensing", "--key", licence["key"])
+    user("licensing", "amend", *named, "--lease", "3s", "--grace", "0s")
+    user("activate", "--refresh")
+    with serving(user, *QWEN) as served:
+        served.process.send_signal(signal.SIGSTOP)
+        user("licensing", "suspend", *named)
+        waiting = served.open_request(max_tokens=2)
+        time.sleep(4)
+        served.process.send_signal(signal.SIGCONT)
+        assert read_all(waiting).startswith("HTTP/1.1 403")

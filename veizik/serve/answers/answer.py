@@ -98,10 +98,10 @@ class Answer:
         body = body | {"max_tokens": plan.limit - self._kept_tokens, "timings_per_token": watched}
         # A whole reply would repeat the text of a message that is continued.
         if self._reply.streamed or watched or "n_probs" in body or "continue_final_message" in body:
-            await plan.engine.post(_PATH, body | {"stream": True}, self._on_event)
+            await plan.engine.generate(_PATH, body | {"stream": True}, self._on_event)
             return
         # With nothing to watch for, one whole reply is cheaper than an event for each token.
-        whole = await plan.engine.post(_PATH, body)
+        whole = await plan.engine.generate(_PATH, body)
         choice = whole["choices"][0]
         self._on_event(whole | {"choices": [choice | {"delta": choice["message"]}]})
 

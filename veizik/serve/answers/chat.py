@@ -13,7 +13,7 @@ from veizik.serve.answers.conversation import Conversation
 from veizik.serve.answers.reply import Generate, Reply
 from veizik.serve.answers.sampling import sampling, seed, spare_prompt
 from veizik.serve.answers.tools import Tools, answer_schema
-from veizik.serve.engine import COUNT_CHAT, EngineInfo
+from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError, invalid
 
 
@@ -83,12 +83,14 @@ class _Prompt:
             tools.add_to(body)
         # The simplified tools make the grammar, and are no part of the prompt.
         parts = [encode(part) for part in (body | {"tools": []}, *conversation.messages)]
-        engine.check_size("messages", sum(map(len, parts)))
-        self._upper_bound, self._key = engine.token_counts.upper_bound(parts)  # without images
+        self._size = sum(map(len, parts))
+        # These leave out the images.
+        self._upper_bound, self._key = engine.token_counts.upper_bound(engine.caller, parts)
         body["messages"] = conversation.messages
 
     async def plan(self) -> AnswerPlan:
         request, engine, tools, thinking = self._request, self._engine, self.tools, self._thinking
+        engine.check_size("messages", self._size)
         prose = not (tools.offered or self.schema)
         if request.ignore_eos and not prose:
             raise invalid("ignore_eos", "it can't be used with tools or a response_format.")
@@ -131,13 +133,12 @@ class _Prompt:
     async def count(self) -> int:
         engine = self._engine
         try:
-            counted = await engine.post(COUNT_CHAT, self._body | {"tool_choice": "none"})
+            return await engine.count(self._body | {"tool_choice": "none"}, self._size)
         except ApiError as cause:
             if self._has_user or cause.status != 400:
                 raise
             needs = f"the chat template of {engine.model.key} needs a message with the role 'user'."
             raise invalid("messages", needs) from cause
-        return int(counted["input_tokens"])
 
     @contextmanager
     def naming_schema_faults(self) -> Iterator[None]:

@@ -58,9 +58,9 @@ async def prepare_text(request: TextRequest, engine: EngineInfo, reply: Reply) -
         if penalises_prompt(body):
             body |= await spare_prompt(body, prompts[which], engine)
         if streamed:
-            await engine.post("/completion", body, on_event)
+            await engine.generate("/completion", body, on_event)
         else:
-            on_event(await engine.post("/completion", body))
+            on_event(await engine.generate("/completion", body))
 
     return generate
 

@@ -53,8 +53,8 @@ class RerankRequest(_Request):
     return_documents: bool = False
 
 
-async def embed(pool: Pool, request: EmbeddingRequest) -> Json:
-    async with pool.use(request.model, EMBEDDING) as model:
+async def embed(pool: Pool, request: EmbeddingRequest, caller: str) -> Json:
+    async with pool.use(request.model, EMBEDDING, caller) as model:
         embedder, dimensions = model.engine.embedder, request.dimensions
         assert embedder is not None
         if (dimensions or 0) > embedder.dimensions:
@@ -69,8 +69,8 @@ async def embed(pool: Pool, request: EmbeddingRequest) -> Json:
     return _reply(model, result.tokens) | {"data": data}
 
 
-async def rerank(pool: Pool, request: RerankRequest) -> Json:
-    async with pool.use(request.model, RERANK) as model:
+async def rerank(pool: Pool, request: RerankRequest, caller: str) -> Json:
+    async with pool.use(request.model, RERANK, caller) as model:
         embedder = model.engine.embedder
         assert embedder is not None
         steps = embedder.rerank(request.query, request.documents, truncate=request.truncate)

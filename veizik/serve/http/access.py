@@ -1,14 +1,15 @@
-"""Access control: the host names that the server answers to, and its API keys."""
+"""Access control: the host names that the server answers to, and who may call it."""
 
 import hashlib
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from veizik.serve.errors import ApiError, quoted
 from veizik_base.errors import InputError, UsageError
 from veizik_base.files import read_text, user_path
+from veizik_base.platform.accounts import account_id
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
@@ -19,6 +20,12 @@ _KEY = re.compile(r"""(?:(?![\"',;`])[!-~])+""")
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.+-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 _MAX_KEY_FILE = 1 << 20
+_ROOT = 0
+
+
+def account_caller(account: int | None) -> str:
+    """Return the name under which an account's prompts are cached."""
+    return f"account {account}"
 
 
 class Access:
@@ -28,7 +35,10 @@ class Access:
         keys: Iterable[str] = (),
         origins: Iterable[str] = (),
         address: str = _LOOPBACK[0],
+        *,
+        allow_accounts: bool = False,
     ) -> None:
+        self._allow_accounts = allow_accounts
         self.address = _address(address)
         self.origins = {_allowed_origin(origin) for origin in origins}
         self._hosts = {*_LOOPBACK, *map(_allowed_name, hosts)}
@@ -46,6 +56,10 @@ class Access:
     def needs_key(self) -> bool:
         return bool(self._keys)
 
+    @property
+    def many_callers(self) -> bool:
+        return len(self._keys) > 1 if self._keys else self._allow_accounts
+
     def check_source(self, hosts: list[str], origins: list[str], *, probe: bool = False) -> None:
         """Raise a 403 unless every Host and Origin header gives an allowed name.
 
@@ -62,12 +76,26 @@ class Access:
             if not own and origin not in self.origins:
                 raise _not_allowed("Origin", origin)
 
-    def check_key(self, authorization: str, api_key: str = "") -> None:
-        """Raise a 401 unless the Authorization or the x-api-key header has one of the keys."""
+    def caller(self, headers: Mapping[str, str], account: int | None) -> str:
+        """Return who sent a request: its key, or with no keys its account. Raise a 401 or 403."""
+        if self._keys:
+            return self._key(headers.get("authorization", ""), headers.get("x-api-key", ""))
+        if self._allow_accounts or account in (account_id(), _ROOT):
+            return account_caller(account)
+        who = "an account that it can't identify" if account is None else "another account"
+        raise ApiError(
+            403,
+            "account_not_allowed",
+            f"This server answers only the account that runs it, and the request came from {who}. "
+            "Its owner can start `veizik serve` with --keyfile FILE, or with --allow-accounts.",
+        )
+
+    def _key(self, authorization: str, api_key: str) -> str:
         scheme, _, key = authorization.partition(" ")
         given = (key if scheme.lower() == "bearer" else "", api_key)
-        if not self._keys or any(_digest(each.strip()) in self._keys for each in given):
-            return
+        for digest in (_digest(each.strip()) for each in given):
+            if digest in self._keys:
+                return f"key {digest.hex()}"
         raise ApiError(
             401,
             "invalid_api_key",

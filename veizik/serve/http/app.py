@@ -59,9 +59,7 @@ class App:
             hosts, origins = headers.getlist("host"), headers.getlist("origin")
             self._access.check_source(hosts, origins, probe=probe)
             if not probe:
-                self._access.check_key(
-                    headers.get("authorization", ""), headers.get("x-api-key", "")
-                )
+                exchange.caller = self._access.caller(headers, scope["state"].get("account"))
             await self._router(routed, receive, send)
             status = 200
         except ClientDisconnect:
@@ -103,9 +101,11 @@ class App:
         return _json({"status": "ok"})
 
     async def _ready(self, request: Request) -> Response:
-        if refusal := self._pool.refusal():
+        try:
+            await self._pool.require_ready()
+        except ApiError as refusal:
             # This route needs no key, so its message says nothing of the licence.
-            raise try_later(refusal.code, "The server is not taking requests.")
+            raise try_later(refusal.code, "The server is not taking requests.") from None
         return await self._health(request)
 
     def _as_api_error(self, cause: Exception, route: Route | None, path: str) -> ApiError:

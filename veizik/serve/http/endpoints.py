@@ -43,6 +43,7 @@ class Exchange:
     pool: Pool
     send: Send
     began: float
+    caller: str = ""  # set once the request has been let in
     reply: Reply | None = None  # of a request that generates text
     usage: Usage | None = None
     streaming: bool = False  # The status has been sent.
@@ -85,7 +86,7 @@ async def _generate(exchange: Exchange, translation: Translation) -> bytes | Non
     pool, request = exchange.pool, translation.request
     try:
         with translation.in_use(pool.warn_once):
-            async with pool.use(request.model, CHAT) as model:
+            async with pool.use(request.model, CHAT, exchange.caller) as model:
                 reply = exchange.reply = translation.new_reply(model.engine)
                 if isinstance(request, ChatRequest):
                     generate = await prepare_chat(request, model.engine, reply, pool.warn_once)
@@ -132,13 +133,14 @@ async def _count(fields: Json, exchange: Exchange, translation: Translation) -> 
     request = translation.request
     assert isinstance(request, ChatRequest)
     with translation.in_use(exchange.pool.warn_once):
-        async with exchange.pool.use(request.model, CHAT) as model:
+        async with exchange.pool.use(request.model, CHAT, exchange.caller) as model:
             return encode(fields | {"input_tokens": await count_chat(request, model.engine)})
 
 
 async def _retrieve(exchange: Exchange, request: Any) -> bytes:
     ranks = isinstance(request, embeddings.RerankRequest)
-    reply = await (embeddings.rerank if ranks else embeddings.embed)(exchange.pool, request)
+    answer = embeddings.rerank if ranks else embeddings.embed
+    reply = await answer(exchange.pool, request, exchange.caller)
     exchange.usage = Usage(prompt=reply["usage"]["prompt_tokens"])
     return msgspec.json.encode(reply)  # It writes floats many times faster than `json` does.
 

@@ -13,12 +13,14 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from veizik.engine.launch import LaunchOptions
 from veizik.engine.server import Server, machine_for
 from veizik.guard.verify import VerifiedModel
+from veizik.serve import prompt_caches
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import NoRoomError, for_log
 from veizik.serve.pool.ledger import choose_evictions, machine_after
@@ -177,9 +179,12 @@ class Loader:
             return victims
         load = demand.load_on(machine_after(machine, promised, ()))
         reserved = sum(each.outstanding for each in promised)
-        resident.server = Server(verified, load, _LAUNCH, self._reporter, reserved)
+        apart = prompt_caches.engine_arguments(verified) if wanted.shared else ()
+        launch = replace(_LAUNCH, arguments=_LAUNCH.arguments + apart)
+        resident.server = server = Server(verified, load, launch, self._reporter, reserved)
         try:
-            resident.engine = EngineInfo.inspect(resident.server)
+            caches = prompt_caches.PromptCaches(server) if wanted.shared else None
+            resident.engine = EngineInfo.inspect(server, caches)
         except BaseException:
             resident.close()
             raise

@@ -2,12 +2,14 @@
 
 A pool whose settings name a model offers no other, and pins it: it is loaded at the start, is
 loaded again whenever its engine ends, and has exactly the context that it was started with.
+
+An engine that was started for one caller never serves another: a second caller has it replaced.
 """
 
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -57,15 +59,14 @@ class HeldModel:
 
     engine: EngineInfo
     resident: Resident
-    refusal: Callable[[], ApiError | None]
+    require_ready: Callable[[], Awaitable[None]]
     release: Callable[[], None]  # lets the model be unloaded before the end of `Pool.use`
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
         """Wait for one of the engine's slots, and hold it. Every answer is made in this block."""
         async with self.resident.slot():
-            if refusal := self.refusal():
-                raise refusal
+            await self.require_ready()
             yield
 
 
@@ -79,6 +80,8 @@ class Pool:
         self.open = 0  # requests, from their first byte to their last
         self.pinned: Resident | None = None  # the pinned model's latest load
         self.stopping = False
+        self._first_caller: str | None = None
+        self._shared = settings.many_callers
         self._reading = asyncio.Lock()
         self._read_at = time.monotonic()
         self._source: Library | LibraryReader
@@ -128,7 +131,8 @@ class Pool:
         """Load the model that the settings name, if they do. Call this before the event loop."""
         if first := self._first:
             context = self._settings.context or first.settings.context or DEFAULT_CONTEXT
-            wanted = Wanted(key=first.model.key, mode=self._settings.mode, context=context)
+            mode, shared = self._settings.mode, self._shared and first.model.kind == CHAT
+            wanted = Wanted(key=first.model.key, mode=mode, context=context, shared=shared)
             self.pinned = self.loader.load_first(wanted, first)
             self.pinned.wanted = replace(wanted, context=self.pinned.engine.context)
 
@@ -150,6 +154,16 @@ class Pool:
             return from_veizik_error(self.lease.error)
         resident = resident or self.pinned
         return resident.refusal() if resident else None
+
+    async def require_ready(self, resident: Resident | None = None) -> None:
+        """Raise any `refusal`. After a suspension, first check the lease and try to renew it."""
+        if self.lease.overdue and not self.lease.error:
+            try:
+                await in_thread(self.lease.require)
+            except VeizikError as cause:
+                raise from_veizik_error(cause) from None
+        if refusal := self.refusal(resident):
+            raise refusal
 
     @contextmanager
     def admit(self) -> Iterator[None]:
@@ -193,7 +207,7 @@ class Pool:
             return (await self.library(at_most_seconds_old=1)).find(name)
 
     @asynccontextmanager
-    async def use(self, name: str, kind: str) -> AsyncIterator[HeldModel]:
+    async def use(self, name: str, kind: str, caller: str) -> AsyncIterator[HeldModel]:
         """Hold a model while the block runs, loading it if need be. Raise ApiError on failure."""
         async with AsyncExitStack() as stack:
             try:
@@ -203,7 +217,9 @@ class Pool:
                     message = f"{model.key} is for {model.kind}. Send it requests at {route}."
                     raise ApiError(400, "wrong_model_kind", message, "model")
                 try:
-                    held = await stack.enter_async_context(self.hold(offer, self.wanted(offer)))
+                    held = await stack.enter_async_context(
+                        self.hold(offer, self.wanted(offer), caller)
+                    )
                 except UsageError as cause:  # The fault is the server's, and may name its files.
                     raise UnavailableError(
                         f"{model.key} can't be loaded with the server's settings. Its log says why."
@@ -215,29 +231,37 @@ class Pool:
     def wanted(self, offer: Offer) -> Wanted:
         """Return what a request for this model needs. Flags come before config.toml."""
         if self.pinned:
-            return self.pinned.wanted
+            return self._for_callers(self.pinned.wanted, offer.model.kind)
         context = self._settings.context if offer.model.kind == CHAT else None
-        return Wanted(
+        wanted = Wanted(
             key=offer.model.key,
             revision=offer.revision,
             mode=self._settings.mode or offer.settings.mode,
             context=context or offer.settings.context,
         )
+        return self._for_callers(wanted, offer.model.kind)
+
+    def _for_callers(self, wanted: Wanted, kind: str) -> Wanted:
+        """Only a chat model has a prompt cache to keep apart."""
+        return replace(wanted, shared=self._shared and kind == CHAT)
 
     @asynccontextmanager
-    async def hold(self, offer: Offer, wanted: Wanted) -> AsyncIterator[HeldModel]:
+    async def hold(self, offer: Offer, wanted: Wanted, caller: str) -> AsyncIterator[HeldModel]:
         """Hold a model while the block runs. Raise the VeizikError that kept it from loading."""
+        if offer.model.kind == CHAT:
+            self._first_caller = self._first_caller or caller
+            self._shared |= caller != self._first_caller
+        wanted = self._for_callers(wanted, offer.model.kind)
         await self.loader.wait_for_other_loads(wanted)
         resident = self.loader.get(wanted)
         with ExitStack() as stack:
             stack.enter_context(resident.in_use())
             await resident.until_loaded()
-            if refusal := self.refusal(resident):
-                raise refusal
+            await self.require_ready(resident)
             yield HeldModel(
-                engine=self._engine_for(resident.engine, offer, wanted),
+                engine=replace(self._engine_for(resident.engine, offer, wanted), caller=caller),
                 resident=resident,
-                refusal=lambda: self.refusal(resident),
+                require_ready=lambda: self.require_ready(resident),
                 release=stack.close,
             )
 
@@ -302,7 +326,8 @@ class Pool:
             if self.loader.closed:
                 return
             try:
-                with (resident := self.loader.get(self.pinned.wanted)).in_use():
+                wanted = self._for_callers(self.pinned.wanted, self.pinned.engine.model.kind)
+                with (resident := self.loader.get(wanted)).in_use():
                     await resident.until_loaded()
             except (NotActivatedError, NotAllowedError):
                 pause = _SECONDS_BETWEEN_CHECKS  # The licence may yet come back.

@@ -24,6 +24,7 @@ class Wanted:
     revision: object = None
     mode: str | None = None
     context: Context = None
+    shared: bool = False  # It has several callers, whose prompt caches must be kept apart.
 
 
 class Resident:
