@@ -17,6 +17,7 @@ from veizik.engine import control
 from veizik.engine.client import Client, LoadedEngine
 from veizik.engine.start import licensed_model, verified_model
 from veizik.guard.verify import ModelRequest, Selection, VerifiedModel
+from veizik.guard.weights import WeightsChangedError
 from veizik.model.context import CHAT_CONTEXT, require_trained_context, trained_context
 from veizik.site import Site
 from veizik_base.errors import MachineError, VeizikError
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _LOG = logging.getLogger(__name__)
 _HEALTH_SECONDS = 5
+_CHECK_SECONDS = 120  # The server hashes a file again if it was renamed.
 
 
 class Engine:
@@ -39,6 +41,7 @@ class Engine:
     licensed: Selection
     client: Client
     loaded: LoadedEngine
+    _server: control.Connection
 
     def __init__(
         self,
@@ -96,6 +99,15 @@ class Engine:
             _LOG.debug("No running server is used: %s", error.message)
         return self._hold is not None
 
+    def require_unchanged(self) -> None:
+        """Raise WeightsChangedError if the weights have changed. Call this before `release`."""
+        if self.own:
+            self.own.verified.weights.require_unchanged()
+            return
+        change = self._server.ask(control.CheckWeights(), control.WeightsChange, _CHECK_SECONDS)
+        if change.message:
+            raise WeightsChangedError(change.message, change.hint)
+
     def release(self) -> None:
         hold, self._hold = self._hold, None
         if hold:
@@ -138,7 +150,7 @@ class Engine:
         mode = licensed.mode.name if licensed.mode_named else None
         request = control.Hold(self._name, mode, needed)
         with ExitStack() as stack:
-            held = stack.enter_context(control.hold(licensed.site, request))
+            held, self._server = stack.enter_context(control.hold(licensed.site, request))
             if held.engine_sha256 != licensed.engine.sha256:
                 raise MachineError("its engine is not the one that this chat checked.")
             if held.model != licensed.model.key or mode not in (None, held.mode):

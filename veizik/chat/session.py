@@ -24,7 +24,7 @@ from veizik.prompt.sampling import PromptBias, penalises_prompt, sampling_settin
 from veizik.prompt.thinking import thinking_budget, thinking_fields, thinks_by_default
 from veizik.site import Site
 from veizik.site.config import SAMPLING_NAMES
-from veizik_base.errors import InputError, UsageError, VeizikError
+from veizik_base.errors import InputError, MachineError, UsageError, VeizikError
 from veizik_base.hints import InstallCommand, run
 from veizik_base.report import Reporter
 
@@ -222,7 +222,12 @@ class Chat:
             if self._warnings:
                 self._reporter.warn(self._warnings.pop())
             began = time.perf_counter()
-            return self._stream(new, self._request_to_answer(new, schema), listener, began)
+            try:
+                request = self._request_to_answer(new, schema)
+            except MachineError:
+                self.engine.require_unchanged()  # A server ends an engine whose weights changed.
+                raise
+            return self._stream(new, request, listener, began)
 
     def _request_to_answer(self, new: Turn, schema: dict[str, Any] | None) -> dict[str, Any]:
         room = self._make_room(new)
@@ -262,6 +267,7 @@ class Chat:
                             answer.append(text)
                             listener.answer(text)
         finally:
+            self.engine.require_unchanged()  # Otherwise not even part of the answer is kept.
             if answer or finish:
                 turn = replace(new, thinking="".join(thinking), answer="".join(answer))
                 self.conversation.turns.append(turn)

@@ -51,6 +51,15 @@ class Hold(Request, tag="hold", frozen=True):
     context: int | None = None  # the fewest tokens that will do
 
 
+class CheckWeights(Request, tag="check", frozen=True):
+    """Follows a `Hold` on its connection. Its reply is a `WeightsChange`."""
+
+
+class WeightsChange(Schema, frozen=True):
+    message: str  # empty if the held model's weights are still as they were checked
+    hint: str
+
+
 class Held(LoadedEngine, frozen=True):
     slot: int = -1  # the `id_slot` that every answer must name; -1 leaves the choice to the engine
 
@@ -145,7 +154,7 @@ def connections(site: Site) -> Generator[Connection, None, None]:
 
 
 @contextmanager
-def hold(site: Site, request: Hold) -> Iterator[Held]:
+def hold(site: Site, request: Hold) -> Iterator[tuple[Held, Connection]]:
     """Have a server load a model, and keep it and one of its slots until the block ends.
 
     Raise MachineError unless a server of this version answers and loads the model.
@@ -162,7 +171,7 @@ def hold(site: Site, request: Hold) -> Iterator[Held]:
             elif status.on_demand:
                 # A load may take any time, but a server that freezes meanwhile must not hang us.
                 answers = partial(_answers, site, connection.pid)
-                yield connection.ask(request, Held, QUICK_SECONDS, answers)
+                yield connection.ask(request, Held, QUICK_SECONDS, answers), connection
                 return
     raise MachineError("none loads models on demand.")
 

@@ -82,7 +82,7 @@ class Controller:
                 try:
                     request = _READER.parse(line, _Request)
                     if isinstance(request, Hold):
-                        await unless_disconnected(self._hold(request, pid, writer), _closed(reader))
+                        await self._lend(request, pid, reader, writer)
                         return
                     stops = isinstance(request, Stop)
                     _send(writer, await self._unload(request.model) if stops else self._status())
@@ -111,7 +111,28 @@ class Controller:
             await resident.gone.wait()
         return Stopped(server=False, model=key if residents else None)
 
-    async def _hold(self, request: Hold, pid: int, writer: asyncio.StreamWriter) -> None:
+    async def _lend(
+        self, request: Hold, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Hold a model for `chat`, and say whether its weights have changed each time it asks."""
+        lent: asyncio.Future[Resident] = asyncio.Future()
+
+        async def answer_checks() -> None:
+            with suppress(OSError, ValueError):
+                while await reader.readline() and lent.done():
+                    change = lent.result().weights_change()
+                    said = (change.message, change.hint) if change else ("", "")
+                    _send(writer, control.WeightsChange(*said))
+
+        async def hold() -> None:
+            await self._hold(request, pid, writer, lent)
+            await asyncio.Future()  # A suspended chat has lost its hold, but may yet ask.
+
+        await unless_disconnected(hold(), answer_checks())
+
+    async def _hold(
+        self, request: Hold, pid: int, writer: asyncio.StreamWriter, lent: asyncio.Future[Resident]
+    ) -> None:
         """Name a model's engine to `chat`, and hold the model and a slot until cancelled."""
         pool, caller = self._pool, account_caller(account_id())
         if pool.pinned:
@@ -136,6 +157,7 @@ class Controller:
             if caches := held.engine.caches:
                 slot = await stack.enter_async_context(caches.slot_for(caller, b"chat"))
                 reply = structs.replace(reply, slot=slot)
+            lent.set_result(held.resident)
             _send(writer, reply)
             # A chat that was suspended with Ctrl-Z must not keep anything waiting for ever.
             resident = held.resident
@@ -143,11 +165,6 @@ class Controller:
                 (resident.leaving or resident.waiting or pool.stopping) and is_suspended(pid)
             ):
                 await asyncio.sleep(1)
-
-
-async def _closed(reader: asyncio.StreamReader) -> None:
-    with suppress(OSError):
-        await reader.read(1)
 
 
 def _send(writer: asyncio.StreamWriter, reply: Schema) -> None:

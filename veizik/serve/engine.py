@@ -14,6 +14,7 @@ from typing import Any, Literal
 from veizik.embed.embedder import Embedder
 from veizik.engine.protocol import Json, encode
 from veizik.engine.server import Server
+from veizik.guard.weights import Weights
 from veizik.model.kinds import CHAT
 from veizik.model.model import Model
 from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
@@ -66,6 +67,7 @@ class TokenCountCache:
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
     socket: Path
+    weights: Weights
     model: Model
     fingerprint: str
     context: int
@@ -108,6 +110,7 @@ class EngineInfo:
             shortest["tools"] = [{"type": "function", "function": {"name": "a", "parameters": {}}}]
         return cls(
             socket=server.socket,
+            weights=verified.weights,
             caches=caches,
             model=verified.model,
             fingerprint=f"fp_{verified.engine.sha256[:8]}{verified.weights.model.sha256[:8]}",
@@ -132,7 +135,7 @@ class EngineInfo:
         self, path: str, body: object, handler: upstream.EventHandler | None = None
     ) -> Any:
         """Do as `upstream.post` does. Every request on a client's behalf passes through here."""
-        return await upstream.post(self.socket, path, body, handler)
+        return await upstream.post(self.socket, path, body, handler, self.weights.require_unchanged)
 
     async def generate(
         self, path: str, body: Json, handler: upstream.EventHandler | None = None

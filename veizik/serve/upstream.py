@@ -20,10 +20,19 @@ EventHandler = Callable[[Json], bool]
 _BATCH_SECONDS = 0.025
 
 
-async def post(socket: Path, path: str, body: object, handler: EventHandler | None = None) -> Any:
-    """Return the reply's JSON, or pass a stream's events to `handler` until it returns True."""
+async def post(
+    socket: Path,
+    path: str,
+    body: object,
+    handler: EventHandler | None = None,
+    check: Callable[[], None] = lambda: None,
+) -> Any:
+    """Return the reply's JSON, or pass a stream's events to `handler` until it returns True.
+
+    `check` runs before anything that the engine sent counts, and its error ends the request.
+    """
     loop = asyncio.get_running_loop()
-    connection = _Connection(loop.create_future(), handler)
+    connection = _Connection(loop.create_future(), handler, check)
     try:
         transport, _ = await loop.create_unix_connection(lambda: connection, str(socket))
     except OSError as cause:
@@ -40,7 +49,10 @@ async def post(socket: Path, path: str, body: object, handler: EventHandler | No
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, outcome: asyncio.Future[Any], handler: EventHandler | None) -> None:
+    def __init__(
+        self, outcome: asyncio.Future[Any], handler: EventHandler | None, check: Callable[[], None]
+    ) -> None:
+        self._check = check
         self.outcome, self._handler, self._response = outcome, handler, Response()
         self._due = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -67,6 +79,7 @@ class _Connection(asyncio.Protocol):
             return
         response, handler, due = self._response, self._handler, time.monotonic() + _BATCH_SECONDS
         try:
+            self._check()
             if handler:
                 if opening and response.status == 200:
                     handler({})

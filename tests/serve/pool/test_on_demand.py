@@ -212,7 +212,7 @@ def test_a_mistake_in_the_settings_is_not_blamed_on_the_request(served, owner):
 
 def test_a_held_model_stays_until_its_holder_lets_go(served, owner):
     before = served.metric("model_loads_total")
-    with control.hold(owner.home, control.Hold("one", context=1024)) as engine:
+    with control.hold(owner.home, control.Hold("one", context=1024)) as (engine, _):
         assert engine.context == 1024
         assert served.metric("model_loads_total") == before + 1
         assert Path(engine.socket).is_socket()

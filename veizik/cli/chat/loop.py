@@ -12,7 +12,7 @@ from veizik.cli.chat.plain import plain_output
 from veizik.cli.chat.slash_commands import Commands, parse
 from veizik.cli.shared.text_input import stdin_lines
 from veizik.site import Site
-from veizik_base.errors import VeizikError
+from veizik_base.errors import IntegrityError, VeizikError
 
 
 class Loop:
@@ -27,12 +27,13 @@ class Loop:
                 return
 
     def read_typed(self, site: Site, *, save: bool) -> None:
-        """Read and answer until the user leaves. Ctrl-C and errors never end the conversation."""
+        """Read and answer until the user leaves, or an answer fails a check of the files."""
         from veizik.cli.chat.input import LineEditor
 
         plain = not sys.stdout.isatty() or os.environ.get("TERM", "dumb") == "dumb"
         editor = LineEditor(site, save=save)
         while True:
+            line = None
             try:
                 try:
                     line = editor.read()
@@ -41,6 +42,9 @@ class Loop:
                     if line.strip():
                         console.note()
                 except VeizikError as error:
+                    command, _ = parse(line or "") or ("", "")
+                    if isinstance(error, IntegrityError) and command in ("", "/retry"):
+                        raise
                     console.error(error.message, error.hint)
                     console.note()
                 except KeyboardInterrupt:

@@ -49,6 +49,7 @@ class Loader:
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._refusals: dict[str, tuple[float, NotAllowedError]] = {}
+        self._last_warning = ""  # A pinned model's load may fail again and again.
         self.closed = False
 
     @property
@@ -57,7 +58,7 @@ class Loader:
 
     def get(self, wanted: Wanted) -> Resident:
         """Return the model that serves `wanted`, and start to load it if there is none."""
-        self.drop_ended()
+        self.drop_broken()
         for resident in self.residents:
             if resident.serves(wanted):
                 return resident
@@ -90,10 +91,16 @@ class Loader:
             resident.leaving = True
             self._spawn(self._unload(resident, reason))
 
-    def drop_ended(self) -> None:
-        """Forget the models whose engines have died, so that the next request loads them again."""
+    def drop_broken(self) -> None:
+        """Forget each model whose engine died or whose weights changed, so that it loads afresh."""
         for resident in self.loaded:
-            if resident.ended and not resident.leaving and not self.closed:
+            if resident.leaving or self.closed:
+                continue
+            if change := resident.weights_change():
+                self._reporter.warn(f"{resident.wanted.key}: {change.message}")
+                self._spawn(in_thread(resident.close))  # No open answer can succeed now.
+                self.unload(resident, "its weights had changed")
+            elif resident.ended:
                 failure = resident.server.child.failure("serving")
                 self._reporter.warn(f"{resident.wanted.key}: {failure.message}")
                 self.unload(resident, "its engine had stopped")
@@ -114,12 +121,16 @@ class Loader:
             if isinstance(failure, NotAllowedError):
                 self._refusals[key] = time.monotonic() + _REFUSAL_SECONDS, copy(failure)
             if isinstance(failure, VeizikError) and resident.users:
-                self._reporter.warn(for_log(f"{key} was not loaded.", failure))
+                warning = for_log(f"{key} was not loaded.", failure)
+                if warning != self._last_warning:
+                    self._reporter.warn(warning)
+                self._last_warning = warning
             resident.failure = failure
             self.residents.remove(resident)
             resident.settled.set()
             resident.gone.set()
             return
+        self._last_warning = ""
         self.on_load()
         loaded = resident.server.describe()
         self._reporter.note(

@@ -19,6 +19,7 @@ from veizik.device.watcher import LeaseWatcher
 from veizik.engine import devices
 from veizik.engine.server import check_system_config, require_context
 from veizik.engine.start import verified_model
+from veizik.guard.engine import check_engine
 from veizik.guard.verify import ModelRequest, VerifiedModel
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import CHAT, EMBEDDING, RERANK
@@ -33,6 +34,8 @@ from veizik.serve.pool.settings import PoolSettings
 from veizik.serve.pool.sizing import DEFAULT_SLOTS
 from veizik.site import Site
 from veizik_base.errors import (
+    InputError,
+    IntegrityError,
     MachineError,
     NotActivatedError,
     NotAllowedError,
@@ -298,12 +301,12 @@ class Pool:
             await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
             for resident in self.loader.loaded:
                 resident.check_withdrawal(self._reporter.warn)
+            self.loader.drop_broken()
             if not isinstance(source, LibraryReader):
                 continue
             age = _SECONDS_BETWEEN_READINGS if self.loader.loaded else math.inf
             library = await self.library(at_most_seconds_old=age)
             self.lease.follow(source.engine.installed, ())
-            self.loader.drop_ended()
             for resident in self.loader.loaded:
                 if not source.engine_usable:
                     self.loader.unload(resident, "its engine may no longer be used")
@@ -311,12 +314,15 @@ class Pool:
                     self.loader.unload(resident, reason)
 
     async def keep_pinned(self) -> None:
-        """Load a pinned model again whenever its engine ends. Raise the error that prevents it."""
-        pause = failures = 0
+        """Load a pinned model again whenever its engine ends. Raise the error that prevents it.
+
+        Weights that fail their check are tried until they have been restored or imported again.
+        """
+        pause, failures = 0.0, 0
         while self.pinned:
             started = time.monotonic()
             await in_thread(self.pinned.server.child.ended.wait)
-            self.loader.drop_ended()
+            self.loader.drop_broken()
             if time.monotonic() - started > _STABLE_SECONDS:
                 pause = 0
             await asyncio.sleep(pause)
@@ -325,12 +331,17 @@ class Pool:
                 await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
             if self.loader.closed:
                 return
+            began = time.monotonic()
             try:
                 wanted = self._for_callers(self.pinned.wanted, self.pinned.engine.model.kind)
                 with (resident := self.loader.get(wanted)).in_use():
                     await resident.until_loaded()
             except (NotActivatedError, NotAllowedError):
                 pause = _SECONDS_BETWEEN_CHECKS  # The licence may yet come back.
+            except (IntegrityError, InputError):
+                await in_thread(lambda: check_engine(self._site))
+                # Each try may hash the weights, which must not keep the machine busy.
+                pause = min(1 + 5 * (time.monotonic() - began), _MAX_PAUSE_SECONDS)
             except MachineError:
                 if (failures := failures + 1) == _STARTS_TO_TRY:
                     raise

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 
 from veizik.engine.server import Server, longest_context
+from veizik.guard.weights import WeightsChangedError
 from veizik.guard.withdrawals import require_not_withdrawn
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError, engine_stopped, for_log, from_veizik_error, try_later
@@ -94,6 +95,14 @@ class Resident:
     def ended(self) -> bool:
         return self.server.child.ended.is_set()
 
+    def weights_change(self) -> WeightsChangedError | None:
+        """Return the error that says so, if a weights file has changed since it was checked."""
+        try:
+            self.server.verified.weights.require_unchanged()
+        except WeightsChangedError as error:
+            return error.with_traceback(None)
+        return None
+
     def check_withdrawal(self, warn: Callable[[str], None]) -> None:
         """Find out whether the publisher has withdrawn the running engine or its model."""
         verified, model = self.server.verified, self.server.verified.model
@@ -109,8 +118,8 @@ class Resident:
 
     def refusal(self) -> ApiError | None:
         """Return the error to answer with if the engine can take no request now."""
-        if self.withdrawal:
-            return from_veizik_error(self.withdrawal)
+        if cause := self.withdrawal or self.weights_change():
+            return from_veizik_error(cause)
         if self.server.frozen:
             return try_later("engine_unavailable", "The engine is not responding.")
         return engine_stopped() if self.ended else None
