@@ -6,6 +6,7 @@ one record. So wherever it is interrupted, the record names a complete version.
 
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,7 +17,14 @@ from veizik_base.hints import Hint, InstallCommand
 from veizik_base.report import SILENT, Reporter
 from veizik_installer.addresses import normalise
 from veizik_installer.choose import choose, label, replaces
-from veizik_installer.installer import LET_GO, Installer, InstallResult, changing, open_installer
+from veizik_installer.installer import (
+    LET_GO,
+    Installer,
+    InstallResult,
+    changing,
+    finish_rollback,
+    open_installer,
+)
 from veizik_installer.slots import Slot
 from veizik_installer.store import HOW_TO_INSTALL, STABLE, Origin, Store
 from veizik_installer.verify import verify_pack
@@ -92,10 +100,18 @@ def update(store: Store, reporter: Reporter = SILENT) -> InstallResult:
             return InstallResult(store.require(), False, current)
 
 
-def rollback(store: Store, reporter: Reporter = SILENT) -> InstallResult:
-    """Swap the current and previous versions, without using the network."""
+def rollback(
+    store: Store,
+    reporter: Reporter = SILENT,
+    report: Callable[[InstallResult], None] = lambda outcome: None,
+) -> InstallResult:
+    """Swap the current and previous versions, without using the network.
+
+    If this is stopped before `report` has told the user, the next call swaps nothing.
+    """
     with open_installer(store, reporter) as installer:
-        if (previous := installer.installed().engine.previous) is None:
+        before = installer.installed()
+        if (previous := before.engine.rollback_target) is None:
             raise UnavailableError(
                 "There is no earlier version to go back to. A withdrawn version is never kept.",
                 Hint(InstallCommand("install --version X.Y.Z"), " installs another version."),
@@ -106,7 +122,11 @@ def rollback(store: Store, reporter: Reporter = SILENT) -> InstallResult:
                 f"The kept copy of engine {label(previous.pack)} is damaged.",
                 Hint(again, " downloads it again."),
             )
-        return installer.switch(previous, changed=True)
+        installer.roll_back(previous.id)
+        outcome = InstallResult(installer.installed(), previous != before.accepted, before.pack)
+    report(outcome)
+    finish_rollback(store, "", reporter)
+    return outcome
 
 
 def forget_previous(store: Store, reporter: Reporter = SILENT) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ from veizik_installer.archive import unpack
 from veizik_installer.choose import Choice, label
 from veizik_installer.download import TELL_PUBLISHER, MissingError, download, partial_path, read
 from veizik_installer.index import MAX_INDEX_BYTES, SUMS_NAME, Index, IndexEntry, listed_digests
+from veizik_installer.machine import version_key
+from veizik_installer.slots import VersionId
 from veizik_installer.sources import Source, open_source
 from veizik_installer.store import (
     STABLE,
@@ -108,6 +111,17 @@ def open_installer(
     origin()  # With nothing installed, create nothing.
     with changing(store, reporter, keep_downloads=keep_downloads):
         yield Installer(store, origin(), reporter)
+
+
+def finish_rollback(store: Store, key: str, reporter: Reporter) -> None:
+    """Record that the user knows of a rollback, so that the next rollback swaps again.
+
+    It tidies nothing, because this must be the command's last write.
+    """
+    with disk.changing(store.folder, reporter):
+        if (origin := store.origin()) and (record := store.publisher(origin.root_sha256).read()):
+            slot = replace(record.any_slot(key), unreported=False)
+            store.publisher(origin.root_sha256).write(record.with_slot(key, slot))
 
 
 class Installer:
@@ -231,6 +245,26 @@ class Installer:
             self._describe(accepted), changed, before.current.pack if before.current else None
         )
 
+    def roll_back(self, target: VersionId) -> None:
+        """Switch to `target`, unless a rollback that was stopped has done so already.
+
+        The caller reports the result, and then calls `finish_rollback`.
+        """
+        record = self.record
+        slot = record.any_slot(target.key)
+        if slot.rollback_target is None or slot.rollback_target.id != target:
+            raise UnavailableError(f"{target.label} is no longer kept.", "Try again.")
+        if slot.unreported:
+            self._reporter.note(
+                f"The last rollback was stopped after it had switched to {target.label}, so "
+                "nothing is swapped now."
+            )
+            return
+        if slot.current and version_key(target.version) > version_key(slot.current.id.version):
+            self._reporter.note(f"This goes forward, from {slot.current.id.label}.")
+        swapped = slot.switched_to(slot.previous, record.withdrawals)
+        self.save(record.with_slot(target.key, replace(swapped, unreported=True)))
+
     def _describe(self, accepted: AcceptedPack) -> Installed:
         return self._store.describe(self._origin, self.record, accepted)
 
@@ -250,8 +284,13 @@ class Installer:
         folder.parent.mkdir(parents=True, exist_ok=True)
         fresh, aside = (folder.with_name(f".{os.urandom(6).hex()}") for _ in range(2))
         unpack(self._publisher.archive(accepted.sha256), accepted, fresh, self._reporter)
-        with suppress(FileNotFoundError):
-            folder.rename(aside)  # It is damaged, but an engine may be running from it.
+        try:
+            with suppress(FileNotFoundError):
+                folder.rename(aside)  # It is damaged, but an engine may be running from it.
+        except OSError as cause:
+            if cause.errno != errno.EXDEV:
+                raise
+            disk.remove(folder)  # A folder in a lower layer of an image can't be renamed.
         fresh.rename(folder)
         sync(folder.parent)
 

@@ -76,10 +76,15 @@ class Slot(Schema, Generic[_Version], frozen=True):
     offered: _Version | None = None  # what `pull` would fetch; a pack is chosen anew each time
     current: _Version | None = None  # set once its files are whole
     previous: _Version | None = None  # what `rollback` returns to
+    unreported: bool = False  # whether a rollback has switched, and not yet told the user
 
     @property
     def in_use(self) -> _Version | None:
         return self.current or self.offered
+
+    @property
+    def rollback_target(self) -> _Version | None:
+        return self.current if self.unreported else self.previous
 
     @property
     def kept(self) -> list[_Version]:
@@ -89,7 +94,7 @@ class Slot(Schema, Generic[_Version], frozen=True):
         """Make `version` current, and keep the version that was in use for a rollback."""
         earlier = (it for it in (self.current, self.previous) if it and it != version)
         previous = next((it for it in earlier if not withdrawals.reason(it.id)), None)
-        return replace(self, current=version, previous=previous)
+        return replace(self, current=version, previous=previous, unreported=False)
 
     def without_withdrawn(self, withdrawals: Withdrawals) -> Self:
         """Drop `previous` if it is withdrawn. The others stay, so that a refusal can say why."""

@@ -16,7 +16,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from msgspec import field
 from msgspec.structs import asdict, replace
@@ -106,7 +106,13 @@ class PublisherRecord(Licensor, frozen=True, kw_only=True):
     def slot(self, key: str) -> Slot[AcceptedModel]:
         return self.models.get(key, Slot())
 
-    def with_slot(self, key: str, slot: Slot[AcceptedModel]) -> Self:
+    def any_slot(self, key: str) -> Slot[Any]:
+        """Return a model's slot, or the engine's if `key` is empty."""
+        return self.slot(key) if key else self.engine
+
+    def with_slot(self, key: str, slot: Slot[Any]) -> Self:
+        if not key:
+            return replace(self, engine=slot)
         slots = sorted({**self.models, key: slot}.items())
         return replace(self, models={name: each for name, each in slots if each.kept})
 
@@ -122,7 +128,7 @@ class PublisherRecord(Licensor, frozen=True, kw_only=True):
     def refuse_withdrawn(self, version: VersionId) -> None:
         update = InstallCommand("update")
         hint = ask_vendor("Run ", update, ". If nothing replaces it, ask the vendor.")
-        if (self.slot(version.key) if version.key else self.engine).previous:
+        if self.any_slot(version.key).previous:
             rollback = InstallCommand(f"rollback {version.key}".rstrip())
             hint = Hint("Run ", update, ", or ", rollback, " for the version before it.")
         self.withdrawals.refuse(version, hint)

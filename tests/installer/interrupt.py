@@ -1,6 +1,6 @@
 """Runs one command again and again, stopping it at each of its writes in turn.
 
-    python -m tests.installer.interrupt kill|full install|update|repair HOME COPIES SOURCE ROOT
+    python -m tests.installer.interrupt kill|full COMMAND HOME COPIES SOURCE ROOT
 
 Try N works on a copy of HOME in COPIES/N. Each is a fork, so the imports are paid for once.
 """
@@ -43,11 +43,19 @@ def attempt(fault, command, home, point):
     return STOPPED if struck else NOT_REACHED
 
 
+def told(store):
+    """The file that stands for a rollback's message to the user."""
+    return store.folder.parent / "told"
+
+
 def main(fault, name, home, copies, source, root):
     def install(store):
         installer.install(store, source, root)
 
-    command = install if name == "install" else getattr(installer, name)
+    def rollback(store):
+        installer.rollback(store, report=lambda _: told(store).touch())
+
+    command = {"install": install, "rollback": rollback}.get(name) or getattr(installer, name)
     for point in itertools.count():
         copy = shutil.copytree(home, Path(copies, str(point)), symlinks=True)
         if not (child := os.fork()):

@@ -1,5 +1,6 @@
 """A kill or a full disk at any moment, and two commands at once."""
 
+import errno
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.installer.interrupt import told
 from tests.installer.vendor import RecordingReporter, contents, running_version
 from tests.support.damage import flip_a_bit
 from veizik_base import disk
@@ -83,6 +85,32 @@ def test_a_killed_repair_can_be_finished_without_the_source(customer, vendor, in
         installer.repair(store)
         assert running_version(store) == "1.0.0"
         assert_tidy(store, 1)
+
+
+def test_repeating_a_killed_rollback_does_not_go_forward(customer, vendor, interrupted):
+    vendor.release("1.1.0")
+    installer.update(customer)
+    stores = [store for store in interrupted("kill", "rollback") if not told(store).exists()]
+    assert {running_version(store) for store in stores} == {"1.0.0", "1.1.0"}
+    for store in stores:
+        for version in ("1.0.0", "1.1.0"):
+            installer.rollback(store)
+            assert running_version(store) == version
+
+
+def test_repair_replaces_a_pack_that_cannot_be_renamed(customer, monkeypatch):
+    pack, rename = customer.require().path, Path.rename
+
+    def as_in_a_lower_layer(path, target):
+        if path == pack:
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        return rename(path, target)
+
+    flip_a_bit(pack / "notes.txt")
+    monkeypatch.setattr(Path, "rename", as_in_a_lower_layer)
+    assert installer.repair(customer).changed
+    assert started(customer) == "1.0.0"
+    assert_tidy(customer, 1)
 
 
 @pytest.mark.usefixtures("two_behind")

@@ -141,6 +141,10 @@ def test_a_private_model_is_updated_rolled_back_and_withdrawn(shop, tmp_path):
     assert changed == [{"key": "acme", "version": "2.0.0", "version_before": "1.0.0"}]
     assert guard(user.home, "acme").weights.model.path.read_bytes() == two
 
+    with pytest.raises(SystemExit):  # It is stopped between its switch and its message.
+        Packages(user.home, SILENT).rollback("acme", sys.exit)
+    assert "nothing is swapped" in user("rollback", "acme").err
+    assert "goes forward, from acme 1.0.0" in user("rollback", "acme").err
     assert "back to 1.0.0" in user("rollback", "acme").out
     assert guard(user.home, "acme").weights.model.path == first.path
     update(user)

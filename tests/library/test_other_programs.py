@@ -88,7 +88,8 @@ def test_ollamas_models_run_in_place_under_their_own_names(user, ollama, model, 
     for name, key in (("tiny", "tiny:latest"), ("hf.co/Acme/Tuned-GGUF:Q8_0", "tuned:q8_0")):
         verified = guard(user.home, name)
         assert (verified.model.key, verified.weights.model.path) == (key, blob)
-    assert user("rm", "seer", "--json").json() == {"key": "seer:4b", "freed_bytes": 0}
+    removed = user("rm", "seer", "--json").json()
+    assert (removed["key"], removed["freed_bytes"], removed["deleted_from"]) == ("seer:4b", 0, [])
     assert ollama.path(seeing["layers"][0]).exists()
 
 

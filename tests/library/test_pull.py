@@ -174,7 +174,7 @@ def test_removing_spares_a_download_or_a_conversion_that_was_imported(user):
     paths = weights(user)
     for name, path in zip(("a-conversion", "a-download"), paths, strict=True):
         user("import", name, path)
-    assert remove_all(user.home) == 0
+    assert remove_all(user.home).freed == 0
     assert [Path(path).is_file() for path in paths] == [True, True]
 
 

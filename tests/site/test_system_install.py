@@ -72,6 +72,18 @@ def test_doctor_and_verify_pass_for_an_account(shared):
     assert all(each["path"].startswith(SYSTEM) for each in found)
 
 
+def test_root_writes_nothing_in_the_home_that_sudo_kept(shared, site):
+    home = shared.account("bob").folder / "kept"
+    shared.shell(f"mkdir {home}", "bob")
+    shared.shell(f"rm -r {SYSTEM}/state/weights/digests")
+    changing = ("update --check", "repair", "pull qwen35_0p8b", "activate --refresh", "install")
+    for command in ("verify", "doctor", "status", "device-id", "devices", *changing):
+        code = None if command == "doctor" else 0
+        shared.root(*command.split(), "--system", env={"HOME": home}, code=code)
+        assert list(home.iterdir()) == [], command
+    assert shared.shell(f"find {SYSTEM}/state/weights ! -readable", "bob").out == ""
+
+
 def test_root_imports_for_everyone_and_an_account_for_itself(shared, site):
     checkpoint = shutil.copytree(site.model.checkpoint, shared.folder / "tune")
     for gguf in checkpoint.glob("*.gguf"):

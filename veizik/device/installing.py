@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -90,11 +91,11 @@ def update(site: Site, reporter: Reporter) -> InstallResult:
     return installer.update(store, reporter)
 
 
-def rollback(site: Site, reporter: Reporter) -> InstallResult:
+def rollback(site: Site, reporter: Reporter, report: Callable[[InstallResult], None]) -> None:
     store = Store(site.data)
-    if (installed := store.installed()) and (previous := installed.engine.previous):
+    if (installed := store.installed()) and (previous := installed.engine.rollback_target):
         site.policy.require_rollback(installed, previous.pack.version)
-    return installer.rollback(store, reporter)
+    installer.rollback(store, reporter, report)
 
 
 def repair(site: Site, reporter: Reporter) -> InstallResult:

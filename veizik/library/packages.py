@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from veizik.device.lease import obtain_lease
 from veizik.guard.engine import check_engine, require_new_enough, require_runnable
 from veizik.guard.weights import WeightsCheck
-from veizik.library.deletion import Remover
+from veizik.library.deletion import Remover, pulling
 from veizik.library.folder import WeightsFolder
 from veizik.library.prepare import prepare_weights
 from veizik.model.catalogue import packaged_model
@@ -36,6 +36,7 @@ from veizik_base.platform.processes import users_of
 from veizik_base.report import Reporter
 from veizik_installer import updates
 from veizik_installer.download import Remote, download, partial_path
+from veizik_installer.installer import finish_rollback, open_installer
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.parts import released_weights
 from veizik_installer.sources import open_source
@@ -114,15 +115,17 @@ class Packages:
                 failures.append(type(error)(f"{key} was not updated. {error.message}", error.hint))
         return changes, failures
 
-    def rollback(self, name: str) -> ModelChange:
-        """Swap the current and previous versions, without using the network."""
+    def rollback(
+        self, name: str, report: Callable[[ModelChange], None] = lambda change: None
+    ) -> None:
+        """Swap the current and previous versions, as the engine's rollback does."""
         found = KnownModels(check_engine(self._site).catalogue, self._site).find(name)
         self._site.policy.require_model(key := found.key, found.names)
         if not found.release:
             raise UsageError(f"{key} has no versions.", "Only a publisher's own models have.")
         with self._changing(key) as installed:
             slot = installed.slot(key)
-            if not slot.current or not slot.previous:
+            if not slot.current or not (target := slot.rollback_target):
                 raise UnavailableError(
                     f"There is no earlier version of {key} to go back to.",
                     Hint(
@@ -131,16 +134,18 @@ class Packages:
                         " fetches the newest on offer.",
                     ),
                 )
-            model = self._model(installed, slot.previous)
+            model = self._model(installed, target)
             require_runnable(installed, model)
             files = [file for each in self._present(model) for file in each.placed]
             if not files or not all(self._digests.matches(*file) for file in files):
                 raise IntegrityError(
-                    f"The kept weights of {slot.previous.label} are damaged or gone.",
+                    f"The kept weights of {target.label} are damaged or gone.",
                     f"{slot.current.label} stays in use.",
                 )
-            updates.use_model(self._store, slot.previous, self._reporter)
-            return ModelChange(key=key, version=model.version, version_before=slot.current.version)
+            with open_installer(self._store, self._reporter, keep_downloads=True) as installer:
+                installer.roll_back(target.id)
+        report(ModelChange(key=key, version=model.version, version_before=slot.current.version))
+        finish_rollback(self._store, key, self._reporter)
 
     def forget_removed(self) -> None:
         """Stop following the models whose weights have all been removed."""
@@ -248,7 +253,10 @@ class Packages:
     @contextmanager
     def _changing(self, key: str) -> Iterator[Installed]:
         """Lock one model for the block, and afterwards delete its files that nothing needs."""
-        with disk.changing(self._weights.packaged_folder / key, self._reporter):
+        with (
+            pulling(self._site, key),
+            disk.changing(self._weights.packaged_folder / key, self._reporter),
+        ):
             yield self._store.require()
             with suppress(IntegrityError):  # What a damaged record needs is unknown.
                 self._delete_unneeded(key)

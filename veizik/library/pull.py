@@ -8,6 +8,7 @@ from veizik.guard.engine import CheckedEngine, check_engine
 from veizik.guard.permission import require_allowed
 from veizik.guard.weights import WeightsCheck
 from veizik.library import repository
+from veizik.library.deletion import pulling
 from veizik.library.folder import WeightsFolder
 from veizik.library.packages import Packages
 from veizik.library.prepare import prepare_weights
@@ -67,7 +68,8 @@ class Puller:
         if self._store.is_shared(key):
             return key, self.prepare(model, mode)
         if listed := next((it for it in self._engine.catalogue.models if it.key == key), None):
-            return key, self._from_catalogue(listed, mode)
+            with pulling(self._site, key):
+                return key, self._from_catalogue(listed, mode)
         if not isinstance(model.source, Repository):
             raise UsageError(
                 f"{key} was imported, so there is nothing to fetch.",
@@ -127,9 +129,10 @@ class Puller:
                 "--from does not apply to this model.",
                 "It copies a catalogue model. For other weights: veizik import NAME PATH",
             )
-        pulling = repository.RepositoryPull(self._known, self._digests, self._reporter)
-        key = pulling.pull(repo, quant, mode, save_as, preview)
-        return key, self.prepare(self._known.find(key), mode)
+        pull = repository.RepositoryPull(self._known, self._digests, self._reporter)
+        with pulling(self._site, repo):
+            key = pull.pull(repo, quant, mode, save_as, preview)
+            return key, self.prepare(self._known.find(key), mode)
 
     def _discard_changed_conversions(self, key: str) -> None:
         for made in self._store.converted(key):

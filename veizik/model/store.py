@@ -28,6 +28,7 @@ from veizik_base.schema import Natural, Schema
 from veizik_installer.weights.cache import Snapshot
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_manifests.catalogue import File
+from veizik_manifests.digests import Digests
 
 _LOG = logging.getLogger(__name__)
 # Raise this whenever the same weights would convert to other bytes, so that they are made again.
@@ -71,13 +72,14 @@ _IMPORT = RecordFormat(_Import, 2)
 _PULLED = RecordFormat(_Placed, 2)
 _CONVERSION = RecordFormat(_Conversion, 2)
 _HEADER = RecordFormat(Header)
+_RECEIPT = RecordFormat(Schema)
 _Record = TypeVar("_Record", bound=Schema)
 
 
 class WeightsStore:
     def __init__(self, site: Site) -> None:
         self.site, self.folder = site, site.state / "weights"
-        self.converted_folder = site.cache / "weights"
+        self.converted_folder = site.converted
         # These are not in a cache, which others may share, since they may have been paid for.
         self.packaged_folder = self.folder / "packaged"
         self.serves_others = site.system and not site.read_only
@@ -120,7 +122,16 @@ class WeightsStore:
 
     def digest_cache(self, reporter: Reporter, *, quick: bool = False) -> DigestCache:
         shared = self._system.folder / "digests" if self._system else None
-        return DigestCache(self.folder / "digests", reporter, quick=quick, shared=shared)
+        digests = _Downloads(self.folder / "digests", reporter, quick=quick, shared=shared)
+        digests.store = self
+        return digests
+
+    def receipt(self, path: Path, sha256: str) -> Path:
+        """Return the record that exists if this home downloaded that very copy of a Hub file.
+
+        The time tells it from a copy that another program fetched later, and survives a move.
+        """
+        return self.folder / "fetched" / f"{sha256}-{path.stat().st_mtime_ns}.json"
 
     def header(self, checked: Variant) -> Header:
         """Return a checked file's header, which is cached because reading it would slow a start."""
@@ -241,6 +252,17 @@ class WeightsStore:
         for path in sorted(self._holder(key).records_folder(key).glob(f"{pattern}.json")):
             if record := kind.read(path, hint):
                 yield record
+
+
+class _Downloads(DigestCache):
+    """Also keeps a receipt for each download into the Hub's cache, so `remove` may delete it."""
+
+    store: WeightsStore
+
+    def record(self, path: Path, found: Digests) -> None:
+        if not path.is_relative_to(self.store.packaged_folder):
+            _RECEIPT.write(self.store.receipt(path, found.sha256), Schema())
+        super().record(path, found)
 
 
 def _kind_from_header(architecture: str, model: Variant) -> str:

@@ -9,9 +9,10 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from veizik.site import home_folder, path_from_environment
+from veizik.site import default_output, path_from_environment
 from veizik_base.errors import MachineError, UsageError, explaining, reading
 from veizik_base.files import user_path
+from veizik_base.platform.accounts import make_folder
 from veizik_base.platform.locks import mark_in_use
 
 TEXT_NAME, RECORD_NAME = "gen.txt", "run.json"
@@ -55,7 +56,7 @@ def _is_name(word: str) -> bool:
 
 
 def default_base() -> Path:
-    return path_from_environment("VEIZIK_OUT") or home_folder() / "veizik-out"
+    return path_from_environment("VEIZIK_OUT") or default_output()
 
 
 def new_folder(model: str) -> Path:
@@ -69,7 +70,7 @@ def claim(folder: Path) -> Iterator[Path]:
     """Create and lock the output folder. If it is new and stays empty, remove it afterwards."""
     try:
         existed = folder.is_dir()
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         descriptor = mark_in_use(folder)
     except BlockingIOError as cause:
         raise MachineError(

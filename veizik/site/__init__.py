@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from veizik.site.folders import SYSTEM_CONFIG, SYSTEM_FOLDER, SYSTEM_MARKER
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
-from veizik_base.platform.accounts import account_id
+from veizik_base.platform.accounts import account_id, is_anothers, keep_private
 
 if TYPE_CHECKING:
     from veizik.site.config import Config
@@ -45,20 +45,32 @@ class Site:
 
     @classmethod
     def own(cls) -> Site:
-        """Find the account's own folders. An account with no home folder needs VEIZIK_HOME."""
-        home_folder()
+        """Find the account's own folders, and keep other accounts out of them.
+
+        A folder that a variable names keeps its permissions, and so does an engine in it, which
+        other accounts may run. An account with no home folder needs VEIZIK_HOME.
+        """
+        runs = default_output()
         top, cache = path_from_environment("VEIZIK_HOME"), path_from_environment("VEIZIK_CACHE")
         if top:
-            return cls(top, top / "data", top / "state", cache or top / "cache")
-        from platformdirs import PlatformDirs
+            site = cls(top, top / "data", top / "state", cache or top / "cache")
+        else:
+            from platformdirs import PlatformDirs
 
-        folders = PlatformDirs("veizik", appauthor=False)
-        return cls(
-            folders.user_config_path,
-            folders.user_data_path,
-            folders.user_state_path,
-            cache or folders.user_cache_path,
-        )
+            folders = PlatformDirs("veizik", appauthor=False)
+            site = cls(
+                folders.user_config_path,
+                folders.user_data_path,
+                folders.user_state_path,
+                cache or folders.user_cache_path,
+            )
+        if not site.system:
+            keep_private(site.state, site.converted if cache else site.cache)
+        if not (top or os.environ.get("XDG_DATA_HOME")):
+            keep_private(site.data)
+        if runs != path_from_environment("VEIZIK_OUT"):
+            keep_private(runs)
+        return site
 
     @classmethod
     def of_system(cls) -> Site:
@@ -101,6 +113,14 @@ class Site:
         return self.install != self
 
     @property
+    def converted(self) -> Path:
+        """The folder of converted weights. Accounts that share a cache have one each."""
+        usual = self.cache / "weights"
+        if self != Site.of_system() and is_anothers(usual):
+            return self.cache / f"weights-{account_id()}"
+        return usual
+
+    @property
     def ephemeral(self) -> bool:
         """Whether this process has a seat to itself, as a container does."""
         return os.environ.get(TOKEN_FILE, "") in EPHEMERAL_STATES
@@ -139,6 +159,11 @@ def home_folder() -> Path:
         )
     os.environ["HOME"] = str(folder)
     return folder
+
+
+def default_output() -> Path:
+    """Return where runs make their folders, unless VEIZIK_OUT is set."""
+    return home_folder() / "veizik-out"
 
 
 def path_from_environment(name: str) -> Path | None:

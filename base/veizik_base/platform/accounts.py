@@ -2,7 +2,10 @@
 
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
+
+_PRIVATE: set[Path] = set()
 
 
 def account_id() -> int:
@@ -30,6 +33,45 @@ def is_administrator() -> bool:
 def is_private(status: os.stat_result) -> bool:
     """Return whether a file or folder is this account's, and closed to the others."""
     return status.st_uid == account_id() and not status.st_mode & 0o077
+
+
+def is_anothers(path: Path) -> bool:
+    """Return whether `path` exists and belongs to another account."""
+    with suppress(OSError):
+        return path.stat().st_uid != account_id()
+    return False
+
+
+def keep_private(*folders: Path) -> None:
+    """Close these folders to other accounts: now if they exist, or else in `make_folder`.
+
+    That hides all that they hold under any umask, and costs one `stat` for each.
+    """
+    _PRIVATE.update(folders)
+    for folder in folders:
+        close(folder)
+
+
+def make_folder(folder: Path, mode: int = 0o777) -> None:
+    """Make a folder and its parents, closing any that `keep_private` has named."""
+    for each in sorted(_PRIVATE.intersection((folder, *folder.parents))):
+        each.mkdir(0o700, parents=True, exist_ok=True)
+        close(each)
+    folder.mkdir(mode, parents=True, exist_ok=True)
+
+
+def close(path: Path, *, spare_chosen_group: bool = False) -> bool:
+    """Take other accounts' permissions from a path that this account owns. Return whether it did.
+
+    A chosen group is any but this process's, since someone gave the path to that group.
+    """
+    with suppress(OSError):  # It is absent, or its disk is read-only or has no permissions.
+        status = path.stat()
+        bits = 0o007 if spare_chosen_group and status.st_gid != os.getegid() else 0o077
+        if status.st_uid == account_id() and status.st_mode & bits:
+            path.chmod(stat.S_IMODE(status.st_mode) & ~bits)
+            return True
+    return False
 
 
 def closed_to_others(path: Path) -> Path | None:

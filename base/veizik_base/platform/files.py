@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from veizik_base.platform.accounts import make_folder
+
 # Several threads may use these on one descriptor at once.
 read_at, read_into_at, write_at = os.pread, os.preadv, os.pwrite
 
@@ -12,7 +14,7 @@ read_at, read_into_at, write_at = os.pread, os.preadv, os.pwrite
 @contextmanager
 def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
     """Yield an empty file beside `path`, which becomes `path` once the block has filled it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     partial = path.parent / f".{path.name[:50]}.{os.urandom(4).hex()}.partial"
     os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
     try:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from veizik_base.errors import explaining
+from veizik_base.platform.accounts import make_folder
 from veizik_base.report import SILENT, Reporter
 
 _LOG = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def locked(
         return lock
 
     with explaining(f"change {folder}"):
-        folder.mkdir(mode, parents=True, exist_ok=True)
+        make_folder(folder, mode)
         try:
             lock = acquire(filelock.FileLock(folder / name, fallback_to_soft=False))
         except OSError as cause:

@@ -1,11 +1,13 @@
 """Starts child processes of several kinds, and asks what other processes are doing."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -96,18 +98,33 @@ def is_suspended(pid: int) -> bool:
 
 
 def users_of(paths: Sequence[Path]) -> list[str]:
-    """Return the ids of the processes that have loaded any of these files."""
-    names = {os.fsencode(n) for p in paths for n in (p.resolve(), p.parent.resolve() / p.name)}
-    return [each.name for each in Path("/proc").glob("[0-9]*") if _uses(each, names)]
+    """Return the ids of the processes that have any of these files open, mapped or locked."""
+    names = {os.fsencode(os.path.realpath(path)) for path in paths}
+    users = {each.name for each in Path("/proc").glob("[0-9]*") if _uses(each, names)}
+    return sorted(users | _lockers(paths), key=int)
 
 
 def _uses(process: Path, names: set[bytes]) -> bool:
-    try:
-        # An engine that has copied the weights to a GPU may keep no file mapped.
-        arguments = (process / "cmdline").read_bytes().split(b"\0")
-        if b"--model" in arguments and not names.isdisjoint(arguments):
-            return True
+    with suppress(OSError):  # It has ended, or is another account's.
         mapped = (process / "maps").read_bytes()
-    except OSError:  # It has ended, or is another account's.
-        return False
-    return any(b" %b\n" % name in mapped for name in names)
+        if any(b" %b\n" % name in mapped for name in names):
+            return True
+        for descriptor in (process / "fd").iterdir():
+            with suppress(OSError):
+                if bytes(descriptor.readlink()) in names:
+                    return True
+    return False
+
+
+def _lockers(paths: Sequence[Path]) -> set[str]:
+    """Return the processes that hold a flock on any of the files, other accounts' included."""
+    files = set()
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            device = status.st_dev
+            files.add(f"{os.major(device):02x}:{os.minor(device):02x}:{status.st_ino}")
+    with suppress(OSError):
+        held = re.findall(r": FLOCK +\S+ +\S+ +(\d+) (\S+)", Path("/proc/locks").read_text())
+        return {pid for pid, file in held if file in files}
+    return set()

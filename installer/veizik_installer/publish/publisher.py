@@ -1,5 +1,6 @@
 """The commands that create a publisher, sign its packs and models, and change what it offers."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from tuf.api.metadata import Root  # type: ignore[attr-defined]
 from veizik_base import disk
 from veizik_base.blobs import open_store
 from veizik_base.errors import UsageError
+from veizik_base.platform.accounts import close
 from veizik_base.platform.files import sync
 from veizik_base.schema import DIGEST, JsonReader
 from veizik_installer.index import Index, IndexEntry, ModelEntry
@@ -54,6 +56,7 @@ class Publisher(PublisherState):
             fresh = self.folder / ".metadata"
             signer.complete([root], targets, index.to_bytes(), 1).write(fresh)
             fresh.rename(self._metadata_dir)
+            self._keep_private()
             sync(self.folder)
 
     def refuse_if_exists(self) -> None:
@@ -127,10 +130,26 @@ class Publisher(PublisherState):
             return
         store = open_store(location)
         refuse_served(store.location, [*destinations, *self.destinations])
+        if store.location[0] == "/":
+            self._close_store(Path(store.location), index)
         self.models.upload(store, [entry for entry in index.offered_models if entry.private])
-        if store.location[0] == "/":  # With no private model yet, nothing has made the folder.
-            Path(store.location).mkdir(parents=True, exist_ok=True)
         self._remember(weights_to=store.location)
+
+    def _close_store(self, store: Path, index: Index) -> None:
+        """Make the folder of private weights, and close it to all but a group that it was given.
+
+        If it also holds other things, only the models' folders in it are closed.
+        """
+        for folder in (store, *(store / it.key for it in index.offered_models if it.private)):
+            folder.mkdir(parents=True, exist_ok=True)
+        models = {store / entry.key for entry in index.models}
+        others = set(disk.entries(store)) - models - set(store.glob("_*.json"))
+        folders = sorted(models) if others else [store]
+        if names := shlex.join(str(it) for it in folders if close(it, spare_chosen_group=True)):
+            self._reporter.warn(
+                f"Other accounts can no longer read {names}. If the licence service runs as "
+                f"another account, give its group access: chgrp GROUP {names} && chmod g+rx {names}"
+            )
 
     def promote(
         self, key: str | None, version: str, channel: str = STABLE, to: DestinationName = None

@@ -22,6 +22,7 @@ from tuf.api.metadata import Root  # type: ignore[attr-defined]
 from veizik_base import disk
 from veizik_base.blobs import open_store
 from veizik_base.errors import InputError, IntegrityError, UnavailableError, UsageError, VeizikError
+from veizik_base.platform.accounts import keep_private
 from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter
 from veizik_base.schema import Schema
@@ -87,6 +88,13 @@ class PublisherState:
         self._settings_file = self.folder / "publisher.json"
         self._keys = Keys(self.folder, offline_keys, passphrase)
         self._overwrite, self._reporter, self._clock = overwrite, reporter, clock
+        if self.exists:
+            self._keep_private()
+
+    def _keep_private(self) -> None:
+        """Close the state's parts. The folder is the user's, and may also hold a served release."""
+        parts = (self.folder / name for name in ("keys", "packs", "models"))
+        keep_private(*parts, self._metadata_dir, self._settings_file)
 
     @property
     def exists(self) -> bool:
@@ -225,7 +233,7 @@ class PublisherState:
         return {STABLE, *(it for it, names in self._settings().channels.items() if name in names)}
 
     def _remember(self, **values: object) -> None:
-        _SETTINGS.write(self._settings_file, replace(self._settings(), **values))
+        _SETTINGS.write(self._settings_file, replace(self._settings(), **values), 0o600)
 
     def _destination_names(self, to: DestinationName, required: bool) -> list[str]:
         if to is None:

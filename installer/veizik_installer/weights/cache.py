@@ -6,18 +6,20 @@ from typing import NamedTuple
 
 from veizik_manifests.catalogue import File
 
+_NAMING = {"HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "hub"}
+
 
 def hub_cache() -> Path:
     """Return the cache's folder, from the variables that huggingface_hub reads, in its order."""
-    for name, below in (
-        ("HF_HUB_CACHE", ""),
-        ("HUGGINGFACE_HUB_CACHE", ""),
-        ("HF_HOME", "hub"),
-        ("XDG_CACHE_HOME", "huggingface/hub"),
-    ):
+    for name, below in (*_NAMING.items(), ("XDG_CACHE_HOME", "huggingface/hub")):
         if value := os.environ.get(name):
             return Path(os.path.expanduser(os.path.expandvars(value)), below).absolute()  # noqa: PTH111
     return Path.home() / ".cache" / "huggingface" / "hub"
+
+
+def is_named() -> bool:
+    """Return whether the user chose the cache's folder, which accounts may then share."""
+    return any(map(os.environ.get, _NAMING))
 
 
 class Snapshot(NamedTuple):

@@ -1,6 +1,7 @@
 """Deletes files from the Hugging Face cache."""
 
 import logging
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,13 +10,13 @@ _LOG = logging.getLogger(__name__)
 
 def delete_from_cache(path: Path) -> int:
     """Delete a file under every name that its repository has for it. Return the bytes freed."""
-    repository = _repository_of(path)
-    if repository is None or not path.is_file():
+    repository = repository_of(path)
+    if repository is None or not os.path.isfile(path):  # noqa: PTH113 (it may be closed to us)
         return 0
     target = path.resolve()
     freed = target.stat().st_size if target.is_relative_to(repository.resolve()) else 0
     entries = sorted(repository.rglob("*"), reverse=True)
-    for name in [each for each in entries if each.resolve() == target]:
+    for name in names_of(path):
         name.unlink()
     for folder in (*entries, repository):
         with suppress(OSError):
@@ -25,11 +26,18 @@ def delete_from_cache(path: Path) -> int:
 
 def delete_unfinished(path: Path, sha256: str) -> int:
     """Delete what a stopped download of the file at `path` left. Return the bytes freed."""
-    repository = _repository_of(path)
+    repository = repository_of(path)
     return delete_from_cache(repository / "blobs" / f"{sha256}.partial") if repository else 0
 
 
-def _repository_of(path: Path) -> Path | None:
+def names_of(path: Path) -> list[Path]:
+    """Return a cached file and every link to it in its repository."""
+    repository, target = repository_of(path), path.resolve()
+    entries = repository.rglob("*") if repository else [path]
+    return sorted(each for each in entries if each.resolve() == target)
+
+
+def repository_of(path: Path) -> Path | None:
     return next((each for each in path.parents if each.name.startswith("models--")), None)
 
 

@@ -16,7 +16,7 @@ from veizik_base.errors import IntegrityError, UnavailableError
 from veizik_base.report import Reporter
 from veizik_base.timeouts import within
 from veizik_installer.download import Remote, download, partial_path
-from veizik_installer.weights.cache import Snapshot
+from veizik_installer.weights.cache import Snapshot, is_named
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_installer.weights.hub_client import GatedError, HubClient
 from veizik_manifests.catalogue import File
@@ -43,7 +43,8 @@ def fetch(
     blobs = snapshot.blob(files[0][1]).parent
     lock = blobs.parent.parent / ".locks" / blobs.parent.name
     with disk.changing(lock, reporter), closing(HubClient(reporter)) as client:
-        blobs.mkdir(parents=True, exist_ok=True)
+        blobs.parent.mkdir(0o777 if is_named() else 0o700, exist_ok=True)  # It may be private.
+        blobs.mkdir(exist_ok=True)
         wanted = {
             file: snapshot.blob(file) for _, file in files if not is_at(snapshot.path(file), file)
         }

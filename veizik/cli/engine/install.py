@@ -156,16 +156,18 @@ def rollback(
 
     site = site_of_engine(system, shlex.join(filter(None, ("rollback", model))))
     if model is None:
-        outcome = installing.rollback(site, console.REPORTER)
-        _report(outcome, as_json, "Rolled back to {} in {}")
+        text = "Rolled back to {} in {}"
+        installing.rollback(site, console.REPORTER, lambda it: _report(it, as_json, text, text))
         return
     from veizik.library.packages import Packages
 
-    change = Packages(site, console.REPORTER).rollback(model)
-    if as_json:
-        console.say_json(asdict(change))
-    else:
-        console.say(f"Rolled {change.key} back to {change.version}")
+    def report(change: "ModelChange") -> None:
+        if as_json:
+            console.say_json(asdict(change))
+        else:
+            console.say(f"Rolled {change.key} back to {change.version}")
+
+    Packages(site, console.REPORTER).rollback(model, report)
 
 
 def repair(system: SystemFlag = False, as_json: console.JsonFlag = False) -> None:
@@ -198,21 +200,22 @@ def uninstall(
     Example: `veizik uninstall --weights --activation`
     """
     from veizik.device import installing
+    from veizik.library.deletion import Removal, no_pull_of, pulled_names, remove_all
 
-    site, freed = _site_to_uninstall(system, leftovers=weights or activation), 0
-    removed = installing.uninstall(site, console.REPORTER, models=weights, seat=activation)
-    if weights:
-        from veizik.library.deletion import remove_all
-
-        freed = remove_all(site)
+    site = _site_to_uninstall(system, leftovers=weights or activation)
+    with no_pull_of(site, pulled_names(site) if weights else ()):
+        removed = installing.uninstall(site, console.REPORTER, models=weights, seat=activation)
+        removal = remove_all(site, console.REPORTER) if weights else Removal()
+    removal.explain(console.REPORTER)
     if as_json:
         packs = [{"engine_version": pack.version, "backend": pack.backend} for pack in removed]
-        console.say_json({"removed": packs, "weights": weights, "activation": activation})
+        asked = {"weights": weights, "activation": activation}
+        console.say_json({"removed": packs, **asked, **removal.to_json()})
         return
     names = ", ".join(f"{pack.version} ({pack.backend})" for pack in removed)
     console.say(f"Removed engine {names}." if removed else "No engine is installed.")
     if weights:
-        console.say(f"Removed the weights, which freed {format_size(freed)}.")
+        console.say(f"Removed the weights, which freed {format_size(removal.freed)}.")
     if activation:
         console.say("This device is no longer activated.")
     kept = [name for name, gone in (("weights", weights), ("activation", activation)) if not gone]

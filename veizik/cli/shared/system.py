@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from veizik.site import Site, path_from_environment
+from veizik.site.folders import SYSTEM_FOLDER
 from veizik_base.platform.accounts import is_administrator
 
 SystemFlag = Annotated[
@@ -42,5 +43,10 @@ def site_of_imports(system: bool, command: str) -> Site:
 
 
 def site_to_read(system: bool) -> Site:
-    """Return the folders for a command that changes nothing, which any account may run."""
+    """Return the folders for a command that changes nothing, which any account may run.
+
+    With --system, root keeps its memos in the system install, since HOME may be an account's.
+    """
+    if system and is_administrator() and SYSTEM_FOLDER.exists():
+        return site_to_change(system, "")
     return Site.own().on_system() if system else Site.locate()

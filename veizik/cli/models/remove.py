@@ -1,0 +1,61 @@
+"""`veizik remove` and `rm`."""
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from veizik.cli import console
+from veizik.cli.shared.options import ModelName
+from veizik.cli.shared.system import SystemFlag, site_of_imports
+from veizik.guard.engine import known_models
+from veizik.library.deletion import Removal
+from veizik.library.removal import remove_one_mode, remove_whole
+from veizik.model.modes import find_mode
+from veizik_base.report import format_size
+
+_RemovedMode = Annotated[
+    str | None, typer.Option(help="Delete only the weights that this mode runs on.")
+]
+
+
+def remove(
+    model: ModelName,
+    mode: _RemovedMode = None,
+    system: SystemFlag = False,
+    as_json: console.JsonFlag = False,
+) -> None:
+    """Delete a model's downloads and converted files, and forget its import.
+
+    Imported files, and files that another program downloaded, are never deleted.
+
+    Example: `veizik remove qwen35_9b`
+    """
+    site = site_of_imports(
+        system, shlex.join(["remove", model, *(("--mode", mode) if mode else ())])
+    )
+    chosen = None if mode is None else find_mode(mode)
+    if chosen:
+        key, removal = remove_one_mode(known_models(site), model, chosen, console.REPORTER)
+    else:
+        key, removal = remove_whole(known_models(site), model, console.REPORTER)
+    what = f"{key} in mode {chosen.name}" if chosen else key
+    if as_json:
+        console.say_json({"key": key, **(removal or Removal()).to_json()})
+    elif removal is None:
+        console.say(f"There are no weights for {what} on this machine.")
+    elif removal.freed or not chosen:
+        console.say(f"Removed {what}, which freed {format_size(removal.freed)}.")
+
+
+def rm(
+    model: ModelName,
+    mode: _RemovedMode = None,
+    system: SystemFlag = False,
+    as_json: console.JsonFlag = False,
+) -> None:
+    """The same as `remove`.
+
+    Example: `veizik rm qwen35_9b --mode quality`
+    """
+    remove(model, mode, system, as_json)
