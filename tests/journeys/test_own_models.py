@@ -125,6 +125,7 @@ def test_a_private_model_is_updated_rolled_back_and_withdrawn(shop, tmp_path):
     first = pull(user, "acme")  # It was released after the install.
     started = guard(user.home, "acme")
     assert (started.weights.model, first.type, started.weights.local) == (first, "q8_0", False)
+    del started  # It holds the file open, which keeps that version from being deleted.
 
     shop.sell("acme", "2.0.0", files[1])
     waiting = user("update", "--check", "--json").json()
