@@ -213,7 +213,7 @@ def test_mirror_that_lists_no_digests_is_refused(reader, hub):
 
 def test_removing_one_name_keeps_the_files_of_another(user):
     paths = {Path(pull(user, save_as=name)[1].path) for name in ("one", "two")}
-    assert WeightsStore(user.home).remove("one") == 0
+    assert user("remove", "one", "--json").json()["freed_bytes"] == 0
     assert {guard(user.home, "two").weights.model.path} == paths
 
 
