@@ -103,18 +103,20 @@ class WebFile:
             status, given = response.status_code, response.headers
             # The length and range of a compressed answer say nothing about the file.
             chunks, plain = self._chunks(response), not https.is_compressed(response)
-            if status == 200:
+            if status == 200 and not offset:
                 length = re.fullmatch(r"[0-9]{1,18}", given.get("Content-Length", ""))
                 self._refuse_web_page(response, first := next(chunks, b""))
                 chunks = chain([first], chunks)
                 yield Body(0, int(length[0]) if length and plain else None, chunks)
                 return
-            if not offset or status not in (206, 416):
+            if not offset or status not in (200, 206, 416):
                 raise self._status_error(response)
             part = rf"bytes {offset}-[0-9]+/(?:([0-9]{{1,18}})|\*)"
-            if plain and (found := re.fullmatch(part, given.get("Content-Range", ""))):
+            found = re.fullmatch(part, given.get("Content-Range", ""))
+            if status == 206 and plain and found:
                 yield Body(offset, int(found[1]) if found[1] else None, chunks)
                 return
+        # A 200 for a range may hold the whole file, only its rest, or an error's text.
         with self.open(0) as body:
             yield body
 
@@ -178,9 +180,10 @@ def download(
 ) -> Digests:
     """Download a file to `path`, which appears only once it has that size and digest.
 
-    Until then the bytes are in a partial file, from which a later call resumes. That file may be
-    bad, so a wrong digest gets one more try from the start before IntegrityError is raised. The
-    digests are returned so that the caller need not read the file again for its BLAKE3.
+    Until then the bytes are in a partial file, from which a later call resumes. That file or the
+    server's ranges may be bad, so a wrong digest gets one more try from the start, with no ranges.
+    IntegrityError is raised only for what one connection gave from the first byte. The digests are
+    returned so that the caller need not read the file again for its BLAKE3.
     """
     partial = partial_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -190,17 +193,25 @@ def download(
             disk.needing(path.parent, size),
             reporter.task(label or f"Downloading {path.name}", size) as progress,
         ):
-            for _ in range(2):
+            wrong = ""  # the digest of a download that came in one piece
+            for ranges in (True, False):
                 with partial.open("a+b") as file:
-                    found = _Transfer(remote, file, size, progress).finish(reporter)
+                    transfer = _Transfer(remote, file, size, progress, ranges=ranges)
+                    found = transfer.finish(reporter)
                 if found.sha256 == sha256:
                     partial.replace(path)
                     return found
                 _LOG.debug("Discarded %s, whose SHA-256 is %s.", partial.name, found.sha256)
                 partial.unlink()
+                wrong = wrong if transfer.resumed else found.sha256
+        if not wrong:
+            raise UnavailableError(
+                f"The download of {remote.address} was cut, and its pieces don't make the file.",
+                "Try again, or use another mirror.",
+            )
         raise IntegrityError(
             f"{remote.address} does not have the digest that was signed for it.\n"
-            f"  expected SHA-256 {sha256}\n  received SHA-256 {found.sha256}",
+            f"  expected SHA-256 {sha256}\n  received SHA-256 {wrong}",
             TELL_PUBLISHER,
         )
     except (IntegrityError, disk.FullError):
@@ -216,16 +227,22 @@ class _Transfer:
     """Fills an open file to `size` bytes, and reconnects for as long as that makes progress."""
 
     def __init__(
-        self, remote: Remote, file: BinaryIO, size: int, progress: Callable[[int], None]
+        self,
+        remote: Remote,
+        file: BinaryIO,
+        size: int,
+        progress: Callable[[int], None],
+        *,
+        ranges: bool,
     ) -> None:
         self._remote, self._file, self._size, self._progress = remote, file, size, progress
-        self._hasher, self._done = Digester(), 0
+        self._hasher, self._done, self._ranges = Digester(), 0, ranges
+        self.resumed = False  # whether the bytes came from more than one answer
 
     def finish(self, reporter: Reporter) -> Digests:
         """Fetch the bytes that the file lacks, and return the digests of the whole."""
-        self._file.seek(0)
-        while chunk := self._file.read(_CHUNK_BYTES):
-            self._advance(chunk)
+        self._read_file()
+        self.resumed = self._done > 0
         if self._done < self._size:
             web.retrying(
                 self._continue,
@@ -237,25 +254,47 @@ class _Transfer:
         return self._hasher.result()
 
     def _continue(self) -> None:
-        if self._done == self._size:  # The connection was cut after the last byte.
+        if (held := self._done) == self._size:  # The connection was cut after the last byte.
             return
-        with self._remote.open(self._done) as body:
-            if body.total not in (None, self._size):
-                raise wrong_size(self._remote, body.total, self._size)
-            _LOG.debug("Fetching %s from byte %d.", self._remote.address, body.start)
-            if body.start != self._done:  # The server can't resume.
-                self._file.seek(0)
-                self._file.truncate()
-                self._hasher, self._done = Digester(), 0
-            for chunk in body.chunks:
-                if self._done + len(chunk) > self._size:
-                    raise too_long(self._remote, self._size)
-                self._file.write(chunk)
-                self._advance(chunk)
+        self.resumed = held > 0
+        try:
+            self._append()
+        except IntegrityError as error:
+            if not held:
+                raise
+            # The length of an answer to a resumed download says nothing about the file.
+            self._ranges = False
+            if self._done > held:
+                self._file.truncate(held)
+                self._read_file()
+            raise TransientError(
+                f"{self._remote.address} did not answer with the rest of the file.",
+                "Try again later, or use another mirror.",
+            ) from error
         if self._done < self._size:
             raise TransientError(
                 f"The download of {self._remote.address} was cut.", web.CHECK_NETWORK
             )
+
+    def _append(self) -> None:
+        with self._remote.open(self._done if self._ranges else 0) as body:
+            if body.total not in (None, self._size):
+                raise wrong_size(self._remote, body.total, self._size)
+            _LOG.debug("Fetching %s from byte %d.", self._remote.address, body.start)
+            position = body.start
+            for chunk in body.chunks:
+                # If the server can't resume, the bytes that are here stay, in case of another cut.
+                new, position = chunk[self._done - position :], position + len(chunk)
+                if position > self._size:
+                    raise too_long(self._remote, self._size)
+                self._file.write(new)
+                self._advance(new)
+
+    def _read_file(self) -> None:
+        self._hasher, self._done = Digester(), 0
+        self._file.seek(0)
+        while chunk := self._file.read(_CHUNK_BYTES):
+            self._advance(chunk)
 
     def _advance(self, chunk: bytes) -> None:
         self._hasher.update(chunk)

@@ -22,13 +22,15 @@ _LOG = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 PAUSES: Sequence[float] = (0.25, 0.5, 1, 2, 4)
+# A download that has begun outlasts a router's restart or a change of network.
+_OUTAGE_SECONDS, _OUTAGE_TRIES = 90, 27
 _CONNECT_TIMEOUT_SECONDS = 10
 _TIMEOUT_SECONDS = 30
 _MAX_SILENT_WAIT_SECONDS = 30
 _MAX_WAIT_SECONDS = 300  # The Hub counts requests over five minutes.
 _MAX_REDIRECTS = 10
-# GitHub answers 618 once a signed address has expired.
-_TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504, 618})
+# Cloudflare answers 520 to 524 for a server that is down, and GitHub 618 for an expired address.
+_TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504, *range(520, 525), 618})
 CHECK_NETWORK = https.CHECK_NETWORK
 
 
@@ -52,22 +54,26 @@ def retrying(
 ) -> _T:
     """Call `attempt`, and repeat it with growing pauses while it raises TransientError.
 
-    The count of tries starts again each time the value of `progress` rises. A long wait that the
-    server asks for is kept only if there is a `reporter` to tell.
+    The count of tries starts again each time the value of `progress` rises, and the tries then go
+    on through an outage. A long wait that the server asks for is kept only if there is a
+    `reporter` to tell.
     """
     longest = _MAX_WAIT_SECONDS if reporter else _MAX_SILENT_WAIT_SECONDS
-    failures, best = 0, progress()
+    failures, best, deadline = 0, progress(), 0.0
     while True:
         try:
             return attempt()
         except TransientError as error:
             if progress() > best:
-                failures, best = 0, progress()
-            if failures + 1 >= tries or error.wait > longest:
+                failures, best, deadline = 0, progress(), time.monotonic() + _OUTAGE_SECONDS
+            patient = failures < _OUTAGE_TRIES and time.monotonic() < deadline
+            if (failures + 1 >= tries and not patient) or error.wait > longest:
                 raise
             _LOG.debug("%s Trying again.", error.message)
             if reporter and error.wait > PAUSES[-1]:
                 reporter.note(f"{error.message} Waiting {error.wait:.0f} seconds, as it asks.")
+            elif reporter and patient and failures == 1:
+                reporter.note(f"{error.message} Trying again for up to {_OUTAGE_SECONDS} seconds.")
             time.sleep(max(PAUSES[min(failures, len(PAUSES) - 1)], error.wait))
             failures += 1
 

@@ -20,6 +20,7 @@ from veizik_base.errors import IntegrityError, UnavailableError
 from veizik_installer import install as installer
 from veizik_installer import web
 from veizik_installer.download import WebFile, read
+from veizik_installer.web import PAUSES
 from veizik_licensing.device.client import Client
 from veizik_manifests.keys import PrivateKey, save_private_key
 
@@ -74,16 +75,77 @@ def test_a_cut_download_is_refused_and_the_next_command_resumes_it(update, custo
     "answer",
     [
         lambda request, data: Reply(200, data),
+        lambda request, data: Reply(200, data[30_000:]),
+        lambda request, data: Reply(200, iter([data[30_000:]])),
+        lambda request, data: Reply(200, b'{"error": "try later"}'),
+        lambda request, data: Reply(206, data, {"Content-Range": "bytes 30000-30001/*"}),
+        lambda request, data: Reply(206, data[30_000:], {"Content-Range": "bytes 30000-30001/9"}),
         lambda request, data: Reply(416),
         lambda request, data: Reply(206, data[7:], {"Content-Range": "bytes 7-9/*"}),
     ],
-    ids=["ignored", "refused", "misplaced"],
+    ids=[
+        "ignored",
+        "rest",
+        "unsized rest",
+        "error text",
+        "whole",
+        "wrong total",
+        "refused",
+        "misplaced",
+    ],
 )
 def test_a_range_that_is_not_honoured_starts_again_and_never_appends(update, mirror, answer):
     mirror.for_packs = in_turn(cut_after(30_000), answer, serve_bytes)
     update()
-    assert mirror.ranges[1] == "bytes=30000-"
-    assert mirror.ranges[2:] in ([], [None])
+    assert mirror.ranges == [None, "bytes=30000-", None]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda request, data: Reply(200, b"Down for maintenance"),
+        lambda request, data: Reply(200, iter([b"Down for maintenance"])),
+        lambda request, data: Reply(200, data[30_000:]),
+        lambda request, data: Reply(200, iter([data[:9]]), {"Content-Length": len(data)}),
+        lambda request, data: Reply(200, itertools.repeat(data[::-1])),
+    ],
+    ids=["error text", "unsized error text", "rest", "cut sooner", "endless"],
+)
+def test_a_lasting_fault_after_a_cut_keeps_the_half_and_is_not_tampering(update, mirror, fault):
+    mirror.for_packs = in_turn(cut_after(30_000), fault)
+    with pytest.raises(UnavailableError):
+        update()
+    mirror.for_packs, mirror.requests[:] = serve_bytes, []
+    update()
+    assert mirror.ranges == ["bytes=30000-"]
+
+
+def test_pieces_that_do_not_fit_together_are_not_called_tampering(update, mirror):
+    def spoilt(request, data):
+        return cut_after(30_000)(request, data[::-1])
+
+    mirror.for_packs = in_turn(spoilt, serve_bytes, spoilt, serve_bytes)
+    with pytest.raises(UnavailableError, match="pieces"):
+        update()
+
+
+def test_a_download_that_has_begun_outlasts_an_outage(customer, vendor, mirror, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(web, "PAUSES", PAUSES)
+    monkeypatch.setattr(web.time, "sleep", pauses.append)
+    vendor.release("1.1.0")
+    mirror.for_packs = lambda *_: Reply(503)
+    with pytest.raises(UnavailableError):
+        vendor.install(customer, mirror.url)
+    assert sum(pauses) < 10  # With no progress, a user hears of the fault soon.
+    pauses.clear()
+    mirror.for_packs = in_turn(
+        cut_after(30_000), lambda *asked: serve_bytes(*asked) if sum(pauses) > 75 else Reply(503)
+    )
+    vendor.install(customer, mirror.url, reporter=vendor.heard)
+    assert running_version(customer) == "1.1.0"
+    assert mirror.ranges[-1] == "bytes=30000-"
+    assert sum("Trying again for up to 90 seconds" in note for note in vendor.heard.notes) == 1
 
 
 def test_a_bad_part_is_discarded_and_tried_once_from_zero(update, mirror):
