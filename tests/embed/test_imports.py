@@ -99,7 +99,9 @@ def test_decoder_with_pooling_embeds_up_to_its_context(user, tmp_path):
         assert found[0] @ found[3] > 0.999 > found[0] @ found[1]
         assert post("cat " * 99, truncate=True).json()["usage"]["prompt_tokens"] == 31
         error_of(post("cat " * 99), 400, "context_length_exceeded")
-        assert "empty" in error_of(post(""), 400, "invalid_value")
+        assert post("").json()["data"][0]["embedding"] == post(" ").json()["data"][0]["embedding"]
+    lines = user("embed", "last", stdin="cat\n\n \ndog\n").out.splitlines()
+    assert np.linalg.norm(list(map(json.loads, lines)), axis=1) == pytest.approx([1] * 4, abs=1e-3)
 
 
 def test_reranker_with_one_token_type_uses_the_engines_route(user, owner, tmp_path):

@@ -99,7 +99,7 @@ class Embedder:
     def embed(
         self, texts: Sequence[str], *, truncate: bool = False, dimensions: int | None = None
     ) -> Steps[Embeddings]:
-        """Embed each text. Raise TextError, before any is embedded, if one can't be."""
+        """Embed each text. Raise TooLongError, before any is embedded, if one is too long."""
         room = self.max_tokens - self._overhead
         prompts: list[Prompt] = list(texts)
         to_count = []
@@ -108,8 +108,8 @@ class Embedder:
             # and one for a leading space. So a short text needs no request to count it.
             bounded = text.isascii() or has_word_pieces(self._header)
             if bounded and len(text) < room and text.strip():
-                prompts[index] = normalise(self._header, text)  # This can make it longer.
-                if len(prompts[index]) < room:
+                prompts[index] = usual = normalise(self._header, text)  # It may grow or shrink.
+                if len(usual) < room and usual.strip():
                     continue
             to_count.append(index)
         found = yield from self._tokenize([texts[index] for index in to_count])
@@ -117,8 +117,10 @@ class Embedder:
             if len(tokens) > room and not truncate:
                 raise TooLongError(index, f"is longer than the limit of {self.max_tokens} tokens")
             prompts[index] = [*self._opening, *tokens[:room], *self._closing]
-            if not prompts[index]:
-                raise TextError(index, "is empty, and this model can't embed an empty text")
+        if not all(prompts):
+            # The engine needs a token, so a space stands for no text, or else the first token.
+            (space,) = yield from self._tokenize([" "])
+            prompts = [prompt or space or [0] for prompt in prompts]
         result = yield from self._vectors(prompts, unit_length=True)
         if dimensions and dimensions < self.dimensions:
             return Embeddings([_shorten(v, dimensions) for v in result.vectors], result.tokens)
