@@ -14,14 +14,14 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.options import GpuOption, ModelName, ModeOption, ThreadsOption, WeightsOption
 from veizik.cli.shared.running import stream_run
-from veizik.cli.shared.text_input import MAX_TEXT_BYTES, argument_text, read_stdin, stdin_has_text
+from veizik.cli.shared.text_input import argument_text, read_prompt_file, read_stdin, stdin_has_text
 from veizik.model.modes import find_mode
 from veizik.run import runner
 from veizik.run.folders import Folders
 from veizik.run.settings import MAX_SEED, RunSettings, does_not_apply
 from veizik.site import Site
 from veizik_base.errors import UsageError
-from veizik_base.files import read_text, user_path
+from veizik_base.files import user_path
 
 _OPTION = re.compile(r"(--?[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
 _PIXELS: dict[str, Any] = {"min": 1024, "max": 1 << 24}
@@ -201,7 +201,7 @@ def _prompt(text: str | None, file: str | None) -> str | None:
     if file == "-":
         text = read_stdin("prompt on stdin")
     elif file is not None:
-        text = read_text(user_path(file), "prompt file", MAX_TEXT_BYTES)
+        text = read_prompt_file(user_path(file), "prompt file")
     elif text is not None:
         text = argument_text(text, "prompt")
     if text == "":

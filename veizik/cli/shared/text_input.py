@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import select
 import stat
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from veizik.cli import console
-from veizik_base.errors import UsageError
+from veizik_base.errors import InputError, UsageError, reading
 from veizik_base.files import decode_text
 from veizik_base.platform.processes import parent_lacks
 from veizik_base.platform.terminal import has_bytes, is_readable
@@ -17,6 +19,7 @@ from veizik_base.report import plural
 MAX_TEXT_BYTES = 8 << 20
 _WAIT_SECONDS = 2
 _STDIN = 0
+_NOT_IN_TEXT = "[\ufffd\x01-\x06\x0e-\x1a\x1c-\x1f]"
 
 
 def argument_text(text: str, what: str) -> str:
@@ -39,7 +42,34 @@ def read_stdin(what: str) -> str:
         if not (piece := os.read(sys.stdin.fileno(), 1 << 16)):
             break
         data += piece
-    return decode_text(bytes(data), what, MAX_TEXT_BYTES)
+    return _decode(bytes(data), what)
+
+
+def read_prompt_file(path: Path, what: str) -> str:
+    """Read a file whose text is for a model, as `read_stdin` reads standard input."""
+    with reading(f"the {what} {path}"), path.open("rb") as file:
+        return _decode(file.read(MAX_TEXT_BYTES + 1), f"{what} {path}")
+
+
+def _decode(data: bytes, what: str) -> str:
+    """Decode text for a model, which can read past a few bad bytes. Refuse binary data."""
+    try:
+        return decode_text(data, what, MAX_TEXT_BYTES)
+    except InputError as refusal:
+        if not isinstance(cause := refusal.__cause__, UnicodeDecodeError):
+            raise
+        encoding = json.detect_encoding(data)
+        text = data.decode(encoding, "replace")
+        # Almost any bytes pass as UTF-16, so only a cut in the last letter is forgiven there.
+        forgivable = encoding.startswith("utf-8") or cause.end == len(data)
+        rest = len(re.sub(_NOT_IN_TEXT, "", text))
+        if not forgivable or "\0" in text or len(text) - rest > min(2 + rest // 3, 2 * rest):
+            raise
+        console.warn(
+            f"{refusal.message} What could not be read is replaced with U+FFFD. "
+            "`iconv` converts text from another encoding."
+        )
+        return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def stdin_lines() -> Iterator[str]:
@@ -48,7 +78,7 @@ def stdin_lines() -> Iterator[str]:
     while data := source.readline(MAX_TEXT_BYTES + 1):
         if not json.detect_encoding(data).startswith("utf-8"):
             data += source.read(MAX_TEXT_BYTES)  # UTF-16 and UTF-32 can't be cut at a byte.
-        yield from decode_text(data, "input", MAX_TEXT_BYTES).split("\n")
+        yield from _decode(data, "input").split("\n")
 
 
 def optional_stdin() -> str:
