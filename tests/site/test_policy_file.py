@@ -41,6 +41,13 @@ def test_it_is_read_as_windows_saves_it(read, encoding):
         ('source = "relative/folder"', "full path"),
         ('root_sha256 = "abc"', "64 hexadecimal"),
         ('channel = ""', "lower case"),
+        ("```toml", "at '```toml'"),
+        ("require_sandbox = 1", "true or false"),
+        ("channel = \u201cbeta\u201d", "LEFT DOUBLE QUOTATION MARK"),
+        ('channel = "beta\u201d', "RIGHT DOUBLE QUOTATION MARK"),
+        ('channel\xa0= "beta"', "U.00A0 NO-BREAK SPACE"),
+        ("\u200ballow_import = true", "ZERO WIDTH SPACE"),
+        pytest.param("a." * 20_000 + "a = 1", "too many dots", id="long key"),
         ("[policy]", "no key 'policy'"),
         ("models.a = true", "a list of names"),
     ],
@@ -70,3 +77,9 @@ def test_a_huge_or_deep_file_is_refused(read):
 def test_an_empty_list_allows_no_model_and_no_list_allows_all(read):
     assert not read("models = []").allows(["a"])
     assert read("").allows(["a"])
+
+
+def test_a_name_on_the_hub_is_allowed_in_any_spelling(read):
+    policy = read('models = ["https://huggingface.co/Acme/Tiny:Q8_0"]')
+    assert policy.allows(["acme/tiny:q8_0"])
+    assert not policy.allows(["acme/tiny:q4_0", "acme/tiny"])

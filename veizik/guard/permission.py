@@ -1,7 +1,8 @@
 """Decides which names a licence and the policy must allow for a model, whatever it is called."""
 
 from veizik.model.catalogue import Catalogue
-from veizik.model.model import CHECKPOINT, Model, Repository, with_role
+from veizik.model.lookup import other_names
+from veizik.model.model import CHECKPOINT, Model, with_role
 from veizik.model.store import WeightsStore
 from veizik_base.hints import Hint
 from veizik_licensing.lease import PrivateName
@@ -42,9 +43,10 @@ def require_allowed(model: Model, catalogue: Catalogue, store: WeightsStore) -> 
         return
     own, *owners = licensed_as(model, catalogue)
     names = {listed.key: listed.names for listed in catalogue.models}
-    from_hub = isinstance(model.source, Repository)
-    origins = (model.origin, model.origin.partition(":")[0]) if from_hub else ()
-    policy.require_model(own, [*names.get(own, ()), *origins])
+    # Borrowing a catalogue model's name gives an import none of that model's permission.
+    others = (*model.aliases, *other_names(model)) if model.imported else ()
+    free = (name for name in others if not catalogue.named(name))
+    policy.require_model(own, [*names.get(own, ()), *free])
     for owner in owners:
         policy.require_model(owner, names[owner])
 

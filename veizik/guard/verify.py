@@ -7,6 +7,7 @@ hashed again only if its size, times or inode have changed.
 
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -23,7 +24,6 @@ from veizik.model.modes import Mode, find_mode, mode_for
 from veizik.model.settings import ModelSettings, settings_for
 from veizik.site import Site
 from veizik.site.config import Config
-from veizik_base.errors import UsageError
 from veizik_base.report import Reporter
 from veizik_base.times import Stopwatch
 
@@ -38,7 +38,7 @@ class ModelRequest(Struct, frozen=True):
     mode: str | None = None
     vision: Vision = "no"
     kind: str | None = CHAT  # None takes any kind
-    use_settings: bool = False  # whether config.toml's aliases and model settings count
+    use_settings: bool = False  # whether config.toml's model settings count; aliases always do
     check_options: Callable[[Model], None] | None = None  # raises if an option does not apply
 
 
@@ -88,7 +88,12 @@ def select(site: Site, request: ModelRequest, reporter: Reporter) -> Selection:
     stopwatch.lap("check_engine")
 
     known = KnownModels(engine.catalogue, site)
-    model = _find(known, config, request)
+    if request.use_settings:
+        for warning in known.names.idle_tables(config):
+            _warn_once(reporter, warning)
+    model, alias = known.find(request.name), config.alias(request.name)
+    if not request.use_settings and alias != model.key and len(config.models.get(alias, ())) > 1:
+        reporter.note(f"{alias} means {model.key}. Its settings apply only to chat and serve.")
     if request.kind:
         require_kind(model.key, model.kind, request.kind)
     if request.check_options:
@@ -140,12 +145,7 @@ def verify(selection: Selection) -> VerifiedModel:
     return VerifiedModel(**vars(selection), weights=weights, proof=_PROOF)
 
 
-def _find(known: KnownModels, config: Config, request: ModelRequest) -> Model:
-    name, target = request.name, config.target(request.name)
-    try:
-        return known.find(target if request.use_settings else name)
-    except UsageError as unknown:
-        if target == name:
-            raise
-        alias = f"config.toml makes {name} an alias of {target}, for chat and serve."
-        raise UsageError(f"{unknown.message} {alias}", unknown.hint) from None
+@lru_cache
+def _warn_once(reporter: Reporter, warning: str) -> None:
+    """A chat selects its model twice when it finds no server to borrow from."""
+    reporter.warn(warning)

@@ -4,8 +4,9 @@ The first pull pins the revision and the digests that the Hub lists. Later pulls
 """
 
 import logging
+import re
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -17,19 +18,20 @@ from veizik.library import importing, layout
 from veizik.library.importing import Found
 from veizik.model.catalogue import Catalogue, find_model
 from veizik.model.gguf_header import Header, header_from_start
-from veizik.model.lookup import KnownModels
+from veizik.model.lookup import KnownModels, other_names
 from veizik.model.model import Local, Model, Repository
 from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
+from veizik_base import pace
 from veizik_base.errors import InputError, UnavailableError, UsageError
 from veizik_base.hints import Hint
 from veizik_base.report import Reporter, format_size, plural
 from veizik_base.schema import Digest, JsonReader, Natural, Schema, matching
 from veizik_installer import web
-from veizik_installer.download import StatusError, read
+from veizik_installer.download import LocalFile, Remote, StatusError, read
 from veizik_installer.weights import hub
-from veizik_installer.weights.cache import Snapshot
+from veizik_installer.weights.cache import Snapshot, hub_cache
 from veizik_installer.weights.digest_cache import DigestCache
-from veizik_installer.weights.hub_client import HubClient
+from veizik_installer.weights.hub_client import HubClient, OfflineError
 from veizik_manifests.catalogue import File
 from veizik_manifests.tree import is_plain_path
 
@@ -76,8 +78,8 @@ class RepositoryPull:
             earlier = None  # The user may have stopped that download because it was too large.
         if earlier is None:
             with closing(HubClient(reporter)) as client:
-                listing, mode = _Listing(client, repo, known.catalogue), mode or MODES[DEFAULT_MODE]
-                describe = cache(partial(_describe, client, listing, reporter=reporter))
+                listing, mode = self._listing(client, repo), mode or MODES[DEFAULT_MODE]
+                describe = cache(partial(_describe, listing, reporter=reporter))
                 offer = listing.choose(quant, mode)
                 earlier = self._pinned(repo, offer.tag, key)
                 if not quant:  # Only a header tells whether the mode means another type here.
@@ -95,12 +97,24 @@ class RepositoryPull:
         self._save(self._fetch(earlier))
         return earlier.key
 
+    def _listing(self, client: HubClient, repo: str) -> "_Listing":
+        """Ask the Hub. If that can't be done, use its cache, as huggingface_hub does."""
+        try:
+            return _HubListing(client, repo, self._known.catalogue)
+        except (OfflineError, web.TransientError) as error:
+            if not (snapshot := _cached_main(repo)):
+                raise
+            if not isinstance(error, OfflineError):
+                self._reporter.warn(f"{error.message} Looking in the Hugging Face cache instead.")
+            return _CachedListing(snapshot, self._digests, error)
+
     def _pinned(self, repo: str, quant: str, key: str | None) -> Model | None:
         """Return the record of an earlier pull that this request means, if there is exactly one."""
         found = {}
         for each in self._store.readable_imports():
             own_repo, _, own_quant = each.origin.casefold().partition(":")
-            same = own_repo == repo.casefold() and quant.casefold() in ("", own_quant)
+            named = not quant or f"{repo}:{quant}".casefold() in other_names(each)
+            same = own_repo == repo.casefold() and named
             if isinstance(each.source, Repository) and same and key in (None, each.key):
                 found[own_quant] = each
         return next(iter(found.values())) if len(found) == 1 else None
@@ -146,7 +160,7 @@ class RepositoryPull:
         self._store.save_import(pulled)
 
 
-class _Listing:
+class _HubListing:
     """The files of a repository's newest revision."""
 
     def __init__(self, client: HubClient, repo: str, catalogue: Catalogue) -> None:
@@ -162,7 +176,7 @@ class _Listing:
         spelt = info.id if info.id.casefold() == repo.casefold() else repo
         self.snapshot = Snapshot(spelt, info.sha)
         self._files = {it.rfilename: it.lfs for it in info.siblings if is_plain_path(it.rfilename)}
-        self.names = list(self._files)
+        self.names, self._client = list(self._files), client
 
     def choose(self, quant: str, mode: Mode) -> layout.Offer:
         if offered := layout.offers(self.names):
@@ -178,6 +192,55 @@ class _Listing:
             raise UnavailableError(f"The Hub lists no digest for {name}.", _OTHER_MIRROR)
         return File(name, stored.size, stored.sha256)
 
+    def remote(self, name: str) -> Remote:
+        return self._client.file(*self.snapshot, name)
+
+
+class _CachedListing:
+    """The files of the revision that the Hugging Face cache has as the newest."""
+
+    def __init__(self, snapshot: Snapshot, digests: DigestCache, why: UnavailableError) -> None:
+        self.snapshot, self._digests, self._why = snapshot, digests, why
+        top = snapshot.path(File(".", 0, ""))
+        self._paths = {it.relative_to(top).as_posix(): it for it in top.rglob("*") if it.is_file()}
+        self.names = list(filter(is_plain_path, self._paths))
+
+    def choose(self, quant: str, mode: Mode) -> layout.Offer:
+        offered = layout.offers(self.names)
+        with suppress(UsageError):  # The Hub may well have it, so the name is not at fault.
+            if offered:
+                return layout.choose_offer(offered, quant, mode, self.snapshot.repo)
+        cached = ", ".join(sorted(each.tag for each in offered)) or "no whole GGUF model"
+        raise UnavailableError(
+            f"{self._why.message} The Hugging Face cache has {cached} from that repository.",
+            self._why.hint,
+        )
+
+    def file(self, name: str) -> File:
+        path = self._paths[name]
+        # A link leads to a file that is named after the Hub's digest, so damage is still found.
+        if path.is_symlink() and re.fullmatch("[0-9a-f]{64}", blob := path.readlink().name):
+            return File(name, path.stat().st_size, blob)
+        return structs.replace(self._digests.pin(path), name=name)
+
+    def remote(self, name: str) -> Remote:
+        return LocalFile(self._paths[name])
+
+
+_Listing = _HubListing | _CachedListing
+
+
+def _cached_main(repo: str) -> Snapshot | None:
+    """Return the revision that the cache knows as `main`, with the repository's spelling there."""
+    for ref in sorted(hub_cache().glob("models--*/refs/main")):
+        spelt = ref.parents[1].name.removeprefix("models--").replace("--", "/")
+        with suppress(OSError):
+            if spelt.casefold() == repo.casefold() and (
+                commit := re.fullmatch(rb"[0-9a-f]{40}", ref.read_bytes().strip())
+            ):
+                return Snapshot(spelt, commit[0].decode())
+    return None
+
 
 def _no_repository(repo: str, catalogue: Catalogue, refusal: StatusError) -> UsageError:
     hint = "Check the name. For a private repository, set HF_TOKEN or run `hf auth login`."
@@ -188,15 +251,15 @@ def _no_repository(repo: str, catalogue: Catalogue, refusal: StatusError) -> Usa
     return UsageError(f"The Hub shows no repository {repo} (HTTP {refusal.status}).", hint)
 
 
-def _describe(
-    client: HubClient, listing: _Listing, offer: layout.Offer, reporter: Reporter
-) -> list[Found]:
+def _describe(listing: _Listing, offer: layout.Offer, reporter: Reporter) -> list[Found]:
     """Read the headers of a model and its projector, so that a bad file costs no download."""
 
     def describe(names: Sequence[str], role: str) -> Found:
         files, snapshot = list(map(listing.file, names)), listing.snapshot
-        read = partial(_read_header, client, snapshot)
-        headers = {Path(file.name): web.retrying(partial(read, file)) for file in files}
+        headers = {
+            Path(file.name): _read_header(listing.remote(file.name), file, reporter)
+            for file in files
+        }
         for number, (name, header) in enumerate(headers.items()):
             if (header.metadata.get("split.no", 0), header.parts) != (number, len(files)):
                 raise InputError(f"{name} is not the part that its name says.", _OTHER_FILE)
@@ -222,16 +285,22 @@ def _announce(origin: str, found: Sequence[Found], reporter: Reporter, preview: 
     preview(origin, found[0].header, sum(sizes[1:]))
 
 
-def _read_header(client: HubClient, snapshot: Snapshot, file: File) -> Header:
+def _read_header(remote: Remote, file: File, reporter: Reporter) -> Header:
     """Download only as much of a file as its header takes."""
-    start, tried = bytearray(), 0
-    with client.file(*snapshot, file.name).open(0) as body:
-        for chunk in body.chunks:
-            start += chunk
-            if len(start) >= min(2 * tried, file.size, _MAX_HEADER_BYTES):
-                tried = len(start)
-                if header := header_from_start(bytes(start), file.size, file.name):
-                    return header
-            if tried >= _MAX_HEADER_BYTES:
-                raise InputError(f"The header of {file.name} is too long.", _OTHER_FILE)
-    raise web.TransientError(f"The download of {file.name} was cut.", web.CHECK_NETWORK)
+    start = bytearray()
+
+    def attempt() -> Header:
+        start.clear()
+        tried = 0
+        with remote.open(0) as body:
+            for chunk in body.chunks:
+                start.extend(chunk)
+                if len(start) >= min(2 * tried, file.size, _MAX_HEADER_BYTES):
+                    tried = len(start)
+                    if header := header_from_start(bytes(start), file.size, file.name):
+                        return header
+                if tried >= _MAX_HEADER_BYTES:
+                    raise InputError(f"The header of {file.name} is too long.", _OTHER_FILE)
+        raise web.TransientError(f"The download of {file.name} was cut.", web.CHECK_NETWORK)
+
+    return web.retrying(attempt, progress=lambda: len(start) // pace.MIN_BYTES, reporter=reporter)

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from veizik.model.model import CHECKPOINT, Model, Release, Service, Variant
+from veizik.site.spelling import plain_name
 from veizik_base.errors import IntegrityError, UsageError
 from veizik_base.schema import JsonReader
 from veizik_installer.weights.cache import Snapshot
@@ -25,8 +26,10 @@ class Catalogue(Struct, frozen=True):
     damaged: Mapping[str, IntegrityError] = field(default_factory=dict)
 
     def named(self, name: str) -> Model | None:
-        wanted = name.strip().casefold()
-        return next((model for model in self.models if wanted in model.names), None)
+        wanted = plain_name(name)
+        return next(
+            (model for model in self.models if wanted in map(plain_name, model.names)), None
+        )
 
     @property
     def private_names(self) -> set[str]:
@@ -93,8 +96,8 @@ def packaged_model(package: ModelPackage) -> Model:
 
 
 def find_model(models: Iterable[Model], name: str) -> Model:
-    known = {known_as: model for model in models for known_as in model.names}
-    wanted = name.strip().casefold()
+    known = {plain_name(known_as): model for model in models for known_as in model.names}
+    wanted = plain_name(name)
     if wanted in known:
         return known[wanted]
     from difflib import get_close_matches

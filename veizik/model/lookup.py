@@ -1,30 +1,87 @@
-"""Finds the models that can be named here: the catalogue's, and the user's imports."""
+"""Decides which model a name means, among the catalogue's models and the user's imports."""
 
 import logging
 import os
 import re
 import shlex
-from urllib.parse import unquote
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from veizik.model.catalogue import NO_IMPORTS, Catalogue, find_model
-from veizik.model.model import SHAPE_KEYS, Model, vision_options, with_role
+from veizik.model.model import SHAPE_KEYS, Model, Repository, vision_options, with_role
 from veizik.model.store import WeightsStore
 from veizik.site import Site
+from veizik.site.config import Config
+from veizik.site.spelling import HUB_PREFIX, plain_name, split_hub_name
 from veizik_base.errors import UsageError
 from veizik_base.hints import Hint, InstallCommand, sentences
 
 _LOG = logging.getLogger(__name__)
 
-_HUB_PREFIX = r"(?i)\A(https://)?(hf|huggingface)\.co/"
-_OWNER_REPO = r"(?a)(\w[\w.-]{0,95}/\w[\w.-]{0,95})"
-_REPOSITORY = rf"{_OWNER_REPO}/?(?::(.{{1,255}}))?"
-_HUB_PAGE = rf"{_OWNER_REPO}/(?:tree/main/?|(?:blob|resolve)/main/([^?]{{1,255}})(?:\?.*)?)"
+
+class Names:
+    """The names of some models. The imports' records are read only for a name that is no key."""
+
+    def __init__(self, models: Sequence[Model], store: WeightsStore | None) -> None:
+        """`store` is None where imports are not allowed."""
+        self._models, self._store = models, store
+        self.listed = {name: model for model in models for name in model.names}
+
+    def meanings(self, name: str) -> list[Model]:
+        """Return the models that a name can mean, if it is not one of config.toml's aliases."""
+        wanted = plain_name(name)
+        if model := self.listed.get(name.strip().casefold()) or self.listed.get(wanted):
+            return [model]
+        exact, loose = self._of_imports
+        found = exact.get(wanted) or loose.get(wanted, [])
+        return [model for model in found if model.key.endswith(":latest")] or found
+
+    def resolve(self, name: str, config: Config) -> Model:
+        """Return the model that a user means. An unknown name gets the command that adds it."""
+        target = config.target(name)
+        alias = f" config.toml makes {name} an alias of {target}." * (target != name)
+        if len(found := self.meanings(target)) > 1:
+            choices = ", ".join(model.key for model in found)
+            raise UsageError(f"{target} could mean any of {choices}.{alias}", "Name one.")
+        try:
+            return found[0] if found else find_model(self._models, target)
+        except UsageError as unknown:
+            closed = f"{unknown.hint} {NO_IMPORTS}"
+            hint = _how_to_add(target.strip(), unknown.hint) if self._store else closed
+            raise UsageError(unknown.message + alias, hint) from None
+
+    def idle_tables(self, config: Config) -> Iterator[str]:
+        """Yield a warning for each table in config.toml that is about no model."""
+        for name in config.models:
+            if not self.meanings(target := config.target(name)):
+                from difflib import get_close_matches
+
+                known = (*self.listed, *self._of_imports[0])
+                near = get_close_matches(plain_name(target)[:100], known, n=1)
+                yield (
+                    f"config.toml's table for {name[:100]!r} has no effect, since there is no "
+                    f"model {target[:100]!r}.{f' Did you mean {near[0]}?' if near else ''}"
+                )
+
+    @cached_property
+    def _of_imports(self) -> tuple[dict[str, list[Model]], dict[str, list[Model]]]:
+        """The imports by their origins and untagged names, and by their files' names."""
+        exact, loose = defaultdict(list), defaultdict(list)
+        by_key = {model.key: model for model in self._models}
+        for imported in self._store.readable_imports() if self._store else ():
+            if model := by_key.get(imported.key):
+                for name in other_names(imported):
+                    exact[name].append(model)
+                for name in _loose_names(imported):
+                    loose[name].append(model)
+        return dict(exact), dict(loose)
 
 
 class KnownModels:
-    """The models as they were when this was made. Only `find` reads a model's records."""
+    """The models as they were when this was made. A damaged record stops no other model."""
 
     def __init__(self, catalogue: Catalogue, site: Site) -> None:
         self.catalogue, self.store = catalogue, WeightsStore(site)
@@ -33,11 +90,18 @@ class KnownModels:
         imports = self.store.imports() if catalogue.allow_import else []
         # For an import, this has only the key.
         self.named = [*catalogue.models, *(Model(key, key) for key in imports if key not in taken)]
-        self._by_name = {name: model for model in self.named for name in model.names}
+        self.names = Names(self.named, self.store if catalogue.allow_import else None)
+
+    @cached_property
+    def config(self) -> Config:
+        return self.store.site.config
 
     def find(self, name: str) -> Model:
-        """Return a model with the paths of its variants. A damaged record stops no other model."""
-        key = (self._by_name.get(name.strip().casefold()) or self._by_other_name(name)).key
+        """Return the model that a user means by any name or alias, as `get` does."""
+        return self.get(self.names.resolve(name, self.config).key)
+
+    def get(self, key: str) -> Model:
+        """Return the model that has this key, with the paths of its variants."""
         if damage := self.catalogue.damaged.get(key):
             raise type(damage)(damage.message, damage.hint)
         listed = self._listed.get(key)
@@ -45,35 +109,23 @@ class KnownModels:
         if not (imported := self.store.imported(key) if may_import else None):
             return self.store.locate(listed or Model(key, key))
         _LOG.debug("The name %s means the imported %s.", key, imported.variants[0].path)
-        model = with_namesake(imported, listed)
-        # The server and config.toml go by a model's aliases, so none may be another model's name.
-        free = (each for each in _other_names(imported) if each not in self._by_name)
+        model, names = with_namesake(imported, listed), self.names
+        # The policy and config.toml go by a model's aliases, so none may be another model's name.
+        free = [name for name in other_names(imported) if name not in names.listed]
+        free += [n for n in _loose_names(imported) if key in (it.key for it in names.meanings(n))]
         return replace(model, aliases=(*model.aliases, *free))
-
-    def _by_other_name(self, name: str) -> Model:
-        if self.catalogue.allow_import:
-            return find_by_any_name(self.named, self.store, name)
-        try:
-            return find_model(self.named, name)
-        except UsageError as unknown:
-            raise UsageError(unknown.message, f"{unknown.hint} {NO_IMPORTS}") from None
 
 
 def find_by_any_name(models: list[Model], store: WeightsStore, name: str) -> Model:
-    """Find a model, by its origin too. An unknown name gets the command that would add it."""
-    try:
-        return find_model(models, name)
-    except UsageError as unknown:
-        wanted = _without_hub(name).casefold()
-        keys = [each.key for each in store.readable_imports() if wanted in _other_names(each)]
-        found = [model for model in models if model.key in keys]
-        found = [model for model in found if model.key.endswith(":latest")] or found
-        if len(found) == 1:
-            return found[0]
-        if found:
-            choices = ", ".join(model.key for model in found)
-            raise UsageError(f"{name} could mean any of {choices}.", "Name one.") from None
-        raise UsageError(unknown.message, _how_to_add(name.strip(), unknown.hint)) from None
+    """Find the model to remove. Refuse an alias that is also the name of another model."""
+    names = Names(models, store)
+    model = names.resolve(name, store.site.config)
+    if (hidden := names.meanings(name)) and model not in hidden:
+        raise UsageError(
+            f"{name} is a name of {hidden[0].key}, and config.toml's alias for {model.key}.",
+            "Rename the alias, or give another name.",
+        )
+    return model
 
 
 def with_namesake(imported: Model, namesake: Model | None) -> Model:
@@ -95,33 +147,38 @@ def with_namesake(imported: Model, namesake: Model | None) -> Model:
 
 
 def repository_named(name: str) -> tuple[str, str] | None:
-    """Split `OWNER/REPO[:QUANT]` into its two halves. Return None for any other name.
-
-    The address of a file on the Hub gives its repository and its path.
-    """
-    found = re.fullmatch(_REPOSITORY, _without_hub(name))
-    found = found or re.fullmatch(_HUB_PAGE, unquote(_without_hub(name)))
-    if not found or ".." in found[1] or "--" in found[1] or os.path.isfile(name):  # noqa: PTH113
-        return None
-    return found[1], found[2] or ""
+    """Return the repository and the quantisation that a name gives, unless it is a file's path."""
+    return None if os.path.isfile(name) else split_hub_name(name)  # noqa: PTH113
 
 
-def _without_hub(name: str) -> str:
-    return re.sub(_HUB_PREFIX, "", name.strip())
+def other_names(imported: Model) -> list[str]:
+    """Return an import's origin, the name of its file on the Hub, and those without their tags."""
+    origin = plain_name(imported.origin)
+    place = origin.partition(":")[0]
+    names = [origin, place, imported.key.partition(":")[0]]
+    if isinstance(imported.source, Repository):
+        files = [file.name for each in with_role("model", imported.variants) for file in each.files]
+        stem = re.sub(r"(?i).*/|(-\d{5}-of-\d{5})?\.gguf\Z", "", files[0])
+        names += [f"{place}:{tag}".casefold() for tag in (*files, stem)]
+    return [name for name in dict.fromkeys(names) if name not in ("", imported.key)]
 
 
-def _other_names(imported: Model) -> tuple[str, ...]:
-    """Return the import's origin, and its names without their tags."""
-    origins = (imported.origin.casefold(), _without_hub(imported.origin).casefold())
-    names = (*origins, *(name.partition(":")[0] for name in (imported.key, *origins)))
-    return tuple(name for name in dict.fromkeys(names) if name not in ("", imported.key))
+def _loose_names(imported: Model) -> list[str]:
+    """Return the names by which `pull` also finds a Hub file, such as Q4_K_XL for UD-Q4_K_XL."""
+    if not isinstance(imported.source, Repository):
+        return []
+    exact, place = other_names(imported), plain_name(imported.origin).partition(":")[0]
+    tags = (name.partition(":")[2] for name in exact if not name.endswith(".gguf"))
+    endings = (re.search(r"(?:ud-)?([^-./]+)\Z", tag) for tag in tags)
+    names = (f"{place}:{tag}" for found in endings if found for tag in (found[0], found[1]))
+    return [name for name in dict.fromkeys(names) if name not in exact]
 
 
 def _how_to_add(name: str, otherwise: str) -> str:
     if len(name) > 1000:
         return otherwise
     pull = InstallCommand("pull OWNER/REPO")
-    on_hub = name != _without_hub(name) or not (name.endswith(".gguf") or os.path.lexists(name))
+    on_hub = re.match(HUB_PREFIX, name) or not (name.endswith(".gguf") or os.path.lexists(name))
     if on_hub and repository_named(name):
         return f"{otherwise} If it is a GGUF repository: veizik pull {shlex.quote(name)}"
     if "://" in name:

@@ -23,12 +23,11 @@ class ModelSettings:
 
 
 def settings_for(config: Config, name: str, model: Model) -> ModelSettings:
-    """Return the model's settings. If `name` is an alias, its own values take precedence."""
+    """Return the model's settings. If `name` is an alias, the alias's values take precedence."""
     values: dict[str, Any] = {}
     for known_as in reversed(model.names):
-        if "model" not in (table := config.models.get(known_as, {})):
-            values |= table
-    values |= config.models.get(name.strip().casefold(), {})
+        values |= config.settings_of(known_as)
+    values |= config.models.get(config.alias(name), {})
     try:
         mode = find_mode(values["mode"]).name if "mode" in values else None
     except UsageError as cause:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from veizik.site.spelling import plain_name
+from veizik.site.toml_file import TomlError, parse_toml
 from veizik_base.errors import UsageError
 from veizik_base.files import read_text
 
@@ -46,22 +51,24 @@ class Config:
     def read(cls, path: Path) -> Config:
         if not path.exists():
             return cls()
-        import tomllib
 
         def wrong(reason: str) -> UsageError:
             return UsageError(f"{path}: {reason}.", "Correct that line, or remove it.")
 
         try:
-            values = tomllib.loads(read_text(path, "settings file", _MAX_BYTES))
+            values = parse_toml(read_text(path, "settings file", _MAX_BYTES))
             values["models"] = _read_models(values.get("models", {}))
-        except ValueError as cause:
+            values["gpu_variables"] = _read_variables(values.get("gpu_variables", {}))
+            if "gpu" in values:
+                values["gpu"] = _read_gpu(values["gpu"])
+        except (TomlError, ValueError) as cause:
             raise wrong(str(cause)) from cause
-        except RecursionError as cause:
-            raise wrong("a value is nested too deeply") from cause
+        values["threads"] = _as_number("threads", values.get("threads"))
         known = [setting.name for setting in fields(cls)]
         for name in values:
             if name not in known:
-                raise wrong(f"there is no setting {name!r}; the settings are {', '.join(known)}")
+                settings = ", ".join(known)
+                raise wrong(f"there is no setting {name[:60]!r}; the settings are {settings}")
         config = cls(**values)
         if config.weights_check not in ("full", "quick"):
             raise wrong('weights_check must be "full" or "quick"')
@@ -73,13 +80,70 @@ class Config:
                 raise wrong(f"{name} must be true or false")
         return config
 
-    @property
+    @cached_property
     def aliases(self) -> dict[str, str]:
         return {name: table["model"] for name, table in self.models.items() if "model" in table}
 
+    def alias(self, name: str) -> str:
+        """Return the alias that `name` is a spelling of, or else ""."""
+        return next((it for it in self._tables.get(plain_name(name), ()) if it in self.aliases), "")
+
     def target(self, name: str) -> str:
         """Return the name of the model that the alias `name` stands for, or else `name` itself."""
-        return self.aliases.get(name.strip().casefold(), name)
+        return self.aliases.get(self.alias(name), name)
+
+    def settings_of(self, name: str) -> dict[str, Any]:
+        """Return the settings under any spelling of a model's name. An alias's are left out."""
+        tables = (it for it in self._tables.get(plain_name(name), ()) if it not in self.aliases)
+        return {setting: value for it in tables for setting, value in self.models[it].items()}
+
+    @cached_property
+    def _tables(self) -> dict[str, list[str]]:
+        by_plain_name: dict[str, list[str]] = {}
+        for name in self.models:
+            by_plain_name.setdefault(plain_name(name), []).append(name)
+        return by_plain_name
+
+
+def parse_gpu(text: str) -> int | str | None:
+    """Return a GPU's number, several joined by commas, "all" or "none". None means a mistake."""
+    choice = text.strip().lower()
+    if choice in ("all", "none"):
+        return choice
+    words = [word.strip() for word in choice.split(",")]
+    if not all(word.isdecimal() and len(word) <= 9 for word in words):
+        return None
+    numbers = list(dict.fromkeys(map(int, words)))
+    return numbers[0] if len(numbers) == 1 else ",".join(map(str, numbers))
+
+
+def _read_gpu(value: object) -> int | str:
+    if type(value) not in (int, str) or (choice := parse_gpu(str(value))) is None:
+        raise ValueError('gpu must be a GPU\'s number, several as in "0,1", "all" or "none"')
+    return choice
+
+
+def _read_variables(table: object) -> dict[str, str]:
+    if not isinstance(table, dict):
+        raise ValueError("the GPU's variables go under the heading [gpu_variables]")
+    for name, value in table.items():
+        if not re.fullmatch(r"(?a)[A-Za-z_]\w*", name):
+            raise ValueError(f"in [gpu_variables], {name[:60]!r} can't be a variable's name")
+        if type(value) not in (int, str) or "\0" in str(value):
+            raise ValueError(f"in [gpu_variables], {name[:60]} must be text or a whole number")
+    return {name: str(value) for name, value in table.items()}
+
+
+def _as_number(setting: str, value: Any) -> Any:
+    """Take a number in quotes as its flag would. Return any other value as it is."""
+    if not isinstance(value, str) or setting in _TEXTS:
+        return value
+    if setting == "context" and (found := re.fullmatch(r"([0-9]{1,9})[kK]", value.strip())):
+        return int(found[1]) * 1024
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(value)
+    return value
 
 
 def _read_models(tables: object) -> dict[str, dict[str, Any]]:
@@ -89,12 +153,13 @@ def _read_models(tables: object) -> dict[str, dict[str, Any]]:
     models: dict[str, dict[str, Any]] = {}
     for name, table in tables.items():
         if not name.strip() or not name.isprintable():
-            raise ValueError(f"{name!r} can't be the name of a model")
+            raise ValueError(f"{name[:100]!r} can't be the name of a model")
         if name.strip().casefold() in models:
             raise ValueError(f"the model {name!r} has two tables")
         for setting, value in table.items():
-            if fault := setting_fault(setting, value):
-                raise ValueError(f"for the model {name!r}, {fault}")
+            table[setting] = _as_number(setting, value)
+            if fault := setting_fault(setting, table[setting]):
+                raise ValueError(f"for the model {name[:100]!r}, {fault}")
         models[name.strip().casefold()] = table
     for name, table in models.items():
         target = table.get("model", "").strip().casefold()
@@ -114,4 +179,5 @@ def setting_fault(setting: str, value: Any) -> str:
         return f"{setting} must be a {'whole ' if whole else ''}number from {lowest} to {highest}"
     if isinstance(value, dict):
         return 'a name that has a dot needs quotes, as in [models."Qwen3.5-9B"]'
-    return f"there is no setting {setting!r}; the settings are {', '.join((*_TEXTS, *_RANGES))}"
+    settings = ", ".join((*_TEXTS, *_RANGES))
+    return f"there is no setting {setting[:60]!r}; the settings are {settings}"

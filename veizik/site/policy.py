@@ -11,6 +11,8 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from veizik.site.folders import POLICY_FILE
+from veizik.site.spelling import plain_name
+from veizik.site.toml_file import TomlError, parse_toml
 from veizik_base.errors import InputError, NotAllowedError, UsageError
 from veizik_base.files import read_text
 from veizik_base.hints import Hint, InstallCommand, LicenceCommand, run
@@ -69,18 +71,11 @@ class Policy(Struct, frozen=True, kw_only=True):
             return cls()
         except OSError:
             pass  # A closed folder may hold a policy, so reading it must be tried, and fail.
-        import tomllib
-
         text = _read_file()
         try:
-            values = tomllib.loads(text)
-        except ValueError as cause:
-            found = re.fullmatch(r"(?s)(.*?)(?: \(at (?:line (\d+),|end of)[^()]*\))?", str(cause))
-            assert found
-            line = int(found[2] or text.rstrip().count("\n") + 1)
-            raise _wrong(line, f"this is not valid TOML ({found[1]})") from cause
-        except RecursionError as cause:
-            raise UsageError(f"{POLICY_FILE} nests too deeply.", f"{_ASK} to mend it.") from cause
+            values = parse_toml(text)
+        except TomlError as cause:
+            raise _wrong(cause.line, cause.reason) from cause
         rules = {key: _checked(key, value, text) for key, value in values.items()}
         return cls(path=POLICY_FILE, **rules)
 
@@ -143,8 +138,8 @@ class Policy(Struct, frozen=True, kw_only=True):
 
     def allows(self, names: Iterable[str]) -> bool:
         """Return whether a model that has these names may be used."""
-        wanted = {name.casefold() for name in names}
-        return self.models is None or any(name.casefold() in wanted for name in self.models)
+        wanted = set(map(plain_name, names))
+        return self.models is None or not wanted.isdisjoint(map(plain_name, self.models))
 
     def require_model(self, key: str, other_names: Iterable[str] = ()) -> None:
         if not self.allows([key, *other_names]):

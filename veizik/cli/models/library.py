@@ -38,7 +38,7 @@ def models(as_json: console.JsonFlag = False) -> None:
     known, rows = known_models(site), []
     for model in known.named:
         try:
-            rows.append(summarise(known.find(model.key), known.store))
+            rows.append(summarise(known.get(model.key), known.store))
         except (IntegrityError, MachineError) as error:
             console.warn(sentences(f"{model.key} is left out.", error.message, error.hint))
     if as_json:
@@ -61,8 +61,10 @@ def models(as_json: console.JsonFlag = False) -> None:
         ("MODEL", "NAME", "FROM", "DOWNLOAD", "CONTEXT", "ABILITIES", "WEIGHTS HERE", "SIZE"),
     )
     with suppress(InputError, UsageError):  # The commands that need config.toml report these.
-        for alias, target in site.config.aliases.items():
-            console.note(f"In chat and serve, {alias} is config.toml's alias for {target}.", "dim")
+        for alias, target in known.config.aliases.items():
+            console.note(f"{alias} is config.toml's alias for {target}.", "dim")
+        for warning in known.names.idle_tables(known.config):
+            console.warn(warning)
     if (policy := site.policy).models is not None:
         allowed = ", ".join(policy.models) or "none of these"
         console.note(f"The policy in {POLICY_FILE} allows {allowed}.")
@@ -157,7 +159,9 @@ def pull(
     from veizik.library.pull import require_pullable
 
     if not system:  # No one should ask the administrator for what the policy forbids.
-        require_pullable(Site.locate(), model, save_as)
+        own = Site.locate()
+        model = own.config.target(model)  # The administrator does not have this account's aliases.
+        require_pullable(own, model, save_as)
     folder = user_path(folder) if folder else None
     options = {"--mode": mode, "--as": save_as, "--from": folder}
     given = (str(word) for option in options.items() if option[1] for word in option)

@@ -7,7 +7,7 @@ import typer
 
 from veizik.model.modes import MODES
 from veizik.site import Site
-from veizik.site.config import MAX_THREADS
+from veizik.site.config import MAX_THREADS, parse_gpu
 
 
 def model_names() -> list[str]:
@@ -47,14 +47,9 @@ ThreadsOption = Annotated[
 
 
 def _read_gpu(text: str) -> int | str:
-    choice = text.strip().lower()
-    if choice in ("all", "none"):
-        return choice
-    words = [word.strip() for word in choice.split(",")]
-    if not all(word.isdecimal() and len(word) <= 9 for word in words):
+    if (choice := parse_gpu(text)) is None:
         raise typer.BadParameter("Give a GPU's number, several as in 0,1, all or none.")
-    numbers = list(dict.fromkeys(map(int, words)))
-    return numbers[0] if len(numbers) == 1 else ",".join(map(str, numbers))
+    return choice
 
 
 GpuOption = Annotated[

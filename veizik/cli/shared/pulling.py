@@ -25,7 +25,8 @@ def pull_model(
     site, named = site or Site.locate(), None if mode is None else find_mode(mode)
     chosen = named or MODES[DEFAULT_MODE]
     warn = partial(_warn_if_too_large, site, chosen)
-    key, file = Puller(site, console.REPORTER, folder).pull(model, named, save_as, warn)
+    puller = Puller(site, console.REPORTER, folder)
+    key, file = puller.pull(site.config.target(model), named, save_as, warn)
     if as_json:
         console.say_json({"key": key, "mode": chosen.name, **file.summary()})
     else:

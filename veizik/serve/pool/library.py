@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from veizik.guard.engine import CheckedEngine, check_engine
 from veizik.guard.permission import require_allowed
 from veizik.guard.verify import VerifiedModel
-from veizik.model.lookup import KnownModels
+from veizik.model.lookup import KnownModels, Names
 from veizik.model.model import Local, Model, with_role
 from veizik.model.settings import ModelSettings, settings_for
 from veizik.model.store import WeightsStore
@@ -20,7 +19,7 @@ from veizik.serve.errors import NoSuchModelError, for_log, quoted
 from veizik.site import Site
 from veizik.site.config import Config
 from veizik.site.folders import POLICY_FILE
-from veizik_base.errors import UsageError, VeizikError
+from veizik_base.errors import UnavailableError, UsageError, VeizikError
 from veizik_base.hints import run
 from veizik_installer.store import Store
 
@@ -39,81 +38,87 @@ class Library:
     """What is on offer at one moment."""
 
     offers: Mapping[str, Offer]  # by the names that are listed: keys and config.toml's aliases
-    by_name: Mapping[str, Offer]  # by every name, in lower case
-    faults: Mapping[str, VeizikError]  # for the names of models that can't be offered
+    by_key: Mapping[str, Offer]
+    faults: Mapping[str, VeizikError]  # by the keys of the models that can't be offered
     revisions: Mapping[str, object]  # by key
+    names: Names
+    config: Config
+    sole: Offer | None = None  # for a request that names no model
 
     @classmethod
     def of_one(cls, verified: VerifiedModel, name: str) -> Library:
         """Offer one model under any of its names, with the settings that `name` has."""
-        offer = Offer(model=verified.model, settings=verified.settings)
-        library = cls._with_aliases(verified.config, [offer], {})
-        named = (offer.model.key, name.strip().casefold())
+        offer, config = Offer(model=verified.model, settings=verified.settings), verified.config
+        names = KnownModels(verified.engine.catalogue, verified.site).names
+        library = cls._with_aliases(names, config, [offer], {})
+        # Only the key and the name that the server was started with are listed.
+        named = (offer.model.key, config.alias(name))
         listed = {each: library.offers[each] for each in named if each in library.offers}
-        return cls(listed, {**library.by_name, "": offer}, {}, library.revisions)
+        return replace(library, offers=listed, sole=offer)
 
     @classmethod
     def read(cls, site: Site, engine: CheckedEngine) -> Library:
         """Offer every model that has weights on this machine. The weights are not checked."""
-        config, policy, known = site.config, site.policy, KnownModels(engine.catalogue, site)
+        known = KnownModels(engine.catalogue, site)
+        config, policy = known.config, site.policy
         offers: list[Offer] = []
         faults: dict[str, VeizikError] = {}
         for model in known.named:
             try:
-                found = known.find(model.key)
+                found = known.get(model.key)
                 policy.require_engine(engine.installed)
                 require_allowed(found, engine.catalogue, known.store)
+                if (alias := config.alias(model.key)) and model not in known.names.meanings(
+                    config.target(alias)
+                ):
+                    # The pool loads a model by its key, which would start the alias's model.
+                    raise UnavailableError(
+                        f"config.toml's alias {alias!r} hides the model of that name.",
+                        "Rename the alias.",
+                    )
                 offers.append(_offer(engine, config, known.store, found))
             except VeizikError as fault:
-                faults |= dict.fromkeys(model.names, fault.with_traceback(None))
-        return cls._with_aliases(config, offers, faults)
+                faults[model.key] = fault.with_traceback(None)
+        return cls._with_aliases(known.names, config, offers, faults)
 
     @classmethod
     def _with_aliases(
-        cls, config: Config, offers: list[Offer], faults: dict[str, VeizikError]
+        cls, names: Names, config: Config, offers: list[Offer], faults: dict[str, VeizikError]
     ) -> Library:
-        listed = {offer.model.key: offer for offer in offers}
-        revisions = {offer.model.key: offer.revision for offer in offers}
-        by_name = {n: offer for n, offer in _by_name(offers).items() if n not in faults} | listed
-        aliases = {}
-        for alias, target in config.aliases.items():
-            try:
-                offer = cls(listed, by_name, faults, revisions).find(target)
-                settings = settings_for(config, alias, offer.model)
-                aliases[alias] = Offer(
-                    model=offer.model, settings=settings, revision=offer.revision
-                )
-            except VeizikError as fault:
-                message = f"config.toml's alias {alias!r} can't be used. {fault.message}"
-                faults[alias] = type(fault)(message, fault.hint)
-                by_name.pop(alias, None)
-        return cls(listed | aliases, by_name | aliases, faults, revisions)
+        names.meanings("")  # This reads the records now, and not later in the event loop.
+        by_key = {offer.model.key: offer for offer in offers}
+        revisions = {key: offer.revision for key, offer in by_key.items()}
+        library, listed = cls(by_key, by_key, faults, revisions, names, config), dict(by_key)
+        for alias in config.aliases:
+            with suppress(VeizikError):
+                listed[alias] = library.find(alias)
+        return replace(library, offers=listed)
 
     def find(self, name: str) -> Offer:
         """Return the offer of that name. Raise NoSuchModelError, or the model's fault."""
-        wanted = name.strip().casefold()
-        if offer := self.by_name.get(wanted):
-            return offer
-        if fault := self.faults.get(wanted):
+        try:
+            offer = self._offer_of(self.config.target(name))
+            if not (alias := self.config.alias(name)):
+                return offer
+            return replace(offer, settings=settings_for(self.config, alias, offer.model))
+        except VeizikError as fault:
+            alias = self.config.alias(name)
+            cause = f"config.toml's alias {alias!r} can't be used. " * bool(alias)
+            raise type(fault)(cause + fault.message, fault.hint) from None
+
+    def _offer_of(self, name: str) -> Offer:
+        if not name.strip() and self.sole:
+            return self.sole
+        keys = [model.key for model in self.names.meanings(name)]
+        # A name that several models share is clear to a server that offers only one of them.
+        if len(offered := [key for key in keys if key in self.by_key]) == 1:
+            return self.by_key[offered[0]]
+        if len(keys) == 1 and (fault := self.faults.get(keys[0])):
             raise type(fault)(fault.message, fault.hint)
         has = f"This server has {', '.join(self.offers) or 'none yet'}."
-        if not wanted:
+        if not name.strip():
             raise UsageError("The request names no model.", has)
         raise NoSuchModelError(f"There is no model {quoted(name)} here.", has)
-
-
-def _by_name(offers: list[Offer]) -> dict[str, Offer]:
-    """Return the offers by each of their names. A shared name goes to the tag "latest", or none."""
-    claims = defaultdict(list)
-    for offer in offers:
-        for name in set(offer.model.names):
-            claims[name].append(offer)
-    found = {}
-    for name, all_of_them in claims.items():
-        best = [each for each in all_of_them if each.model.key.endswith(":latest")] or all_of_them
-        if len(best) == 1:
-            found[name] = best[0]
-    return found
 
 
 def _offer(engine: CheckedEngine, config: Config, store: WeightsStore, model: Model) -> Offer:
@@ -141,7 +146,7 @@ class LibraryReader:
         self.engine = check_engine(site)
         site.policy.require_engine(self.engine.installed)
         self.engine_usable = True
-        self.library = Library.read(site, self.engine)
+        self._read_library()
 
     @property
     def outdated(self) -> bool:
@@ -153,10 +158,15 @@ class LibraryReader:
         try:
             if installs != self._installs or not self.engine_usable:
                 self.engine, self.engine_usable = self._check_engine(), True
-            self.library = Library.read(self._site, self.engine)
+            self._read_library()
         except VeizikError as error:
             self._warn(for_log("The list of models was not read again.", error))
         self._installs, self._records = installs, records
+
+    def _read_library(self) -> None:
+        self.library = library = Library.read(self._site, self.engine)
+        for warning in library.names.idle_tables(library.config):
+            self._warn(warning)
 
     def _check_engine(self) -> CheckedEngine:
         try:

@@ -1,4 +1,4 @@
-"""Checks the administrator's policy and the system install, for `veizik doctor`."""
+"""Checks the policy, the names in config.toml and the system install, for `veizik doctor`."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,12 @@ from veizik_installer.store import Installed
 
 
 def check_administration(site: Site, installed: Installed | None) -> Iterator[Check]:
-    """Yield nothing on a machine that has neither."""
+    """Yield nothing on a machine that has no policy, no system install and no misspelt name."""
+    with suppress(VeizikError):  # The checks of the engine and the settings report this.
+        config = site.config
+        for detail in known_models(site).names.idle_tables(config) if config.models else ():
+            remedy = "Check the spelling with `veizik models`, unless that is a model to come."
+            yield Check("model settings", "warning", detail, remedy)
     yield from _policy(site, installed)
     if site.system and not systemd.timer_is_enabled():
         remedy = "Run `sudo veizik install --system`, unless cron renews the lease."
@@ -51,6 +56,6 @@ def _policy(site: Site, installed: Installed | None) -> Iterator[Check]:
 def _unknown_models(site: Site, listed: tuple[str, ...]) -> list[str]:
     """Return the names that are neither a model's nor of the form OWNER/REPO."""
     with suppress(VeizikError):  # The engine's own check reports this.
-        known = {name for model in known_models(site).named for name in model.names}
-        return [name for name in listed if name.casefold() not in known and "/" not in name]
+        names = known_models(site).names
+        return [name for name in listed if "/" not in name and not names.meanings(name)]
     return []
