@@ -7,10 +7,11 @@ import logging
 import os
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,7 @@ _LOG = logging.getLogger("veizik")
 _LOADING = threading.Lock()
 # The bindings import parts of themselves late, so their pack is kept until the process ends.
 _HELD: dict[Path, int] = {}
+_WEIGHTS: weakref.WeakKeyDictionary[Llama, Held] = weakref.WeakKeyDictionary()
 
 
 class _LoggingReporter(Reporter):
@@ -199,8 +201,10 @@ def _construct(
         with (
             _defaults(bindings, "llama_model_default_params", **for_model),
             _defaults(bindings, "llama_context_default_params", n_outputs_max=rows),
+            verified.weights.unchanged(),
+            _path_to(verified.weights) as path,
         ):
-            return _checking(bindings.Llama)(verified.weights, **chosen)
+            llama = bindings.Llama(str(path), **chosen)
     except (TypeError, ctypes.ArgumentError) as cause:
         raise UsageError(f"Llama refused an option: {cause}.", "Check their types.") from cause
     except (ValueError, RuntimeError, MemoryError) as cause:
@@ -208,36 +212,32 @@ def _construct(
             f"The engine could not load {verified.model.key}: {cause}.",
             "Pass verbose=True to see why. A smaller n_ctx needs less memory.",
         ) from cause
+    _add_checks(bindings.Llama)
+    llama.model_path = str(verified.weights.model.path)  # Each completion names it.
+    _WEIGHTS[llama] = verified.weights
+    llama._stack.callback(_release, weakref.ref(llama))  # `Llama.close` unwinds this stack.
+    return llama
+
+
+def _release(reference: weakref.ref[Llama]) -> None:
+    if llama := reference():
+        del _WEIGHTS[llama]
 
 
 @cache
-def _checking(unchecked: Any) -> Callable[..., Llama]:
-    """Subclass the pack's `Llama`, so that it gives no result once the weights have changed."""
+def _add_checks(llama: type[Llama]) -> None:
+    """Have the pack's class give no result once an object's weights have changed."""
 
-    class Llama(unchecked):  # type: ignore[misc]
-        def __init__(self, weights: Weights, **options: Any) -> None:
-            self._weights: Held = weights
-            with weights.unchanged(), _path_to(weights) as path:
-                super().__init__(str(path), **options)
-            self.model_path = str(weights.model.path)  # Each completion names it.
+    def checking(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def checked(self: Llama, *arguments: Any, **options: Any) -> Any:
+            with _WEIGHTS.get(self, Held(())).unchanged():
+                return method(self, *arguments, **options)
 
-        def eval(self, *arguments: Any, **options: Any) -> Any:
-            with self._weights.unchanged():
-                return super().eval(*arguments, **options)
+        return checked
 
-        def sample(self, *arguments: Any, **options: Any) -> Any:
-            with self._weights.unchanged():  # A cached prompt is sampled from without `eval`.
-                return super().sample(*arguments, **options)
-
-        def embed(self, *arguments: Any, **options: Any) -> Any:
-            with self._weights.unchanged():
-                return super().embed(*arguments, **options)
-
-        def close(self) -> None:
-            super().close()
-            self._weights = Held(())
-
-    return Llama
+    for name in ("eval", "sample", "embed"):  # Every result comes through one of these.
+        setattr(llama, name, checking(getattr(llama, name)))
 
 
 @contextmanager

@@ -80,7 +80,7 @@ result = {
     assert found["streamed"] > 1
     f16, q8_0 = 1, 8
     assert found["settings"] == [[256, 1, f16, True], [4096, 1, q8_0, False]]
-    assert found["mapped"] == [False, True]
+    assert found["mapped"] == [False, False]  # A mapped file that shrinks would kill the caller.
 
 
 def test_logits_are_reserved_for_one_token_unless_an_option_needs_them_all(reader):

@@ -29,6 +29,8 @@ P40, RTX = card("P40", (6, 1), 24), card("RTX 3060", (8, 6), 12)
 @pytest.fixture(scope="module")
 def installed(world, tmp_path_factory):
     user = world.new_user(tmp_path_factory.mktemp("cuda"))
+    # The stand-in is a Python script that keeps a log, which the sandbox would not allow.
+    (user.folder / "config.toml").write_text("threads = 1\nsandbox = false\n")
     folder = tmp_path_factory.mktemp("staged") / "pack"
     shutil.copytree(check_engine(user.home).installed.path, folder, copy_function=shutil.copyfile)
     for path in (folder, folder / "bin"):

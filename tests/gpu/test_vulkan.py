@@ -238,3 +238,18 @@ def test_selftest_passes_and_labels_the_software_device(software, tmp_path):
     ]
     assert record["devices"][1]["memory_bytes"] > 0
     assert "(in software)" in shown
+
+
+def test_a_card_that_fails_in_the_sandbox_gives_way_to_the_cpu_unless_chosen(plug_in, tmp_path):
+    user = plug_in(GIB)
+    card = Path(user.extra_env["VK_DRIVER_FILES"]).with_name("card")
+    card.symlink_to(shutil.move(card, tmp_path))  # The driver crashes if it can't read this.
+    try:
+        record, log = run(user, DENSE)
+        chosen = user("run", DENSE, "Hi", "--gpu", 0, code=1).err
+    finally:
+        card.unlink()
+    assert (record["devices"], record["sandbox"]) == (["CPU"], ["files", "network"])
+    assert "Pretend card failed to load the model, so it runs on the CPU" in log
+    assert "sandbox = false" in log
+    assert "sandbox = false" in chosen

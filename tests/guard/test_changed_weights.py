@@ -137,7 +137,7 @@ def test_a_conversion_is_recorded_only_if_made_from_the_checked_file(
 
 def test_a_loaded_object_survives_a_rename_but_gives_nothing_after_a_change(user, split):
     program = f"""
-import os, veizik
+import os, psutil, veizik
 llm = veizik.load("split", n_ctx=256, embedding=True)
 os.unlink({str(split[0])!r})
 assert llm("Hi", max_tokens=2)["model"] == {str(split[0])!r}
@@ -148,6 +148,8 @@ for use in (lambda: list(stream), lambda: llm("Hi", max_tokens=1), lambda: llm.e
         use()
     except veizik.IntegrityError:
         print("refused")
+llm.close()
+assert not [it for it in psutil.Process().open_files() if it.path.endswith(".gguf")]
 """
     done = subprocess.run([sys.executable, "-c", program], env=user.env, capture_output=True)
     assert (done.returncode, done.stdout.split()) == (0, [b"refused"] * 3), done.stderr

@@ -1,6 +1,8 @@
-"""Builds the command line and environment of llama-server."""
+"""Builds the command line and environment of llama-server, and lists the files that it may use."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from veizik.model.kinds import ENCODERS, pooling_of
 from veizik.prompt.normalise import has_word_pieces
 from veizik_base.platform.child import Child
 from veizik_base.platform.contention import openmp_settings
+from veizik_base.platform.sandbox import Access
 from veizik_installer.backends import NO_GPUS, find_backend
 
 PIXELS_PER_TOKEN = 32 * 32
@@ -124,3 +127,35 @@ def environment(
     if load.unified_memory:
         settings["GGML_CUDA_ENABLE_UNIFIED_MEMORY"] = "1"
     return settings
+
+
+def access(
+    verified: VerifiedModel,
+    placement: Placement,
+    options: LaunchOptions,
+    settings: Mapping[str, str],
+) -> Access:
+    """Return what an engine with the environment `settings` needs, apart from its weights."""
+    pack, gpu = verified.engine.installed, bool(placement.gpus)
+    caches = find_backend(pack.pack.backend).cache_variables
+    writable = [options.slot_folder, *(settings.get(name) for name in caches)]
+    readable = (pack.path, *(_driver_files(settings) if gpu else ()))
+    return Access(readable, tuple(map(Path, filter(None, writable))), gpu=gpu)
+
+
+def _driver_files(settings: Mapping[str, str]) -> Iterator[Path]:
+    """Yield the drivers that the user's variables name, which may be anywhere."""
+
+    def named(*variables: str) -> list[Path]:
+        entries = (entry for name in variables for entry in settings.get(name, "").split(":"))
+        return [Path(entry) for entry in entries if entry.startswith("/")]
+
+    yield from named("LD_LIBRARY_PATH")
+    places = named("VK_DRIVER_FILES", "VK_ADD_DRIVER_FILES", "VK_ICD_FILENAMES")
+    for place in [*places, *(each / "vulkan/icd.d" for each in named("XDG_DATA_DIRS"))]:
+        yield place
+        with suppress(OSError):
+            for manifest in place.glob("*.json") if place.is_dir() else [place]:
+                with suppress(OSError, ValueError, LookupError, TypeError):
+                    if "/" in (library := json.loads(manifest.read_bytes())["ICD"]["library_path"]):
+                        yield (manifest.parent / library).parent

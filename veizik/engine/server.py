@@ -16,7 +16,9 @@ from veizik.engine.loading import start_and_load
 from veizik.engine.memory.placement import LoadOptions, Machine, place
 from veizik.guard.verify import VerifiedModel
 from veizik.model.context import require_trained_context, trained_context
+from veizik.site.confinement import confinement
 from veizik_base.errors import MachineError, VeizikError
+from veizik_base.hints import sentences
 from veizik_base.platform.child import Child
 from veizik_base.platform.contention import is_contended, keep_on_free_cpus, unbind_other_threads
 from veizik_base.report import SILENT, Reporter
@@ -29,6 +31,10 @@ SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 _SECONDS_BETWEEN_PINGS = 2
 _FROZEN_SECONDS = 10
 _NO_OPTIONS = LaunchOptions()
+_MAY_BE_THE_SANDBOX = (
+    "The GPU's driver may need more than the sandbox allows. "
+    "If you trust the weights, try `sandbox = false` in config.toml."
+)
 
 
 def check_system_config() -> None:
@@ -85,33 +91,51 @@ class Server(Client):
         reserved: int = 0,  # free bytes that other models have been promised
     ) -> None:
         check_system_config()
-        installed = verified.engine.installed
-        self.verified = verified
-        machine = machine_for(verified, load).without(reserved)
+        self.verified, self._options, self._reporter = verified, options, reporter
         load = replace(load, image_pixels=options.image_pixels)
+        self._place(load, reserved)
+        try:
+            self._start()
+        except MachineError as failure:
+            if not self.placement.gpus:
+                raise
+            devices.forget(verified.site)  # The remembered list of GPUs may be the cause.
+            if verified.config.sandbox:
+                failure.hint = sentences(failure.hint, _MAY_BE_THE_SANDBOX)
+            tuned = self.load_options != configured(verified, load)
+            chosen = tuned or load.gpu is not None or verified.config.gpu is not None
+            # The user is told of a move to the CPU, so a measurement, which is silent, makes none.
+            if chosen or reporter is SILENT:
+                raise
+            gpus = " and ".join(gpu.name for gpu in self.placement.gpus)
+            try:
+                self._place(replace(load, gpu="none"), reserved)
+            except MachineError:
+                raise failure from None
+            moved = f"{gpus} failed to load the model, so it runs on the CPU."
+            reporter.warn(sentences(moved, failure.message, failure.hint, separator="\n"))
+            self._start()
+
+    def _place(self, load: LoadOptions, reserved: int) -> None:
+        verified = self.verified
+        machine = machine_for(verified, load).without(reserved)
         self.load_options = load = apply_settings(verified, load, machine)
         self.placement = place(verified.weights.header, verified.mode, load, machine)
         for note in self.placement.notes:
-            reporter.note(note)
-        self.child = Child()
-        super().__init__(self.child.folder / "engine.sock", self.child)
-        self._descriptors = ExitStack()
-        try:
-            self._descriptors.callback(os.close, hold(installed))
-            with verified.weights.unchanged():
-                self._start(options)
-        except BaseException:
-            self.close()
-            if self.placement.gpus:  # The remembered list of GPUs may be the cause.
-                devices.forget(verified.site)
-            raise
+            self._reporter.note(note)
 
-    def _start(self, options: LaunchOptions) -> None:
+    def _start(self) -> None:
+        verified, placement, options = self.verified, self.placement, self._options
         # Fewer threads would round differently, and so change the text. On a busy machine the same
         # threads take turns on the free processors instead, and sleep while they wait.
-        threads = self.placement.threads
-        adapts = threads > 1 and "CPU" in self.placement.devices and options.suit_load
+        threads = placement.threads
+        adapts = threads > 1 and "CPU" in placement.devices and options.suit_load
         contended = adapts and is_contended(threads)
+        settings = launch.environment(verified, self.load_options, placement, contended=contended)
+        access = launch.access(verified, placement, options, settings)
+        self.child = Child(confinement(verified.site, access))
+        super().__init__(self.child.folder / "engine.sock", self.child)
+        self._descriptors = ExitStack()
 
         def meanwhile() -> None:
             if contended:
@@ -119,20 +143,19 @@ class Server(Client):
                 arguments = (self.child.pid, threads, self.child.ended)
                 threading.Thread(target=keep_on_free_cpus, args=arguments, daemon=True).start()
 
-        start_and_load(
-            self.child,
-            [
-                str(self.verified.engine.binaries / "llama-server"),
-                *("--host", str(self.socket)),
-                *launch.give_weights(self.child, self.verified.weights),
-                *launch.arguments(self.verified, self.load_options, self.placement, options),
-            ],
-            launch.environment(
-                self.verified, self.load_options, self.placement, contended=contended
-            ),
-            listener=options.on_line,
-            meanwhile=meanwhile,
-        )
+        try:
+            self._descriptors.callback(os.close, hold(verified.engine.installed))
+            with verified.weights.unchanged():
+                command = [
+                    str(verified.engine.binaries / "llama-server"),
+                    *("--host", str(self.socket)),
+                    *launch.give_weights(self.child, verified.weights),
+                    *launch.arguments(verified, self.load_options, placement, options),
+                ]
+                start_and_load(self.child, command, settings, meanwhile, options.on_line)
+        except BaseException:
+            self.close()
+            raise
         if not contended:
             unbind_other_threads(self.child.pid)
         threading.Thread(target=self._ping, daemon=True).start()

@@ -54,7 +54,7 @@ def derive(
                     if role == "projector" and isinstance(source, Checkpoint):
                         conversion.convert_projector(source, output, reporter)
                     else:
-                        write_model(source, output, kind, lambda: engine, reporter)
+                        write_model(store.site, source, output, kind, lambda: engine, reporter)
             except FullError as error:
                 hint = "Free some space, or set VEIZIK_CACHE to a folder on another disk."
                 raise FullError(error.message, hint) from error

@@ -55,7 +55,9 @@ def _from_checkpoint(
     if projector and checkpoint.has_vision:
         projector_path = output.with_name(f"mmproj-{output.name}")
         projector_target = _checked_target(projector_path, checkpoint.files)
-    write_model(checkpoint, target, type, lambda: _engine(site, f"Quantising to {type}"), reporter)
+    write_model(
+        site, checkpoint, target, type, lambda: _engine(site, f"Quantising to {type}"), reporter
+    )
     if projector_path:
         conversion.convert_projector(checkpoint, projector_target, reporter)
     return Exported(
@@ -87,7 +89,7 @@ def _from_gguf(
             f"{source.name} is already {header.type}, and quantising again adds to the loss. "
             "Start from the checkpoint or an 8-bit file if you can."
         )
-    write_model(source, target, type, lambda: engine, reporter)
+    write_model(site, source, target, type, lambda: engine, reporter)
     return Exported(type, header.architecture, mtp=header.mtp, projector=None)
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from veizik.model.gguf_header import FILE_TYPES, join_headers, read_parts
-from veizik_base.platform.child import Child
+from veizik.site import Site
+from veizik.site.confinement import confinement
+from veizik_base.platform.child import Child, python_access
 from veizik_base.platform.files import replacing
 from veizik_base.platform.hardware import default_threads
 from veizik_base.platform.processes import python_command, python_environment
@@ -30,13 +32,13 @@ _BUFFER_BYTES = 512 << 20
 
 
 def quantise(
-    engine: CheckedEngine, source: Path, output: Path, type: str, reporter: Reporter
+    site: Site, engine: CheckedEngine, source: Path, output: Path, type: str, reporter: Reporter
 ) -> None:
     parts = read_parts(source)
     tensors = len(join_headers(list(parts.values())).tensors)
     with (
         replacing(output.absolute()) as partial,
-        closing(Child()) as child,
+        closing(Child(confinement(site, python_access(engine.installed.path, partial)))) as child,
         reporter.task(f"Quantising to {type}", tensors, "tensors") as progress,
     ):
 

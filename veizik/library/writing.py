@@ -12,12 +12,14 @@ from veizik.library.convert.writer import data_size
 from veizik.library.quantise import quantise
 from veizik.model.choice import bits
 from veizik.model.gguf_header import read_model_header
+from veizik.site import Site
 from veizik_base.disk import require_space
 from veizik_base.errors import explaining
 from veizik_base.report import Reporter
 
 
 def write_model(
+    site: Site,
     source: Checkpoint | Path,
     output: Path,
     type: str,
@@ -36,13 +38,13 @@ def write_model(
         output.parent.mkdir(parents=True, exist_ok=True)
         require_space(output.parent, _space_needed(source, type))
         if isinstance(source, Path):
-            quantise(engine, source, output, type, reporter)
+            quantise(site, engine, source, output, type, reporter)
             return
         # The scratch folder is beside the output, because the system's is often in memory.
         with tempfile.TemporaryDirectory(".partial", ".veizik-", output.parent) as scratch:
             unquantised = Path(scratch, f"{source.type}.gguf")
             convert_model(source, unquantised, source.type, reporter)
-            quantise(engine, unquantised, output, type, reporter)
+            quantise(site, engine, unquantised, output, type, reporter)
 
 
 def _space_needed(source: Checkpoint | Path, type: str) -> int:

@@ -318,6 +318,7 @@ def _record(
             "local": weights.local,
         },
         "weights_check": verified.config.weights_check,
+        "sandbox": list(server.child.sandbox),
         "version": __version__,
         "engine_version": pack.version,
         "engine": verified.engine.manifest.engine,

@@ -1,4 +1,4 @@
-"""Runs a child process that inherits no environment and dies with its parent."""
+"""Runs a child process that inherits no environment, dies with its parent, and can be confined."""
 
 import logging
 import os
@@ -6,18 +6,22 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from veizik_base.errors import MachineError, explaining
 from veizik_base.platform.files import forbids_programs
 from veizik_base.platform.locks import claiming_abandoned, mark_in_use
 from veizik_base.platform.open_files import link_all, path_of
 from veizik_base.platform.processes import die_with_parent
+from veizik_base.platform.sandbox import Access, confining, offered
 
 _LOG = logging.getLogger(__name__)
 _PREFIX = "veizik-engine-"
@@ -38,9 +42,13 @@ class Child:
     It is killed if it stalls, which means that for STALL_SECONDS it uses no processor time, reads
     and writes nothing, and `note_activity` is not called. SIGTERM and SIGINT never reach it: it is
     killed within a second when one is sent.
+
+    With `access` it is confined to that, its folder and the files that it is given.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, access: Access | None = None) -> None:
+        self._access = access
+        self.sandbox = offered() if access else ()
         self.folder, self._folder_lock = _private_folder()
         self.log: deque[str] = deque(maxlen=40)
         self.ended = threading.Event()
@@ -73,11 +81,13 @@ class Child:
 
         If `on_line` raises, the process is killed, and `failure` raises that error.
         """
-        own = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "TMPDIR", "PATH"), str(self.folder))
+        # Without XDG_RUNTIME_DIR, Mesa writes in /tmp, and crashes if it may not.
+        places = ("HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "TMPDIR", "PATH")
+        own = dict.fromkeys(places, str(self.folder))
         environment = {**own, "LC_ALL": "C.UTF-8", "GGML_NO_BACKTRACE": "1", **settings}
         _LOG.debug("Starting %s in %s.", shlex.join(command), self.folder)
         started = threading.Event()
-        failures: list[OSError] = []
+        failures: list[OSError | subprocess.SubprocessError] = []
 
         def tell(line: str) -> None:
             try:
@@ -91,18 +101,8 @@ class Child:
         def watch() -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # The child inherits this.
             try:
-                process = self._process = subprocess.Popen(
-                    command,
-                    cwd=self.folder,
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    pass_fds=self._given,
-                    process_group=0,  # Ctrl-C is for the parent to interpret.
-                    preexec_fn=die_with_parent(signal.SIGKILL),
-                )
-            except OSError as failure:
+                process = self._process = self._spawn(command, environment)
+            except (OSError, subprocess.SubprocessError) as failure:
                 failures.append(failure)
                 return
             finally:
@@ -124,6 +124,27 @@ class Child:
             raise _start_failure(command[0], failures[0]) from failures[0]
         threading.Thread(target=self._kill_if_due, args=(tell,), daemon=True).start()
         _remove_abandoned_folders(self.folder.parent)
+
+    def _spawn(
+        self, command: Sequence[str], environment: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
+        with ExitStack() as stack:
+            steps = [die_with_parent(signal.SIGKILL)]
+            if access := self._access:
+                readable = (*access.readable, *map(path_of, self._given))
+                whole = replace(access, readable=readable, writable=(*access.writable, self.folder))
+                steps.append(stack.enter_context(confining(whole)))
+            return subprocess.Popen(
+                command,
+                cwd=self.folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=self._given,
+                process_group=0,  # Ctrl-C is for the parent to interpret.
+                preexec_fn=lambda: [step() for step in steps],
+            )
 
     def note_activity(self) -> None:
         """Record a sign that the process is not stalled, such as an answer from it."""
@@ -220,6 +241,27 @@ class Child:
             self._folder_lock = -1
 
 
+def python_access(pack: Path, *writable: Path) -> Access:
+    """Return what a child from `python_command` needs, to use the bindings of `pack`.
+
+    `sys.path` can name a program's folder or a home, so only folders of packages are opened.
+    """
+    prefixes = [Path(sys.prefix), Path(sys.base_prefix)]
+    python = [prefix / name for prefix in prefixes for name in ("lib", "lib64", "pyvenv.cfg")]
+    folders = [Path(entry) for entry in sys.path if entry]
+    python += [each for each in folders if any(each.glob("*.dist-info"))]
+    for entry in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
+        python += Path(entry).glob("lib*.so*")
+    own = [
+        Path(folder)
+        for name, module in list(sys.modules.items())
+        if name.startswith("veizik") and "." not in name
+        for folder in getattr(module, "__path__", ())
+    ]
+    readable = (pack, Path(sys.executable), *python, *own)
+    return Access(readable, writable, listable=tuple(each.parent for each in own))
+
+
 def _work_counters(pid: int) -> list[bytes]:
     """Return values that change whenever a process computes, reads, writes or maps in a page."""
     counters: list[bytes] = []
@@ -256,7 +298,12 @@ def _remove_abandoned_folders(base: Path) -> None:
                     shutil.rmtree(folder)
 
 
-def _start_failure(program: str, cause: OSError) -> MachineError:
+def _start_failure(program: str, cause: OSError | subprocess.SubprocessError) -> MachineError:
+    if not isinstance(cause, OSError):  # Only confining can fail between fork and exec.
+        return MachineError(
+            f"The kernel refused to confine {program}.",
+            "If you trust the weights, set `sandbox = false` in config.toml.",
+        )
     if isinstance(cause, PermissionError) and forbids_programs(Path(program)):
         return MachineError(
             f"{program} is on a disk that is mounted noexec.",

@@ -60,6 +60,7 @@ def _show(record: dict[str, Any]) -> None:
     headings = ("Device", "Result", "Difference", "Tokens/s", "Memory", "Planned")
     console.table([_cells(device) for device in record["devices"]], headings)
     console.say()
+    console.say(f"Confined: {', '.join(record['sandbox']) or 'nothing'}.")
     for device in record["devices"]:
         if device["problems"]:
             console.say(f"{device['name']} failed: {'; '.join(device['problems'])}.", "red")

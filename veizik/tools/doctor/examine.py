@@ -13,6 +13,7 @@ import veizik
 from veizik.device.licensee import Licensee
 from veizik.engine.server import check_system_config
 from veizik.site import Site
+from veizik.site.confinement import confinement
 from veizik.tools.doctor.administration import check_administration
 from veizik.tools.doctor.check import Check
 from veizik.tools.doctor.gpus import check_gpus
@@ -20,7 +21,7 @@ from veizik.tools.doctor.licence import check_licence
 from veizik_base import disk
 from veizik_base.errors import VeizikError
 from veizik_base.hints import InstallCommand, run
-from veizik_base.platform import hardware
+from veizik_base.platform import hardware, sandbox
 from veizik_base.platform.files import forbids_programs
 from veizik_base.platform.machine import cpu_name
 from veizik_base.report import format_size
@@ -53,6 +54,7 @@ def examine(site: Site) -> Iterator[Check]:
     except VeizikError as error:
         yield Check("engine", "failure", error.message, error.hint)
     yield _catching_errors("settings", lambda: _settings(site))
+    yield _catching_errors("sandbox", lambda: _sandbox(site))
     yield from check_administration(site, installed)
     yield _own_files()
     if installed:
@@ -116,6 +118,18 @@ def _settings(site: Site) -> Check:
             f"Remove weights_check from {path}, unless a model is larger than memory.",
         )
     return Check("settings", "pass", str(path) if path.exists() else "the defaults")
+
+
+def _sandbox(site: Site) -> Check:
+    if not confinement(site, sandbox.Access()):
+        remedy = f"Remove `sandbox` from {site.config_folder / 'config.toml'}."
+        return Check("sandbox", "warning", "it is off, so the engine is not confined", remedy)
+    needs = {sandbox.FILES: "Landlock (Linux 5.13 or later)", sandbox.NETWORK: "seccomp filters"}
+    detail = f"confines {' and '.join(sandbox.offered()) or 'nothing'}"
+    if lacking := [need for name, need in needs.items() if name not in sandbox.offered()]:
+        remedy = "Run only weights that you trust, or use a kernel or container that offers more."
+        return Check("sandbox", "warning", f"{detail}, for want of {' and '.join(lacking)}", remedy)
+    return Check("sandbox", "pass", detail)
 
 
 def _own_files() -> Check:

@@ -105,6 +105,7 @@ def selftest(verified: VerifiedModel, reporter: Reporter) -> dict[str, Any]:
         "model": verified.model.key if verified.model in engine.catalogue.models else None,
         "weights_type": weights.type,
         "weights_sha256": weights.sha256,
+        "sandbox": list(server.child.sandbox),
         "tolerance": TOLERANCE,
         "devices": rows,
     }
@@ -144,7 +145,7 @@ def _test(
             read_rate, rate = _speeds(server)
             result = _check_gpu_memory(server, log) if gpu else _check_host_memory(server)
     except MachineError as error:
-        reporter.warn(error.message)
+        reporter.warn(str(error))
         return _Result(problems=["the engine failed on it"])
     chats = verified.model.kind == CHAT
     measure: Callable[[Any, Any], float] = difference if chats else math.dist
