@@ -215,13 +215,8 @@ def _construct(
     _add_checks(bindings.Llama)
     llama.model_path = str(verified.weights.model.path)  # Each completion names it.
     _WEIGHTS[llama] = verified.weights
-    llama._stack.callback(_release, weakref.ref(llama))  # `Llama.close` unwinds this stack.
+    llama._stack.callback(verified.weights.close)  # `Llama.close` unwinds this stack.
     return llama
-
-
-def _release(reference: weakref.ref[Llama]) -> None:
-    if llama := reference():
-        del _WEIGHTS[llama]
 
 
 @cache

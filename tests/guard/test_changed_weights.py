@@ -135,6 +135,11 @@ def test_a_conversion_is_recorded_only_if_made_from_the_checked_file(
         assert not WeightsStore(user.home).converted("wide")
 
 
+def test_a_checkpoint_is_converted_from_its_open_files(user):
+    user("import", "raw", tiny_qwen.dense().checkpoint)
+    assert guard(user.home, "raw", mode="quality").weights.model.type == "q8_0"
+
+
 def test_a_loaded_object_survives_a_rename_but_gives_nothing_after_a_change(user, split):
     program = f"""
 import os, psutil, veizik

@@ -102,8 +102,7 @@ class Server(Client):
             devices.forget(verified.site)  # The remembered list of GPUs may be the cause.
             if verified.config.sandbox:
                 failure.hint = sentences(failure.hint, _MAY_BE_THE_SANDBOX)
-            tuned = self.load_options != configured(verified, load)
-            chosen = tuned or load.gpu is not None or verified.config.gpu is not None
+            chosen = self.load_options.gpu is not None or self.load_options.tuned
             # The user is told of a move to the CPU, so a measurement, which is silent, makes none.
             if chosen or reporter is SILENT:
                 raise

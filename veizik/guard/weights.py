@@ -38,16 +38,22 @@ class WeightsChangedError(IntegrityError):
 
 
 class HeldFile:
-    """An open weights file, which is closed when the last reference to it goes."""
+    """An open weights file, which is closed by `close` or when the last reference to it goes."""
 
     def __init__(self, path: Path, pin: File, digests: DigestCache) -> None:
         self.path, self.pin, self._digests = path, pin, digests
         with reading(path):
             self._descriptor = open_in_use(path)
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._release = weakref.finalize(self, os.close, self._descriptor)
+            self._release.atexit = False
             self._checked = os.fstat(self._descriptor)
-        self.open_path = path_of(self._descriptor)
         self._changed, self._lock = False, threading.Lock()
+
+    @property
+    def open_path(self) -> Path:
+        if not self._release.alive:  # Another file may have its descriptor by now.
+            raise ValueError(f"{self.path} has been closed.")
+        return path_of(self._descriptor)
 
     def matches(self) -> bool:
         return self._digests.matches_open(self.path, self._descriptor, self.pin)
@@ -68,8 +74,12 @@ class HeldFile:
                 "new file and rename it.",
             )
 
+    def close(self) -> None:
+        with self._lock:
+            self._release()
+
     def _has_changed(self) -> bool:
-        while True:
+        while self._release.alive:
             now, then = os.fstat(self._descriptor), self._checked
             if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
                 return True
@@ -79,6 +89,7 @@ class HeldFile:
             if not self._digests.still_matches(self._descriptor, self.pin):
                 return True
             self._checked = now
+        return False
 
 
 def by_name(files: Iterable[HeldFile]) -> dict[str, Path]:
@@ -98,6 +109,11 @@ class Held(Struct, frozen=True):
         """
         for file in self.files:
             file.require_unchanged()
+
+    def close(self) -> None:
+        """Let go of the files once no engine runs on them. Later checks repeat the last result."""
+        for file in self.files:
+            file.close()
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
