@@ -93,8 +93,9 @@ def load(
             installed = verified.engine.installed
             if installed.path not in _HELD:
                 _HELD[installed.path] = hold(installed)
-            on_cpu = options.get("n_gpu_layers") == 0
-            machine = devices.probe(verified.engine, verified.site, "none" if on_cpu else None)
+            layers = options.get("n_gpu_layers")  # It overrides `gpu` in config.toml.
+            choice = None if layers is None else "all" if layers else "none"
+            machine = devices.probe(verified.engine, verified.site, choice)
             requested = _load_options(verified, options, machine)
             placement = place(verified.weights.header, verified.mode, requested, machine)
             if machine.gpus and _asks_for_more_layers(options, placement):
@@ -168,7 +169,8 @@ def _construct(
     if placement.gpus:
         # The engine must number the GPUs here as it did when it was asked for them.
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    bindings = import_from(verified.engine.bindings, verified.engine.binaries)
+    switches = dict(each for gpu in placement.gpus for each in dict(gpu.variables).items())
+    bindings = import_from(verified.engine.bindings, verified.engine.binaries, switches)
     cache_type = getattr(bindings, f"GGML_TYPE_{verified.mode.kv_type.upper()}")
     chosen = {
         "n_ctx": requested.context,

@@ -159,4 +159,4 @@ def test_the_public_names_are_load_the_errors_and_the_version():
 
 def test_importing_the_package_imports_only_the_errors(cli):
     ours = python(cli, "result = sorted(m for m in sys.modules if m.startswith('veizik'))")
-    assert ours == ["veizik", "veizik_base", "veizik_base.errors"]
+    assert ours == ["veizik", "veizik_base", "veizik_base.errors", "veizik_base.hints"]

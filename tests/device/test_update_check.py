@@ -23,6 +23,7 @@ from veizik.device.licensee import Licensee
 from veizik.device.update_check import Due
 from veizik.guard.withdrawals import require_not_withdrawn
 from veizik.model.model import Model, Release
+from veizik.site.policy import Policy
 from veizik_base.errors import UnavailableError
 from veizik_base.report import SILENT
 from veizik_base.times import DAY, HOUR
@@ -90,9 +91,9 @@ class Site:
             values = json.loads(path.read_bytes())
             path.write_text(json.dumps({**values, key: values[key] - seconds}))
 
-    def notes(self, **options):
+    def notes(self):
         heard = RecordingReporter()
-        self.check.mention_updates(self.store.installed(), heard, **options)
+        self.check.mention_updates(self.store.installed(), heard)
         return heard.notes
 
     def refusal(self, model=None):
@@ -221,7 +222,9 @@ def test_each_update_is_mentioned_once_and_only_while_it_waits(site):
     site.vendor.release("1.1.0")
     site.renew()
     site.check.mention_updates(site.first, SILENT)
-    assert site.notes(pinned=True) == []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Policy, "read", lambda: Policy(version="1.0.0"))
+        assert site.notes() == []
     assert site.notes() == ["An update is waiting: engine 1.1.0. `veizik update` installs it."]
     assert site.notes() == []
     site.release_model("2.0.0")
@@ -270,7 +273,10 @@ def test_a_running_forgery_is_stopped_for_good(site, tmp_path, forged):
         assert f"{forged.replace('model', 'acme')} 6.6.6" in str(
             withdrawn(site.home, running, model)
         )
-    assert withdrawn(site.home, site.store.require(), replace(model, version="1.0.0")) is None
+    assert (
+        withdrawn(site.home, site.store.require(), replace(model, source=Release("1.0.0", "1.0.0")))
+        is None
+    )
 
 
 def test_the_service_learns_of_public_models_and_refuses_withdrawn_files(site):

@@ -165,8 +165,8 @@ print(suited_backend(Requirements()).backend.name, choose(index).entry.pack.back
     def chosen(user):
         return subprocess.check_output([sys.executable, "-c", program], env=user.env, text=True)
 
-    assert chosen(plug_in(GIB)) == chosen(plug_in(GIB, INTEGRATED)) == "vulkan vulkan\n"
-    assert chosen(software) == "cpu cpu\n"
+    assert chosen(plug_in(GIB)) == "vulkan vulkan\n"
+    assert chosen(software) == chosen(plug_in(GIB, INTEGRATED)) == "cpu cpu\n"
     card = plug_in(GIB)
     hidden = replace(card, extra_env=card.extra_env | {"GGML_VK_VISIBLE_DEVICES": ""})
     assert chosen(hidden) == "cpu cpu\n"

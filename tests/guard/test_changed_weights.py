@@ -14,6 +14,7 @@ from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
 from tests.support.gguf_files import rewrite
 from tests.support.needs import wait_for
+from tests.support.serving import serving
 from tests.support.starting import guard
 from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server
@@ -158,3 +159,15 @@ assert not [it for it in psutil.Process().open_files() if it.path.endswith(".ggu
 """
     done = subprocess.run([sys.executable, "-c", program], env=user.env, capture_output=True)
     assert (done.returncode, done.stdout.split()) == (0, [b"refused"] * 3), done.stderr
+
+
+def test_a_server_closes_the_files_of_a_model_that_it_has_unloaded(user, mine):
+    with serving(user) as served:
+        assert (
+            served.post("/v1/completions", model="mine", prompt="Hi", max_tokens=1).status_code
+            == 200
+        )
+        held = psutil.Process(served.process.pid).open_files
+        assert str(mine) in (file.path for file in held())
+        user("stop", "mine")
+        wait_for(lambda: str(mine) not in (file.path for file in held()), "the file to be closed")

@@ -11,8 +11,9 @@ from tests.support.hub import FakeHub
 from tests.support.starting import guard
 from veizik.library.deletion import remove_all
 from veizik.library.pull import Puller
-from veizik_base.errors import MachineError
+from veizik_base.errors import MachineError, UnavailableError
 from veizik_base.report import SILENT
+from veizik_installer import web
 from veizik_installer.weights import digest_cache
 
 MODEL = "qwen35_0p8b"
@@ -83,9 +84,14 @@ def test_cut_download_goes_on_where_it_stopped(user, hub, file):
     assert hub.downloads(NAME)[-1].body_bytes < len(file.data) / 2
 
 
-def test_download_that_gave_up_is_resumed_by_the_next_pull(user, hub, file):
-    file.cuts = [2_500_000] + [0] * 50
-    assert "pull" in pull(user, code=6).err
+def test_download_that_gave_up_is_resumed_by_the_next_pull(user, hub, file, monkeypatch, tmp_path):
+    file.cuts = [2_500_000] + [0] * 500
+    hub.patch(monkeypatch, tmp_path)
+    for name, value in user.extra_env.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(web.time, "sleep", lambda seconds: None)
+    with pytest.raises(UnavailableError, match="same pull goes on"):
+        Puller(user.home, SILENT).pull(MODEL)
     assert weights(user) == []
     file.cuts = []
     pull(user)
@@ -124,13 +130,13 @@ def test_pull_reads_each_file_that_is_already_here_once(user, monkeypatch):
     checked = []
     for name in ("blake3_file", "digest_file"):
 
-        def counting(path, *rest, read=getattr(digest_cache, name)):  # noqa: B008
-            checked.append(str(path))
-            return read(path, *rest)
+        def counting(descriptor, *rest, read=getattr(digest_cache, name)):  # noqa: B008
+            checked.append(Path(f"/proc/self/fd/{descriptor}").resolve())
+            return read(descriptor, *rest)
 
         monkeypatch.setattr(digest_cache, name, counting)
     Puller(user.home, SILENT).pull(MODEL)
-    assert checked == weights(user)
+    assert checked == [Path(each).resolve() for each in weights(user)]
 
 
 def test_full_cache_is_refused_with_the_way_to_move_it(user, monkeypatch):

@@ -162,7 +162,7 @@ def test_a_publisher_goes_on_releasing(site, vendor, customer):
     vendor("publish withdraw 1.0.1 --state publisher")
 
     assert customer.json("update")["engine_version"] == "1.0.2"
-    assert "withdrawn" in customer("rollback", code=6).err
+    assert customer.json("rollback")["engine_version"] == "1.0.0"  # 1.0.1 is withdrawn.
     customer(HELLO)
 
 
@@ -342,6 +342,7 @@ def test_a_bundle_is_installed_from_and_refreshed(site, vendor, office, tiny_hub
 @with_a_fleet
 def test_a_system_install_keeps_its_engine_lease_and_weights(site, released, tmp_path):
     visible = (site.folder, released.source.parent)
+    released.source.parent.chmod(0o755)
     runs = [f"run {name} Hello --tokens 8 --threads 1" for name in (MODEL, "acme", "ours", "hers")]
     with machines.running(tmp_path, *visible) as machine:
         root, alice = (site.account(machine, name, released) for name in ("root", "alice"))

@@ -211,4 +211,4 @@ def test_a_start_with_neither_imports_none_of_this(machine, site):
     python = machine.account("root", sys.executable)
     imports = python("-X", "importtime", "-m", "veizik", *RUN).err
     assert "veizik.guard.verify" in imports
-    assert not re.findall(r"veizik\.\w+\.(?:policy|syslog|systemd?|permission)\b", imports)
+    assert not re.findall(r"veizik\S*\.(?:syslog|systemd?)\b", imports)

@@ -169,6 +169,7 @@ class Engine:
                 context=min(held.context, self.chosen_context or held.context),
                 placement=f"{held.placement}, in `veizik serve`",
             )
+            _LOG.debug("The running server answers, with %s.", held.model)
             return stack.pop_all()
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from veizik.guard.engine import known_models
 from veizik.guard.verify import Selection
-from veizik.model.gguf_header import Header
+from veizik.model.gguf_header import Header, read_model_header
 from veizik.model.kinds import CHAT
 from veizik.model.lookup import KnownModels
 from veizik.model.store import WeightsStore
@@ -34,7 +34,7 @@ def chat_models(licensed: Selection) -> list[str]:
     known, keys = KnownModels(licensed.engine.catalogue, licensed.site), []
     for named in known.named:
         with suppress(VeizikError):  # A damaged record stops only its own model.
-            model = known.find(named.key)
+            model = known.get(named.key)
             if model.kind == CHAT and known.store.here(model):
                 keys.append(model.key)
     return list(dict.fromkeys([*keys, *licensed.config.aliases]))
@@ -45,5 +45,5 @@ def header_of(licensed: Selection, sha256: str) -> Header:
     store = WeightsStore(licensed.site)
     for weights in store.here(licensed.model):
         if weights.sha256 == sha256:
-            return store.header(weights)
+            return store.cached_header(sha256) or read_model_header(weights.paths[0])
     raise MachineError("it has other weights under that name.")

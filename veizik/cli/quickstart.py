@@ -88,7 +88,7 @@ def quickstart(
         stream_run(site, key, steps.question_for(chosen, weights, gpu), folders)
     else:
         _step(4, f"How well does each sentence match this? {QUERY}")
-        for score, sentence in steps.rank_sentences(site, key, weights, REPORTER):
+        for score, sentence in steps.rank_sentences(site, key, weights, gpu, REPORTER):
             console.say(f"{score:5.2f}  {sentence}")
     _what_next(key, chosen.kind, steps.own_credentials(site, installed))
     if gpu is not None:

@@ -78,9 +78,11 @@ def embed_batches(
                 done += len(texts)
 
 
-def match(verified: VerifiedModel, query: str, texts: list[str], reporter: Reporter) -> list[float]:
+def match(
+    verified: VerifiedModel, query: str, texts: list[str], gpu: GpuChoice, reporter: Reporter
+) -> list[float]:
     """Return how well each text matches the query, by either kind of model."""
-    with Server(verified, load_options(verified), reporter=reporter) as server:
+    with Server(verified, load_options(verified, gpu=gpu), reporter=reporter) as server:
         embedder = Embedder(server)
         if embedder.kind == RERANK:
             return run(embedder.rerank(query, texts), server.call).values

@@ -60,7 +60,7 @@ class _PackFinder:
         raise ModuleNotFoundError(f"The pack has no module {name}", name=name)
 
 
-def import_from(bindings: Path, binaries: Path) -> ModuleType:
+def import_from(bindings: Path, binaries: Path, switches: Mapping[str, str] = {}) -> ModuleType:
     """Import `llama_cpp` from a checked engine's folders. Raise UsageError if another is loaded."""
     if loaded := sys.modules.get(_NAME):
         origin = Path(getattr(loaded, "__file__", None) or "an unknown place")
@@ -74,6 +74,7 @@ def import_from(bindings: Path, binaries: Path) -> ModuleType:
     for name in [name for name in os.environ if name.startswith(_SETTING_PREFIXES)]:
         if name != "GGML_VK_VISIBLE_DEVICES":  # This only says which GPUs are the user's.
             del os.environ[name]
+    os.environ.update(switches)
     os.environ["LLAMA_CPP_LIB_PATH"] = os.environ["MTMD_CPP_LIB"] = str(binaries)
     loaded_libraries = {
         name: ctypes.CDLL(str(path))

@@ -58,9 +58,6 @@ class HeldFile:
     def matches(self) -> bool:
         return self._digests.matches_open(self.path, self._descriptor, self.pin)
 
-    def is_at_path(self) -> bool:
-        return os.path.exists(self.path) and self.path.samefile(self.open_path)  # noqa: PTH110
-
     def require_unchanged(self) -> None:
         with self._lock:
             try:
@@ -194,11 +191,10 @@ class WeightsCheck:
 
     def header(self, checked: Variant, held: Held) -> Header:
         """Return the header, unless it would make the engine open a file that was not checked."""
-        with held.unchanged():
-            if all(file.is_at_path() for file in held.files):
-                header = self.store.header(checked)
-            else:
+        if not (header := self.store.cached_header(checked.sha256)):
+            with held.unchanged():
                 header = join_headers([read_header(file.open_path) for file in held.files])
+            self.store.save_header(checked.sha256, header)
         if header.parts != len(checked.files):
             raise self._refuse.unpinned_parts(checked, header.parts)
         return header

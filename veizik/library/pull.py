@@ -132,7 +132,7 @@ class Puller:
         pull = repository.RepositoryPull(self._known, self._digests, self._reporter)
         with pulling(self._site, repo):
             key = pull.pull(repo, quant, mode, save_as, preview)
-            return key, self.prepare(self._known.find(key), mode)
+            return key, self.prepare(self._known.get(key), mode)
 
     def _discard_changed_conversions(self, key: str) -> None:
         for made in self._store.converted(key):

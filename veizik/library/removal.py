@@ -13,7 +13,7 @@ from veizik_base.errors import IntegrityError, UsageError
 from veizik_base.report import Reporter
 
 
-def remove_whole(known: KnownModels, name: str, reporter: Reporter) -> tuple[str, Removal | None]:
+def remove_model(known: KnownModels, name: str, reporter: Reporter) -> tuple[str, Removal | None]:
     """Remove a model's files. Return its key, and the outcome or None if nothing was here."""
     # The name is found without its record, since removing is also the cure for a damaged one.
     store, listed = known.store, known.catalogue.models
@@ -23,16 +23,16 @@ def remove_whole(known: KnownModels, name: str, reporter: Reporter) -> tuple[str
     with _removing(known, model.key, "", reporter) as remover:
         here: Sequence[Variant] = ()
         with suppress(IntegrityError, UsageError):
-            here = store.here(known.find(model.key))
+            here = store.here(known.get(model.key))
         remover.remove(model.key, [*here, *store.usual_places(model)])
     removal = remover.removal
     return model.key, removal if removal != Removal() or model.key in recorded else None
 
 
-def remove_one_mode(
+def remove_mode(
     known: KnownModels, name: str, mode: Mode, reporter: Reporter
 ) -> tuple[str, Removal | None]:
-    """Remove only the file that a mode runs on, and return as `remove_whole` does."""
+    """Remove only the file that a mode runs on, and return as `remove_model` does."""
     store, model = known.store, known.find(name)
     with _removing(known, model.key, f" --mode {mode.name}", reporter) as remover:
         choice = choose(mode_for(mode, model.kind), model.variants, store.converted(model.key))
@@ -41,18 +41,6 @@ def remove_one_mode(
         remover.warn_if_in_use(model.key, choice.variant.paths)
         remover.delete(choice.variant)
     return model.key, remover.removal
-
-
-def remove_model(known: KnownModels, name: str, reporter: Reporter) -> tuple[str, int | None]:
-    key, removal = remove_whole(known, name, reporter)
-    return key, removal.freed if removal else None
-
-
-def remove_mode(
-    known: KnownModels, name: str, mode: Mode, reporter: Reporter
-) -> tuple[str, int | None]:
-    key, removal = remove_one_mode(known, name, mode, reporter)
-    return key, removal.freed if removal else None
 
 
 @contextmanager

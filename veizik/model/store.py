@@ -6,7 +6,6 @@ An account that uses the system install also reads that install's records, and n
 from __future__ import annotations
 
 import hashlib
-import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,7 +29,6 @@ from veizik_installer.weights.digest_cache import DigestCache
 from veizik_manifests.catalogue import File
 from veizik_manifests.digests import Digests
 
-_LOG = logging.getLogger(__name__)
 # Raise this whenever the same weights would convert to other bytes, so that they are made again.
 CONVERTER_VERSION = 1
 
@@ -133,18 +131,17 @@ class WeightsStore:
         """
         return self.folder / "fetched" / f"{sha256}-{path.stat().st_mtime_ns}.json"
 
-    def header(self, checked: Variant) -> Header:
-        """Return a checked file's header, which is cached because reading it would slow a start."""
-        path, cached = checked.paths[0], Path("headers", f"{checked.sha256}.json")
+    def cached_header(self, sha256: str) -> Header | None:
+        """Return a header that the guard has saved, since reading the file's would slow a start."""
         for store in filter(None, (self._system, self)):
             with suppress(IntegrityError, MachineError):
-                if header := _HEADER.read(store.folder / cached):
+                if header := _HEADER.read(store.folder / "headers" / f"{sha256}.json"):
                     return header
-        _LOG.debug("The header of %s is not cached, so it is read from the file.", path)
-        header = read_model_header(path)
+        return None
+
+    def save_header(self, sha256: str, header: Header) -> None:
         with suppress(MachineError):
-            _HEADER.write(self.folder / cached, header)
-        return header
+            _HEADER.write(self.folder / "headers" / f"{sha256}.json", header)
 
     def locate(self, listed: Model) -> Model:
         """Give each variant of a catalogue's model the path where it is, or would be pulled to.

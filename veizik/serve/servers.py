@@ -73,6 +73,5 @@ def stop(site: Site, model: str | None, reporter: Reporter) -> tuple[list[str], 
 def _known_model(site: Site, name: str) -> str:
     """Return the model's key. Raise UsageError, with a suggestion, if the name is mistyped."""
     from veizik.guard.engine import known_models
-    from veizik.model.catalogue import find_model
 
-    return find_model(known_models(site).named, site.config.target(name)).key
+    return known_models(site).find(name).key

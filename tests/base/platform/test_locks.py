@@ -3,7 +3,8 @@ import sys
 
 HOLD = """
 import errno, fcntl, pathlib, sys
-from veizik_manifests import locks, report
+from veizik_base import report
+from veizik_base.platform import locks
 def no_flock(*arguments): raise OSError(errno.ENOSYS, "Function not implemented")
 fcntl.flock = no_flock
 reporter = report.Reporter()

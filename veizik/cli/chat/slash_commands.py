@@ -10,10 +10,9 @@ from veizik.chat.models import chat_models
 from veizik.chat.options import SETTINGS, read_setting
 from veizik.chat.session import Chat
 from veizik.cli import console
-from veizik.cli.shared.text_input import MAX_TEXT_BYTES
+from veizik.cli.shared.text_input import read_prompt_file
 from veizik.site import Site
 from veizik_base.errors import InputError, UsageError
-from veizik_base.files import read_text
 from veizik_base.report import plural
 
 HELP = {
@@ -117,7 +116,7 @@ class Commands:
         if not text:
             raise UsageError("/file needs a file.", "Type its path, or drag it onto the window.")
         path = saved.typed_path(_unquote_path(text))
-        if not (content := read_text(path, "file", MAX_TEXT_BYTES).rstrip()):
+        if not (content := read_prompt_file(path, "file").rstrip()):
             raise InputError(f"The file {path} is empty.", "Name one that has text in it.")
         self._texts.append(f"The file {path.name}:\n{content}")
         _confirm(f"The file goes with your next message, as {plural(len(content), 'character')}.")

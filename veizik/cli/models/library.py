@@ -12,21 +12,15 @@ from veizik.cli.shared.options import ModelName, ModeOption
 from veizik.cli.shared.pulling import pull_model
 from veizik.cli.shared.system import SystemFlag, site_of_imports, site_to_change
 from veizik.guard.engine import check_engine, known_models
-from veizik.library.removal import remove_mode, remove_model
 from veizik.library.summary import details, summarise
 from veizik.model.kinds import CHAT, first_command
 from veizik.model.lookup import KnownModels
-from veizik.model.modes import find_mode
 from veizik.site import Site
 from veizik.site.folders import POLICY_FILE
 from veizik_base.errors import InputError, IntegrityError, MachineError, UsageError
 from veizik_base.files import user_path
 from veizik_base.hints import Hint, InstallCommand, sentences
 from veizik_base.report import format_size
-
-_RemovedMode = Annotated[
-    str | None, typer.Option(help="Delete only the weights that this mode runs on.")
-]
 
 
 def models(as_json: console.JsonFlag = False) -> None:
@@ -230,45 +224,3 @@ def import_(
             console.say(f"  {variant.type}, {format_size(variant.size)}, {variant.path}")
     first = min(imported, key=lambda model: model.kind != CHAT)
     console.note(f"Try: {first_command(first.key, first.kind)}", "dim")
-
-
-def remove(
-    model: ModelName,
-    mode: _RemovedMode = None,
-    system: SystemFlag = False,
-    as_json: console.JsonFlag = False,
-) -> None:
-    """Delete a model's downloads and converted files, and forget its import.
-
-    Imported files are never deleted.
-
-    Example: `veizik remove qwen35_9b`
-    """
-    site = site_of_imports(
-        system, shlex.join(["remove", model, *(("--mode", mode) if mode else ())])
-    )
-    chosen = None if mode is None else find_mode(mode)
-    if chosen:
-        key, freed = remove_mode(known_models(site), model, chosen, console.REPORTER)
-    else:
-        key, freed = remove_model(known_models(site), model, console.REPORTER)
-    what = f"{key} in mode {chosen.name}" if chosen else key
-    if as_json:
-        console.say_json({"key": key, "freed_bytes": freed or 0})
-    elif freed is None:
-        console.say(f"There are no weights for {what} on this machine.")
-    elif freed or not chosen:
-        console.say(f"Removed {what}, which freed {format_size(freed)}.")
-
-
-def rm(
-    model: ModelName,
-    mode: _RemovedMode = None,
-    system: SystemFlag = False,
-    as_json: console.JsonFlag = False,
-) -> None:
-    """The same as `remove`.
-
-    Example: `veizik rm qwen35_9b --mode quality`
-    """
-    remove(model, mode, system, as_json)

@@ -10,7 +10,7 @@ from veizik.cli.shared.options import ModelName
 from veizik.cli.shared.system import SystemFlag, site_of_imports
 from veizik.guard.engine import known_models
 from veizik.library.deletion import Removal
-from veizik.library.removal import remove_one_mode, remove_whole
+from veizik.library.removal import remove_mode, remove_model
 from veizik.model.modes import find_mode
 from veizik_base.report import format_size
 
@@ -36,9 +36,9 @@ def remove(
     )
     chosen = None if mode is None else find_mode(mode)
     if chosen:
-        key, removal = remove_one_mode(known_models(site), model, chosen, console.REPORTER)
+        key, removal = remove_mode(known_models(site), model, chosen, console.REPORTER)
     else:
-        key, removal = remove_whole(known_models(site), model, console.REPORTER)
+        key, removal = remove_model(known_models(site), model, console.REPORTER)
     what = f"{key} in mode {chosen.name}" if chosen else key
     if as_json:
         console.say_json({"key": key, **(removal or Removal()).to_json()})

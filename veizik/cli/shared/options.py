@@ -57,6 +57,7 @@ GpuOption = Annotated[
     typer.Option(
         parser=_read_gpu,
         metavar="N|N,M|all|none",
-        help="The GPUs to use, as `veizik doctor` numbers them. Default: the one with most free.",
+        help="The GPUs to use, as `veizik doctor` numbers them. "
+        "Default: `gpu` in config.toml, or else the card with most free.",
     ),
 ]

@@ -31,15 +31,19 @@ def machine_after(machine: Machine, kept: Sequence[Promise], gone: Sequence[Prom
     memory = machine.memory + sum(each.taken for each in gone)
     memory -= sum(each.outstanding for each in kept)
     held, freed = _on_each_gpu(kept), _on_each_gpu(gone)
+    # What a GPU gives back goes first to the memory that is set aside for it, then to the host.
+    aside = {
+        it.index: min(it.set_aside, it.set_aside_free + freed[it.index]) for it in machine.gpus
+    }
     shared = (gpu for gpu in machine.gpus if gpu.shares_memory and not gpu.software)
-    memory = max(0, memory + sum(freed[gpu.index] for gpu in shared))
-    gpus = []
+    returned = sum(freed[gpu.index] + gpu.set_aside_free - aside[gpu.index] for gpu in shared)
+    memory, gpus = max(0, memory + returned), []
     for gpu in machine.gpus:
         if gpu.shares_memory:  # Its heap may be smaller than the host's memory.
-            free = min(memory, max(0, gpu.memory_total - held[gpu.index]))
+            free = min(memory + aside[gpu.index], max(0, gpu.memory_total - held[gpu.index]))
         else:
             free = min(gpu.memory_total, gpu.memory_free + freed[gpu.index])
-        gpus.append(replace(gpu, memory_free=free))
+        gpus.append(replace(gpu, memory_free=free, set_aside_free=aside[gpu.index]))
     return replace(machine, memory=memory, gpus=gpus)
 
 

@@ -128,6 +128,7 @@ class Resident:
         """End the engine. Any thread may call this."""
         with self._closing:
             self.server.close()
+            self.server.verified.weights.close()
 
     def serves(self, wanted: Wanted) -> bool:
         """Return whether a new request may use it. A chat model's context may be larger."""

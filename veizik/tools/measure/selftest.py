@@ -68,7 +68,7 @@ def default_model(site: Site) -> str:
     known = known_models(site)
     sizes = [
         (model.kind != CHAT, weights.size, model.key)
-        for model in (known.find(each.key) for each in known.named)
+        for model in (known.get(each.key) for each in known.named)
         for weights in known.store.here(model)
         if weights.role == "model"
     ]
