@@ -1,14 +1,17 @@
-"""Writes and unpacks a pack: a zstd-compressed tar of regular files, its signed manifest first.
+"""Writes and unpacks a pack: a compressed tar of regular files, its signed manifest first.
 
+An engine is compressed with zstd. A client is compressed with gzip, which `install.sh` can unpack.
 Every path, size and mode comes from the manifest. A tar header only says which file comes next,
 so nothing else in an archive can choose where, or how much, to write.
 """
 
 from __future__ import annotations
 
+import gzip
 import hashlib
 import os
 import tarfile
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -24,12 +27,13 @@ from veizik_base.hints import ask_vendor
 from veizik_base.platform.files import sync
 from veizik_base.report import SILENT, Reporter
 from veizik_installer.store import AcceptedPack
-from veizik_manifests.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest
+from veizik_manifests.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, Manifest, PackId
 from veizik_manifests.tree import TreeFile, folders_of
 
 _BLOCK = tarfile.BLOCKSIZE
 _CHUNK_BYTES = 256 << 10
 _ZSTD_LEVEL = 9
+_GZIP_LEVEL = 6  # Level 9 takes several times as long, and saves about 1%.
 _MAX_WINDOW_BYTES = 32 << 20
 _MAX_THREADS = 8
 _HINT = ask_vendor("Nothing was installed. Tell the publisher.")
@@ -39,9 +43,7 @@ def write_archive(
     path: Path, folder: Path, manifest: Manifest, signed: bytes, progress: Callable[[int], None]
 ) -> None:
     """Write a reproducible archive: file times, owners and the number of cores don't affect it."""
-    threads = min(os.cpu_count() or 1, _MAX_THREADS)
-    compressor = zstandard.ZstdCompressor(level=_ZSTD_LEVEL, threads=threads)
-    with path.open("wb") as file, compressor.stream_writer(file) as stream:
+    with path.open("wb") as file, _compressing(file, manifest.pack) as stream:
         stream.write(_header(MANIFEST_NAME, len(signed), False) + signed + _padding(len(signed)))
         done = 0
         for member in manifest.files:
@@ -58,6 +60,20 @@ def write_archive(
                 )
             stream.write(_padding(member.size))
         stream.write(bytes(2 * _BLOCK))
+
+
+def _compressing(file: BinaryIO, pack: PackId) -> gzip.GzipFile | BinaryIO:
+    if pack.is_client:
+        return gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0)
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    return zstandard.ZstdCompressor(level=_ZSTD_LEVEL, threads=threads).stream_writer(file)
+
+
+def _decompressing(file: BinaryIO, pack: PackId) -> gzip.GzipFile | BinaryIO:
+    if pack.is_client:
+        return gzip.GzipFile(fileobj=file)
+    decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES)
+    return decompressor.stream_reader(file, _CHUNK_BYTES, read_across_frames=True)
 
 
 def _header(name: str, size: int, executable: bool) -> bytes:
@@ -84,7 +100,7 @@ def unpack(
     Raises IntegrityError if the archive is not as signed. The caller must then remove `folder`.
     """
     with archive.open("rb") as file:
-        tar = _TarReader(file, accepted.pack.file_name)
+        tar = _TarReader(file, accepted.pack)
         signed, manifest = _read_manifest(tar, accepted)
         total = sum(member.size for member in manifest.files)
         disk.require_space(folder.parent, total)
@@ -156,10 +172,8 @@ def _create(path: Path, executable: bool) -> BinaryIO:
 class _TarReader:
     """Reads a tar stream by hand, since `tarfile.open` would load extended headers of any size."""
 
-    def __init__(self, file: BinaryIO, name: str) -> None:
-        decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES)
-        self._stream = decompressor.stream_reader(file, _CHUNK_BYTES, read_across_frames=True)
-        self._name = name
+    def __init__(self, file: BinaryIO, pack: PackId) -> None:
+        self._stream, self._name = _decompressing(file, pack), pack.file_name
 
     def refuse(self, reason: str) -> IntegrityError:
         return IntegrityError(f"{self._name} is refused: {reason}.", _HINT)
@@ -194,5 +208,5 @@ class _TarReader:
     def _read(self, size: int) -> bytes:
         try:
             return self._stream.read(size)
-        except zstandard.ZstdError as cause:
+        except (zstandard.ZstdError, gzip.BadGzipFile, zlib.error, EOFError) as cause:
             raise self.refuse(f"it can't be decompressed ({cause})") from cause

@@ -65,6 +65,9 @@ class Index(Schema, frozen=True):
     models: tuple[ModelEntry, ...] = ()
     withdrawn_models: tuple[str, ...] = ()  # each as "KEY X.Y.Z"
     allow_import: bool = True
+    stock_models: bool = True  # whether customers are offered the models of the engine's catalogue
+    clients: tuple[IndexEntry, ...] = ()
+    withdrawn_clients: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, data: bytes) -> Index:
@@ -75,10 +78,11 @@ class Index(Schema, frozen=True):
 
         A newer veizik may have written them. If two of them have the same key, the first wins.
         """
-        packs = sorted(self.packs, key=lambda it: (version_key(it.pack.version), it.pack.file_name))
         values = replace(
             self,
-            packs=tuple(packs),
+            packs=_in_order(self.packs),
+            clients=_in_order(self.clients),
+            withdrawn_clients=tuple(sorted(set(self.withdrawn_clients), key=version_key)),
             withdrawn=tuple(sorted(set(self.withdrawn), key=version_key)),
             models=tuple(sorted(self.models, key=lambda it: (it.key, version_key(it.version)))),
             withdrawn_models=tuple(sorted(set(self.withdrawn_models))),
@@ -89,7 +93,11 @@ class Index(Schema, frozen=True):
 
     @property
     def offered(self) -> list[IndexEntry]:
-        return [entry for entry in self.packs if entry.pack.version not in self.withdrawn]
+        return [entry for entry in self.packs if not self.is_withdrawn(entry.pack)]
+
+    @property
+    def offered_clients(self) -> list[IndexEntry]:
+        return [entry for entry in self.clients if not self.is_withdrawn(entry.pack)]
 
     @property
     def offered_models(self) -> list[ModelEntry]:
@@ -101,6 +109,7 @@ class Index(Schema, frozen=True):
         return replace(
             self,
             packs=tuple(entry for entry in self.packs if followed & set(entry.channels)),
+            clients=tuple(entry for entry in self.clients if followed & set(entry.channels)),
             models=tuple(entry for entry in self.models if followed & set(entry.channels)),
         )
 
@@ -108,7 +117,15 @@ class Index(Schema, frozen=True):
         return next((it for it in self.models if (it.key, it.version) == (key, version)), None)
 
     def find(self, pack: PackId) -> IndexEntry | None:
-        return next((entry for entry in self.packs if entry.pack.unbranded == pack.unbranded), None)
+        entries = self.clients if pack.is_client else self.packs
+        return next((entry for entry in entries if entry.pack.unbranded == pack.unbranded), None)
+
+    def is_withdrawn(self, pack: PackId) -> bool:
+        return pack.version in (self.withdrawn_clients if pack.is_client else self.withdrawn)
+
+
+def _in_order(entries: Iterable[IndexEntry]) -> tuple[IndexEntry, ...]:
+    return tuple(sorted(entries, key=lambda it: (version_key(it.pack.version), it.pack.file_name)))
 
 
 def _values(data: bytes) -> dict[str, Any]:

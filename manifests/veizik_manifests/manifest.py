@@ -13,6 +13,7 @@ from veizik_manifests.tree import TreeFile, folders_of
 
 # An engine pack's product is the first of these, or a vendor's own name followed by the second.
 ENGINE_PRODUCT, ENGINE_SUFFIX = "qwen", "-engine"
+CLIENT = "client"  # the back end in the name of a pack that holds veizik itself
 MANIFEST_NAME = "manifest.dsse.json"
 MAX_MANIFEST_BYTES = 8 << 20
 VERSION = re.compile(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
@@ -48,16 +49,22 @@ class PackId(Schema, frozen=True):
 
     @property
     def file_name(self) -> str:
-        return f"veizik-{self.product}-{self.backend}-{self.version}-{self.platform}.vzpack"
+        suffix = "tar.gz" if self.is_client else "vzpack"
+        return f"veizik-{self.product}-{self.backend}-{self.version}-{self.platform}.{suffix}"
+
+    @property
+    def is_client(self) -> bool:
+        return self.backend == CLIENT
 
     @property
     def is_engine(self) -> bool:
-        return self.product == ENGINE_PRODUCT or self.product.endswith(ENGINE_SUFFIX)
+        named = self.product == ENGINE_PRODUCT or self.product.endswith(ENGINE_SUFFIX)
+        return named and not self.is_client
 
     @property
     def unbranded(self) -> PackId:
         """The name without the vendor's, which is the same before and after a change of name."""
-        product = ENGINE_PRODUCT if self.is_engine else self.product
+        product = ENGINE_PRODUCT if self.is_engine or self.is_client else self.product
         return PackId(product, self.backend, self.version, self.platform)
 
 

@@ -98,7 +98,7 @@ class _FolderDestination(Destination):
                 sync(path)
         listed = [
             entry
-            for entry in shipment.index.offered
+            for entry in shipment.packs
             if STABLE in entry.channels or (self._folder / entry.pack.file_name).exists()
         ]
         write_atomically(self._folder / SUMS_NAME, write_sums(listed))

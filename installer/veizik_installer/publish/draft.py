@@ -60,6 +60,7 @@ def check_agrees(now: datetime, other: datetime, name: str) -> None:
 def _merged(newer: Index, older: Index) -> Index:
     """Return `newer` with all that `older` has released, promoted, withdrawn or revoked."""
     lacking = [entry for entry in older.packs if not newer.find(entry.pack)]
+    clients = [entry for entry in older.clients if not newer.find(entry.pack)]
     models = [entry for entry in older.models if not newer.find_model(entry.key, entry.version)]
     withdrawn = {*newer.withdrawn, *older.withdrawn}
     revoked = {*newer.revoked_signing_keys, *older.revoked_signing_keys}
@@ -68,6 +69,8 @@ def _merged(newer: Index, older: Index) -> Index:
         packs=(*_with_channels_of(newer.packs, older.packs), *lacking),
         models=(*_with_channels_of(newer.models, older.models), *models),
         withdrawn_models=tuple({*newer.withdrawn_models, *older.withdrawn_models}),
+        clients=(*_with_channels_of(newer.clients, older.clients), *clients),
+        withdrawn_clients=tuple({*newer.withdrawn_clients, *older.withdrawn_clients}),
         withdrawn=tuple(withdrawn),
         revoked_signing_keys=tuple(sorted(revoked)),
         amendments=tuple(sorted({*newer.amendments, *older.amendments})),
@@ -86,6 +89,7 @@ def _settings(index: Index) -> dict[str, str]:
         "licence service": index.licence_service,
         "authority key": index.licence_key.fingerprint,
         "rule on imports": "allow" if index.allow_import else "refuse",
+        "rule on stock models": "offer" if index.stock_models else "leave out",
         "product's name": repr(index.product.name),
         "support address": repr(index.product.support),
     }

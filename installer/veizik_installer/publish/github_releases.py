@@ -121,7 +121,7 @@ class GitHubReleases:
             self.check(file.name, file.size)
             if kept := shipment.kept_copy(file):
                 files[file.name] = _Upload(kept, file.size, file.sha256)
-        packs = [entry for entry in shipment.index.offered if entry.tag == tag]
+        packs = [entry for entry in shipment.packs if entry.tag == tag]
         if packs and (files or (assets and SUMS_NAME not in assets)):
             files[SUMS_NAME] = _Upload.of(write_sums(packs))
         return files
@@ -202,6 +202,6 @@ class GitHubReleases:
 def _is_ours(name: str) -> bool:
     """Return True for a file that veizik uploads, as opposed to one that a person attached."""
     return bool(
-        re.search(r"\.(vzpack|(root|targets|snapshot|index|catalogue)\.json)$", name)
+        re.search(r"\.(vzpack|tar\.gz|(root|targets|snapshot|index|catalogue)\.json)$", name)
         or re.fullmatch(r"timestamp\.json|[0-9a-f]{64}\.gguf(\.[0-9]+)?", name)
     )

@@ -49,7 +49,7 @@ class Packs:
             size=found.size,
             unpacked_size=total + len(signed),
             requires=requires,
-            tag=f"v{pack.version}",
+            tag=f"client-v{pack.version}" if pack.is_client else f"v{pack.version}",
         )
         for earlier in (it.pack for it in self.entries()):
             if earlier != pack and earlier.unbranded == pack.unbranded:
@@ -63,7 +63,7 @@ class Packs:
         return self._folder / f"{pack.file_name}.json"
 
     def entries(self) -> list[IndexEntry]:
-        paths = sorted(self._folder.glob("veizik-*.vzpack.json"))
+        paths = sorted(self._folder.glob("veizik-*.json"))
         return list(filter(None, map(_ENTRY.read, paths)))
 
     def waiting(self, index: Index) -> list[IndexEntry]:
@@ -74,7 +74,7 @@ class Packs:
             if released and released.sha256 == entry.sha256:
                 continue
             drop = f"or delete {path}.json to leave it out."
-            if released or entry.pack.version in index.withdrawn:
+            if released or index.is_withdrawn(entry.pack):
                 why = "released already, with other contents" if released else "withdrawn"
                 raise UsageError(
                     f"Version {entry.pack.version} is {why}.",

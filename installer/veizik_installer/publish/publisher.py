@@ -41,6 +41,7 @@ class Publisher(PublisherState):
         root_threshold: int = 1,
         encrypt: bool = False,
         product: Product | None = None,
+        stock_models: bool = True,
     ) -> None:
         _check_threshold(root_keys, root_threshold)
         with disk.changing(self.folder, self._reporter):
@@ -48,6 +49,7 @@ class Publisher(PublisherState):
             made = {role: self._make_keys(role, root_keys, encrypt) for role in ROLES}
             pack_key = made.pop("pack")[0]
             index = Index(licence_service, licence_key, pack_key, product=product or Product())
+            index = replace(index, stock_models=stock_models)
             signer = Signer(self._keys, self._clock())
             root = signer.root(None, made, root_threshold)
             targets = signer.targets(parse(root, Root).signed, index.to_bytes(), 1)
@@ -70,7 +72,7 @@ class Publisher(PublisherState):
         """Check that `pack` can be signed, and return the key. Call it before a long build."""
         JsonReader("The pack's name", UsageError, "Correct it.").convert(pack.to_json(), PackId)
         index = self.index
-        if pack.version in index.withdrawn or index.find(pack):
+        if index.is_withdrawn(pack) or index.find(pack):
             raise UsageError(
                 f"{pack.file_name} can't be made: that version has been released or withdrawn.",
                 "Choose a new --version.",
@@ -104,9 +106,11 @@ class Publisher(PublisherState):
         """Publish the packs and models that wait. Private weights are stored first."""
         with self._publishing(to, required=True, releasing=channel) as (draft, destinations):
             packs, models = self.packs.waiting(draft.index), self.models.waiting(draft.index)
-            if not packs and not draft.index.packs:
-                raise UsageError("There is no pack to release.", "Run `veizik publish pack` first.")
-            taken = {entry.tag for entry in draft.index.packs}
+            if not (packs or draft.index.packs or draft.index.clients):
+                raise UsageError(
+                    "There is no pack to release.", "Run `veizik publish pack` first."
+                )
+            taken = {entry.tag for entry in (*draft.index.packs, *draft.index.clients)}
             for destination in destinations.values():
                 taken |= destination.tags()
                 for entry in packs:
@@ -160,6 +164,13 @@ class Publisher(PublisherState):
             releases.warn_of_missing_engines(draft.index, self._reporter)
         return list(destinations)
 
+    def promote_client(
+        self, version: str, channel: str = STABLE, to: DestinationName = None
+    ) -> list[str]:
+        with self._publishing(to, releasing=channel) as (draft, destinations):
+            draft.index = releases.with_promoted_client(draft.index, version, channel)
+        return list(destinations)
+
     def refresh(self, to: DestinationName = None) -> list[str]:
         """Re-sign with the online keys. Renew the root and targets too, if due and possible."""
         with self._publishing(to, required=True) as (_, destinations):
@@ -168,17 +179,29 @@ class Publisher(PublisherState):
     def withdraw(self, version: str, to: DestinationName = None) -> list[str]:
         with self._publishing(to) as (draft, destinations):
             index = draft.index
-            released = list(dict.fromkeys(entry.pack.version for entry in index.packs))
-            if version not in released:
-                # A thief may have released it elsewhere.
-                self._reporter.warn(
-                    f"Version {version} is not in the index, but is withdrawn all the same. "
-                    f"Released so far: {', '.join(released) or 'nothing'}."
-                )
             draft.index = replace(index, withdrawn=(*index.withdrawn, version))
-            if not draft.index.offered:
-                self._reporter.warn("No other version is on offer. Release a new one soon.")
+            self._warn_of_withdrawal(version, index.packs, draft.index.offered)
         return list(destinations)
+
+    def withdraw_client(self, version: str, to: DestinationName = None) -> list[str]:
+        with self._publishing(to) as (draft, destinations):
+            index = draft.index
+            draft.index = replace(index, withdrawn_clients=(*index.withdrawn_clients, version))
+            self._warn_of_withdrawal(version, index.clients, draft.index.offered_clients)
+        return list(destinations)
+
+    def _warn_of_withdrawal(
+        self, version: str, released: Sequence[IndexEntry], left: Sequence[IndexEntry]
+    ) -> None:
+        versions = list(dict.fromkeys(entry.pack.version for entry in released))
+        if version not in versions:
+            # A thief may have released it elsewhere.
+            self._reporter.warn(
+                f"Version {version} is not in the index, but is withdrawn all the same. "
+                f"Released so far: {', '.join(versions) or 'nothing'}."
+            )
+        if not left:
+            self._reporter.warn("No other version is on offer. Release a new one soon.")
 
     def withdraw_model(self, key: str, version: str, to: DestinationName = None) -> list[str]:
         label = VersionId(key, version).withdrawn_as
@@ -200,10 +223,11 @@ class Publisher(PublisherState):
         *,
         revoke: Sequence[str] = (),
         allow_import: bool | None = None,
+        stock_models: bool | None = None,
         product_name: str | None = None,
         support: str | None = None,
     ) -> list[str]:
-        """Change the licence service, authority key, product or rule on imports, or revoke keys."""
+        """Change the licence service, authority key, product or rules on models, or revoke keys."""
         fingerprints = set(map(_read_fingerprint, revoke))
         with self._publishing(to) as (draft, destinations):
             old = draft.index
@@ -218,6 +242,7 @@ class Publisher(PublisherState):
                 licence_key=licence_key or old.licence_key,
                 revoked_signing_keys=tuple(sorted({*old.revoked_signing_keys, *fingerprints})),
                 allow_import=old.allow_import if allow_import is None else allow_import,
+                stock_models=old.stock_models if stock_models is None else stock_models,
                 product=old.product.changed(product_name, support),
             )
             draft.amend(new)

@@ -29,31 +29,48 @@ def with_released(
     """Add packs and models to a channel. Raises UsageError if that would make a beta stable."""
     packs = [replace(entry, channels=(channel,)) for entry in packs]
     for entry in packs:
-        version = entry.pack.version
-        others = {name for it in index.packs if it.pack.version == version for name in it.channels}
+        version, client = entry.pack.version, entry.pack.is_client
+        released = index.clients if client else index.packs
+        others = {name for it in released if it.pack.version == version for name in it.channels}
         if STABLE in entry.channels and others and STABLE not in others:
+            kind, promote = ("Client", "promote --client") if client else ("Engine", "promote")
             raise UsageError(
-                f"Engine {version} is in the channel {min(others)}, and not yet stable.",
-                f"Add --channel {min(others)}, or run `veizik publish promote {version}` first.",
+                f"{kind} {version} is in the channel {min(others)}, and not yet stable.",
+                f"Add --channel {min(others)}, or run `veizik publish {promote} {version}` first.",
             )
     tagged = [replace(entry, tag=_free_tag(entry.tag, taken_tags)) for entry in packs]
     added = [replace(entry, channels=(channel,)) for entry in models]
-    return replace(index, packs=(*index.packs, *tagged), models=(*index.models, *added))
+    return replace(
+        index,
+        packs=(*index.packs, *(it for it in tagged if not it.pack.is_client)),
+        clients=(*index.clients, *(it for it in tagged if it.pack.is_client)),
+        models=(*index.models, *added),
+    )
 
 
 def with_promoted(index: Index, key: str | None, version: str, channel: str) -> Index:
-    packs = [it for it in index.offered if key is None and it.pack.version == version]
+    """Add a version of the model `key`, or else of the engine, to a channel."""
+    if key is None:
+        packs = [it for it in index.offered if it.pack.version == version]
+        return replace(index, packs=_promoted(index.packs, packs, f"Engine {version}", channel))
     models = [it for it in index.offered_models if (it.key, it.version) == (key, version)]
-    if not packs and not models:
+    return replace(index, models=_promoted(index.models, models, f"{key} {version}", channel))
+
+
+def with_promoted_client(index: Index, version: str, channel: str) -> Index:
+    clients = [it for it in index.offered_clients if it.pack.version == version]
+    return replace(index, clients=_promoted(index.clients, clients, f"Client {version}", channel))
+
+
+def _promoted(
+    entries: Sequence[Entry], chosen: Sequence[Entry], label: str, channel: str
+) -> tuple[Entry, ...]:
+    if not chosen:
         raise UsageError(
-            f"{key or 'Engine'} {version} has not been released, or has been withdrawn.",
+            f"{label} has not been released, or has been withdrawn.",
             "`veizik publish status` lists the versions.",
         )
-    return replace(
-        index,
-        packs=tuple(with_channels(it, channel) if it in packs else it for it in index.packs),
-        models=tuple(with_channels(it, channel) if it in models else it for it in index.models),
-    )
+    return tuple(with_channels(it, channel) if it in chosen else it for it in entries)
 
 
 def warn_of_missing_engines(index: Index, reporter: Reporter) -> None:

@@ -40,6 +40,7 @@ class Shipment:
         reporter: Reporter,
     ) -> None:
         self.index, self._thorough, self._reporter = index, thorough, reporter
+        self.packs = [*index.offered, *index.offered_clients]
         self.files = [
             ReleaseFile(
                 name=it.pack.file_name,
@@ -48,7 +49,7 @@ class Shipment:
                 tag=it.tag,
                 path=packs.path(it.pack),
             )
-            for it in index.offered
+            for it in self.packs
             if channels & set(it.channels)
         ]
         for entry in index.offered_models:

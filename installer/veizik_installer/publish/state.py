@@ -143,8 +143,9 @@ class PublisherState:
     def pack_states(self) -> list[tuple[IndexEntry, str]]:
         """Return each pack with its state: "released", "withdrawn" or "waiting"."""
         index = self.index
+        released = (*index.packs, *index.clients)
         return [
-            *((it, "released" if it in index.offered else "withdrawn") for it in index.packs),
+            *((it, "withdrawn" if index.is_withdrawn(it.pack) else "released") for it in released),
             *((it, "waiting") for it in self.packs.entries() if not index.find(it.pack)),
         ]
 
