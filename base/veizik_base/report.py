@@ -1,7 +1,11 @@
 """Lets the libraries tell a user what is going on, without printing."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+OnProgress = Callable[[str, int, int | None], object]  # takes a label, what is done, and the total
+_SECONDS_BETWEEN_REPORTS = 0.1
 
 
 class Reporter:
@@ -22,6 +26,26 @@ class Reporter:
 
 
 SILENT = Reporter()
+
+
+@contextmanager
+def progress_to(
+    listener: OnProgress, label: str, total: int | None
+) -> Iterator[Callable[[int], None]]:
+    """Report a task's start, its last state, and at most ten states a second between the two."""
+    latest, reported, reported_at = 0, 0, time.monotonic()
+
+    def update(done: int) -> None:
+        nonlocal latest, reported, reported_at
+        latest = done
+        if time.monotonic() - reported_at >= _SECONDS_BETWEEN_REPORTS:
+            reported, reported_at = done, time.monotonic()
+            listener(label, done, total)
+
+    listener(label, 0, total)
+    yield update
+    if latest != reported:
+        listener(label, latest, total)
 
 
 def format_size(size: float) -> str:

@@ -1,26 +1,40 @@
 """Prints all output: results to stdout and the rest to stderr, without control characters."""
 
+import io
 import json
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
+from veizik_base import errors
 from veizik_base.hints import Hint
-from veizik_base.report import Reporter, format_size
+from veizik_base.report import Reporter, format_size, progress_to
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
+_EXIT_CODES: dict[type[errors.VeizikError], int] = {
+    errors.MachineError: 1,
+    errors.UsageError: 2,
+    errors.InputError: 3,
+    errors.IntegrityError: 4,
+    errors.UnavailableError: 6,
+    errors.NotActivatedError: 70,
+    errors.NotAllowedError: 74,
+}
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "33", "cyan": "36"}
 _CONTROLS = dict.fromkeys(c for c in (*range(0x20), *range(0x7F, 0xA0)) if chr(c) not in "\n\t")
 _SECONDS_BETWEEN_LINES = 20
 _wording: list[Callable[[str], str]] = [str]
+_event_streams: list[TextIO] = []  # the real stderr, with --events
+_WRITING_EVENT = threading.RLock()
 
 
 def clean(text: str) -> str:
@@ -56,18 +70,56 @@ def advice(text: str) -> str:
     return _wording[0](text) if isinstance(text, Hint) else text
 
 
+def write_events() -> None:
+    """Make stderr JSON lines. What any other code writes there becomes a note for each line."""
+    _event_streams[:] = [sys.stderr]
+    sys.stderr = io.TextIOWrapper(_NoteLines(), "utf-8", "replace", write_through=True)
+
+
+def event(kind: str, **fields: object) -> bool:
+    """Write an event if --events was given, and return whether it was."""
+    for stream in _event_streams:
+        with _WRITING_EVENT:
+            _line(stream, json.dumps({"event": kind, **fields}))
+    return bool(_event_streams)
+
+
+class _NoteLines(io.BytesIO):
+    _unfinished = b""
+
+    def write(self, data: Any) -> int:
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        for line in lines:
+            note(line.decode(errors="replace"))
+        return len(data)
+
+
 def note(text: str = "", style: str = "") -> None:
-    _line(sys.stderr, styled(advice(text), style, sys.stderr))
+    if not _event_streams:
+        _line(sys.stderr, styled(advice(text), style, sys.stderr))
+    elif text:
+        event("note", message=clean(advice(text)))
 
 
 def warn(text: str) -> None:
-    _line(sys.stderr, f"{styled('warning:', 'yellow', sys.stderr)} {clean(advice(text))}")
+    text = clean(advice(text))
+    if not event("warning", message=text):
+        _line(sys.stderr, f"{styled('warning:', 'yellow', sys.stderr)} {text}")
 
 
-def error(message: str, hint: str = "") -> None:
-    _line(sys.stderr, f"{styled('error:', 'red', sys.stderr)} {clean(advice(message))}")
-    if hint:
-        note(hint)
+def error(message: str, hint: str = "", code: int = 1) -> None:
+    message, hint = clean(advice(message)), clean(advice(hint))
+    if not event("error", code=code, message=message, hint=hint):
+        _line(sys.stderr, f"{styled('error:', 'red', sys.stderr)} {message}")
+        if hint:
+            note(hint)
+
+
+def failure(cause: errors.VeizikError) -> int:
+    """Print an error, and return its exit code."""
+    code = next((code for kind, code in _EXIT_CODES.items() if isinstance(cause, kind)), 1)
+    error(cause.message, cause.hint, code)
+    return code
 
 
 def table(rows: Sequence[Sequence[object]], headings: Sequence[str] = ()) -> None:
@@ -119,9 +171,16 @@ class _ConsoleReporter(Reporter):
             text = f"{show(done)} of {show(total)}" if total else show(done) if done else ""
             return text if unit == "bytes" or not text else f"{text} {unit}"
 
-        display = _bar if sys.stderr.isatty() else _lines
-        with display(clean(label), total, amount) as update:
+        if _event_streams:
+            shown = progress_to(_progress_event, clean(label), total)
+        else:
+            shown = (_bar if sys.stderr.isatty() else _lines)(clean(label), total, amount)
+        with shown as update:
             yield update
+
+
+def _progress_event(label: str, done: int, total: int | None) -> None:
+    event("progress", label=label, done=done, total=total)
 
 
 @contextmanager

@@ -16,18 +16,10 @@ import typer
 from veizik import __version__
 from veizik.cli import console
 from veizik.cli.help import with_plain_help
+from veizik.site.client import running_client
 from veizik_base import errors
 from veizik_base.platform.accounts import is_administrator
 
-EXIT_CODES: dict[type[errors.VeizikError], int] = {
-    errors.MachineError: 1,
-    errors.UsageError: 2,
-    errors.InputError: 3,
-    errors.IntegrityError: 4,
-    errors.UnavailableError: 6,
-    errors.NotActivatedError: 70,
-    errors.NotAllowedError: 74,
-}
 _INTERRUPTED = 130
 
 # Each section of the help maps its commands to "module:name". A start imports only its own one.
@@ -76,11 +68,16 @@ _SECTIONS = {
     },
     "For publishers": {"publish": "vendor.publish:app", "licensing": "vendor.licensing:app"},
 }
+_FOR_VENDORS = ("quickstart", "publish", "licensing")  # A client has none of their code.
 COMMANDS = {
     name: (section, target)
     for section, commands in _SECTIONS.items()
     for name, target in commands.items()
+    if not (name in _FOR_VENDORS and running_client())
 }
+# No help lists `install-client`, which is the install script's to run.
+_RUNNABLE = {**COMMANDS, "install-client": ("Engine", "engine.install:install_client")}
+_SHARED_FLAGS = ("--debug", "--events")
 # `run` answers unknown options itself, in the words that its contract fixes. It has no short
 # option, or a prompt such as "- the list" would be read as a bundle of them.
 _CONTEXT: dict[str, dict[str, Any]] = {
@@ -106,23 +103,25 @@ def _root(
     debug: Annotated[
         bool, typer.Option("--debug", help="Explain choices and show tracebacks.")
     ] = False,
+    events: Annotated[
+        bool, typer.Option("--events", help="Write progress, notes and errors as JSON lines.")
+    ] = False,
 ) -> None:
-    """Run local language models on a signed, licensed engine that is checked at every start.
-
-    Example: `veizik quickstart`
-    """
+    """Declare the options that come before a command, for the help."""
 
 
 def build_app(names: Iterable[str], *, completion: bool = True) -> typer.Typer:
     app = typer.Typer(
         callback=_root,
+        help="Run local language models on a signed, licensed engine that is checked at every "
+        f"start.\n\nExample: `veizik {'models' if running_client() else 'quickstart'}`",
         add_completion=completion,
         rich_markup_mode="markdown",
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["--help", "-h"]},
     )
     for name in names:
-        section, target = COMMANDS[name]
+        section, target = _RUNNABLE[name]
         module, attribute = target.split(":")
         command = getattr(importlib.import_module(f"veizik.cli.{module}"), attribute)
         if isinstance(command, typer.Typer):
@@ -139,8 +138,10 @@ def main() -> NoReturn:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115, PTH123
     debug = False
     try:
-        arguments, debug = _read_shared_flags(sys.argv[1:])
-        if debug:
+        arguments, flags = _read_shared_flags(sys.argv[1:])
+        if "--events" in flags:
+            console.write_events()
+        if debug := "--debug" in flags:
             console.show_debug_log()
         console.word_advice_with(partial(_worded, arguments))
         code = _dispatch(arguments or ["--help"])
@@ -152,7 +153,9 @@ def main() -> NoReturn:
     except Exception as error:
         if debug:
             sys.excepthook(type(error), error, error.__traceback__)
-        code = _explain(error)
+        code = console.failure(_explain(error))
+    if code == _INTERRUPTED:
+        console.event("error", code=code, message="Interrupted.", hint="")
     try:
         sys.stdout.flush()
     except OSError:  # The interpreter's own last flush would complain, and change the exit code.
@@ -161,28 +164,28 @@ def main() -> NoReturn:
     sys.exit(code)
 
 
-def _read_shared_flags(arguments: list[str]) -> tuple[list[str], bool]:
-    """Return the arguments with -h spelt out and without --debug, and whether that was given.
+def _read_shared_flags(arguments: list[str]) -> tuple[list[str], set[str]]:
+    """Return the arguments with -h spelt out and without the shared flags, and then those flags.
 
-    Every command takes these two flags, but as an option's value or after `--` they are text.
+    Every command takes them, but as an option's value or after `--` they are text.
     """
-    if {"-h", "--debug"}.isdisjoint(arguments):
-        return arguments, False
-    named = [word for word in arguments if word in COMMANDS][:1]
+    if {"-h", *_SHARED_FLAGS}.isdisjoint(arguments):
+        return arguments, set()
+    named = [word for word in arguments if word in _RUNNABLE][:1]
     command: Any = typer.main.get_command(build_app(named, completion=False))
     kept: list[str] = []
-    words, debug = iter(arguments), False
+    words, flags = iter(arguments), set()
     for word in words:
         if word == "--":
             kept += [word, *words]
-        elif word == "--debug":
-            debug = True
+        elif word in _SHARED_FLAGS:
+            flags.add(word)
         elif any(word in it.opts and not getattr(it, "is_flag", True) for it in command.params):
             kept += [word, *islice(words, 1)]
         else:
             kept.append("--help" if word == "-h" else word)
             command = getattr(command, "commands", {}).get(word, command)
-    return kept, debug
+    return kept, flags
 
 
 def _worded(arguments: list[str], advice: str) -> str:
@@ -192,7 +195,7 @@ def _worded(arguments: list[str], advice: str) -> str:
 
     new_source = any(it.startswith(("--root-sha256", "--replace-source")) for it in arguments)
     # Such a command may mean another vendor than the installed engine's.
-    other_vendor = new_source or arguments[:1] in (["publish"], ["licensing"], ["quickstart"])
+    other_vendor = new_source or any(it in _FOR_VENDORS for it in arguments[:1])
     # To `chat`, --system means something else.
     asked = "--system" in arguments and arguments[0] not in _SECTIONS["Use a model"]
     with suppress(errors.VeizikError):
@@ -206,7 +209,7 @@ def _worded(arguments: list[str], advice: str) -> str:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if arguments[0] in COMMANDS:
+    if arguments[0] in _RUNNABLE:
         app = build_app(arguments[:1], completion=False)
     else:
         app = build_app(COMMANDS)
@@ -216,7 +219,8 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _commands_with(option: str) -> list[str]:
     """Return the commands for models that have this option. A command gets this as `obj`."""
-    app = build_app([*_SECTIONS["Use a model"], *_SECTIONS["Models"]], completion=False)
+    names = [name for name, (under, _) in COMMANDS.items() if under in ("Use a model", "Models")]
+    app = build_app(names, completion=False)
     group: Any = typer.main.get_command(app)
     return [n for n, it in group.commands.items() if any(option in p.opts for p in it.params)]
 
@@ -226,26 +230,23 @@ def _terminate(number: int, frame: object) -> NoReturn:
     sys.exit(128 + number)
 
 
-def _explain(error: Exception) -> int:
-    """Print the error, and return its exit code."""
+def _explain(error: Exception) -> errors.VeizikError:
     if isinstance(error, errors.VeizikError):
-        console.error(error.message, error.hint)
-        return next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
+        return error
     if isinstance(error, typer.TyperException):
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "veizik"
         message = error.format_message()
         quotes = "Put quotes round a text that has spaces. " if "extra argument" in message else ""
-        console.error(message, f"{quotes}See `{command} --help`.")
-        return EXIT_CODES[errors.UsageError]
+        return errors.UsageError(message, f"{quotes}See `{command} --help`.")
     if isinstance(error, OSError):
         place = f": {error.filename}" if error.filename else ""
-        console.error(f"{error.strerror or error}{place}", "`veizik doctor` checks this machine.")
-    elif isinstance(error, MemoryError):
-        console.error("Out of memory.", "Close other programs, or try `--mode low-memory`.")
-    else:
-        console.error(
-            f"Unexpected {type(error).__name__}: {error}",
-            "This is a fault in veizik. Add --debug to see where, and please report it.",
-        )
-    return EXIT_CODES[errors.MachineError]
+        message = f"{error.strerror or error}{place}"
+        return errors.MachineError(message, "`veizik doctor` checks this machine.")
+    if isinstance(error, MemoryError):
+        hint = "Close other programs, or try `--mode low-memory`."
+        return errors.MachineError("Out of memory.", hint)
+    return errors.MachineError(
+        f"Unexpected {type(error).__name__}: {error}",
+        "This is a fault in veizik. Add --debug to see where, and please report it.",
+    )

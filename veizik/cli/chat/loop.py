@@ -45,7 +45,7 @@ class Loop:
                     command, _ = parse(line or "") or ("", "")
                     if isinstance(error, IntegrityError) and command in ("", "/retry"):
                         raise
-                    console.error(error.message, error.hint)
+                    console.failure(error)
                     console.note()
                 except KeyboardInterrupt:
                     console.note("Stopped.\n", "dim")
