@@ -68,6 +68,7 @@ class Index(Schema, frozen=True):
     stock_models: bool = True  # whether customers are offered the models of the engine's catalogue
     clients: tuple[IndexEntry, ...] = ()
     withdrawn_clients: tuple[str, ...] = ()
+    mirror: str = ""  # the address at which a released folder is served, for its install script
 
     @classmethod
     def parse(cls, data: bytes) -> Index:

@@ -1,7 +1,9 @@
 """What a bundle's folder holds, with made-up packs and weights. A journey runs a real one."""
 
+import hashlib
 import json
 import shutil
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -50,7 +52,7 @@ def drive(tmp_path):
 @pytest.fixture
 def bundle(vendor, cli, drive):
     def write(*names, folder=drive, reporter=SILENT, **options):
-        return write_bundle(cli.home, folder, Request(models=names, python="", **options), reporter)
+        return write_bundle(cli.home, folder, Request(models=names, **options), reporter)
 
     return write
 
@@ -130,6 +132,54 @@ def test_a_withdrawal_of_every_engine_reaches_the_folder(vendor, bundle, cli, dr
     assert updates.check(lab).installed.withdrawn
 
 
+def test_it_carries_the_newest_client_and_a_script_from_the_signed_index(vendor, bundle, drive):
+    old = vendor.pack_client("1.0.0")
+    vendor.pack_client("1.0.0", "linux-other")
+    vendor.release()
+    bundle()
+    assert [path.name for path in drive.glob("*.tar.gz")] == [old.pack.file_name]
+    new = vendor.pack_client("1.1.0")
+    vendor.release()
+    (vendor.release_folder / "install.sh").write_text("echo changed at the source")
+    made, script = bundle(), drive / "install.sh"
+    assert [path.name for path in drive.glob("*.tar.gz")] == [new.pack.file_name]
+    assert made.script_sha256 == hashlib.sha256(script.read_bytes()).hexdigest()
+    printed = subprocess.check_output(["sh", script], text=True).splitlines()
+    assert (printed[0], printed[-1]) == ("1.1.0", str(drive))
+    for version in ("1.0.0", "1.1.0"):
+        vendor.publisher.withdraw_client(version)
+    assert bundle().script_sha256 is None
+    assert not [*drive.glob("*.tar.gz"), *drive.glob("*.sh")]
+
+
+def test_on_a_beta_channel_it_carries_the_client_of_the_script_too(vendor, bundle, cli, drive):
+    vendor.pack_client("1.0.0")
+    vendor.release()
+    vendor.pack_client("1.1.0")
+    vendor.publisher.release(channel="beta")
+    vendor.install(Store(cli.home.data), channel="beta")
+    assert [entry.pack.version for entry in bundle().clients] == ["1.1.0", "1.0.0"]
+    assert subprocess.check_output(["sh", drive / "install.sh"]).startswith(b"1.0.0")
+
+
+def test_folder_with_wheels_is_refreshed_and_a_missing_client_is_reported(vendor, cli, drive):
+    (drive / "wheels").mkdir(parents=True)
+    record = {"root_sha256": vendor.root, "models": [{"key": "acme"}], "python": "3.11"}
+    (drive / "bundle.json").write_text(json.dumps({"format": 1, **record}))
+    done = cli("bundle", "--output", drive, "--python", "3.12")
+    assert "veizik pull acme --from ." in done.out and "--root-sha256" in done.out
+    for words in ("--python has no effect", "no stable client", "not kept up to date"):
+        assert words in done.err
+    assert (drive / "wheels").is_dir()
+
+
+def test_stock_model_that_the_publisher_leaves_out_is_not_bundled(vendor, bundle):
+    sell_engine(vendor, "1.1.0", listed=[tiny_qwen.dense().catalogue_entry("stock")])
+    vendor.publisher.amend(stock_models=False)
+    with pytest.raises(UsageError, match="no model 'stock'"):
+        bundle("stock")
+
+
 def test_replayed_metadata_is_refused(vendor, bundle, cli, tmp_path):
     old = shutil.copy(vendor.release_folder / "timestamp.json", tmp_path)
     vendor.publisher.refresh()
@@ -156,7 +206,8 @@ def test_private_model_needs_an_activation(vendor, bundle, drive, tmp_path):
 
 
 def test_wrong_folders_and_names_are_refused(vendor, bundle, tmp_path):
-    (tmp_path / "used" / "wheels").mkdir(parents=True)
+    (tmp_path / "used").mkdir()
+    (tmp_path / "used" / "SHA256SUMS").touch()
     (other := tmp_path / "other").mkdir()
     (other / "bundle.json").write_text(json.dumps({"format": 1, "root_sha256": "0" * 64}))
     for names, options, words in (

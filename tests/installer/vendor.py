@@ -1,6 +1,7 @@
 """A publisher of small made-up packs, and a customer's store."""
 
 import hashlib
+import json
 import random
 import shutil
 from contextlib import contextmanager
@@ -80,6 +81,15 @@ class Vendor:
         folder = stage(self.folder / "staged", version)
         name = pack_id(version, backend)
         return self.publisher.pack(folder, name, "made up", Requirements(**requires))
+
+    def pack_client(self, version, platform=None, publisher=None):
+        """Sign a client whose command prints its version and then its arguments, one to a line."""
+        folder = stage(self.folder / "staged", version)
+        (folder / "client.json").write_text(json.dumps({"root_sha256": self.root}))
+        (folder / "bin/veizik").write_text(f'#!/bin/sh\nprintf "%s\\n" {version} "$@"\n')
+        (folder / "bin/veizik").chmod(0o755)
+        name = PackId("qwen", "client", version, platform or platform_name())
+        return (publisher or self.publisher).pack(folder, name, "made up", Requirements())
 
     def release(self, *versions, to=None):
         for version in versions:

@@ -90,6 +90,7 @@ def _settings(index: Index) -> dict[str, str]:
         "authority key": index.licence_key.fingerprint,
         "rule on imports": "allow" if index.allow_import else "refuse",
         "rule on stock models": "offer" if index.stock_models else "leave out",
+        "mirror": repr(index.mirror),
         "product's name": repr(index.product.name),
         "support address": repr(index.product.support),
     }

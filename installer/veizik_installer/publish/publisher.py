@@ -42,6 +42,7 @@ class Publisher(PublisherState):
         encrypt: bool = False,
         product: Product | None = None,
         stock_models: bool = True,
+        mirror: str = "",
     ) -> None:
         _check_threshold(root_keys, root_threshold)
         with disk.changing(self.folder, self._reporter):
@@ -49,7 +50,7 @@ class Publisher(PublisherState):
             made = {role: self._make_keys(role, root_keys, encrypt) for role in ROLES}
             pack_key = made.pop("pack")[0]
             index = Index(licence_service, licence_key, pack_key, product=product or Product())
-            index = replace(index, stock_models=stock_models)
+            index = replace(index, stock_models=stock_models, mirror=mirror)
             signer = Signer(self._keys, self._clock())
             root = signer.root(None, made, root_threshold)
             targets = signer.targets(parse(root, Root).signed, index.to_bytes(), 1)
@@ -107,9 +108,8 @@ class Publisher(PublisherState):
         with self._publishing(to, required=True, releasing=channel) as (draft, destinations):
             packs, models = self.packs.waiting(draft.index), self.models.waiting(draft.index)
             if not (packs or draft.index.packs or draft.index.clients):
-                raise UsageError(
-                    "There is no pack to release.", "Run `veizik publish pack` first."
-                )
+                raise UsageError("There is no pack to release.", "Run `veizik publish pack` first.")
+            releases.refuse_unseen_privacy(self.index, draft.index, models)
             taken = {entry.tag for entry in (*draft.index.packs, *draft.index.clients)}
             for destination in destinations.values():
                 taken |= destination.tags()
@@ -224,10 +224,11 @@ class Publisher(PublisherState):
         revoke: Sequence[str] = (),
         allow_import: bool | None = None,
         stock_models: bool | None = None,
+        mirror: str | None = None,
         product_name: str | None = None,
         support: str | None = None,
     ) -> list[str]:
-        """Change the licence service, authority key, product or rules on models, or revoke keys."""
+        """Change the settings in the index that are given, and revoke keys."""
         fingerprints = set(map(_read_fingerprint, revoke))
         with self._publishing(to) as (draft, destinations):
             old = draft.index
@@ -243,6 +244,7 @@ class Publisher(PublisherState):
                 revoked_signing_keys=tuple(sorted({*old.revoked_signing_keys, *fingerprints})),
                 allow_import=old.allow_import if allow_import is None else allow_import,
                 stock_models=old.stock_models if stock_models is None else stock_models,
+                mirror=old.mirror if mirror is None else mirror,
                 product=old.product.changed(product_name, support),
             )
             draft.amend(new)

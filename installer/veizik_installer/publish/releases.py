@@ -48,6 +48,17 @@ def with_released(
     )
 
 
+def refuse_unseen_privacy(ours: Index, merged: Index, waiting: Sequence[ModelEntry]) -> None:
+    """Refuse public weights if another copy of the state has meanwhile made the model private."""
+    public = {entry.key for entry in waiting if not entry.private}
+    for it in merged.models:
+        if it.private and it.key in public and not ours.find_model(it.key, it.version):
+            raise UsageError(
+                f"{it.label} is private, but this state has not seen it, and would go public.",
+                "Run `veizik publish refresh`, then add it again with --private or --public.",
+            )
+
+
 def with_promoted(index: Index, key: str | None, version: str, channel: str) -> Index:
     """Add a version of the model `key`, or else of the engine, to a channel."""
     if key is None:

@@ -35,11 +35,13 @@ class Shipment:
         packs: Packs,
         models: Models,
         *,
+        script: bytes | None,
         channels: set[str],
         thorough: bool,
         reporter: Reporter,
     ) -> None:
         self.index, self._thorough, self._reporter = index, thorough, reporter
+        self.script = script
         self.packs = [*index.offered, *index.offered_clients]
         self.files = [
             ReleaseFile(

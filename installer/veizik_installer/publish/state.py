@@ -26,8 +26,9 @@ from veizik_base.platform.accounts import keep_private
 from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter
 from veizik_base.schema import Schema
-from veizik_installer.addresses import normalise
+from veizik_installer.addresses import GITHUB_PREFIX, normalise
 from veizik_installer.index import Index, IndexEntry, ModelEntry
+from veizik_installer.install_script import install_script
 from veizik_installer.publish.destinations import Destination, open_destinations
 from veizik_installer.publish.draft import Draft, check_agrees, check_not_before, is_due
 from veizik_installer.publish.keys import Keys, Passphrase, no_passphrase
@@ -200,6 +201,7 @@ class PublisherState:
                     draft.index,
                     self.packs,
                     self.models,
+                    script=self.script_at(name),
                     channels=self.channels_at(name),
                     thorough=releasing is not None,
                     reporter=self._reporter,
@@ -232,6 +234,12 @@ class PublisherState:
     def channels_at(self, name: str) -> set[str]:
         """Return the channels whose files go to a destination."""
         return {STABLE, *(it for it, names in self._settings().channels.items() if name in names)}
+
+    def script_at(self, name: str) -> bytes | None:
+        """Return a destination's install script, or None if no client is stable."""
+        index = self.index
+        source = name if name.startswith(GITHUB_PREFIX) else index.mirror
+        return install_script(index, self.root_sha256, source)
 
     def _remember(self, **values: object) -> None:
         _SETTINGS.write(self._settings_file, replace(self._settings(), **values), 0o600)

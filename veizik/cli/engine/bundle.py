@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, get_args
@@ -16,8 +15,10 @@ from veizik.model.modes import find_mode
 from veizik.site import EMBEDDED_SERVICE, Site
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
+from veizik_base.platform.machine import platform_name
 from veizik_base.report import format_size
 from veizik_base.times import iso_time, show_time
+from veizik_installer.addresses import base_url
 from veizik_installer.store import STABLE
 
 if TYPE_CHECKING:
@@ -42,13 +43,12 @@ def bundle(
     version: Annotated[
         str | None, typer.Option(metavar="X.Y.Z", help="Default: the newest, or the held one.")
     ] = None,
-    python: Annotated[
+    mirror: Annotated[
         str | None,
-        typer.Option(metavar="3.N", help="The other machine's Python. Default: this one's."),
+        typer.Option(metavar="URL", help="Where you serve the folder, for its install.sh."),
     ] = None,
-    no_wheels: Annotated[
-        bool, typer.Option("--no-wheels", help="Leave out veizik itself and its dependencies.")
-    ] = False,
+    python: Annotated[str | None, typer.Option(hidden=True)] = None,
+    no_wheels: Annotated[bool, typer.Option("--no-wheels", hidden=True)] = False,
     as_json: console.JsonFlag = False,
 ) -> None:
     """Write one folder from which a machine with no network installs veizik, an engine and models.
@@ -64,16 +64,14 @@ def bundle(
         raise UsageError("--mode needs a model.", "Name the models that it is for.")
     if unknown := sorted({*(backend or ())} - {*get_args(Backend)}):
         raise UsageError(f"There is no back end {unknown[0][:40]!r}.", "Use cpu, vulkan or cuda.")
-    if python is not None and no_wheels:
-        raise UsageError("--python does not apply with --no-wheels.", "Leave one of them out.")
-    if python is not None and not re.fullmatch(r"3\.(1[1-9]|[2-9][0-9])", python):
-        raise UsageError(f"veizik can't run on Python {python[:40]!r}.", "Give 3.11 or later.")
+    if python is not None:
+        console.warn("--python has no effect: a bundle's client brings its own Python.")
     request = Request(
         models=models or (),
         mode=None if mode is None else find_mode(mode),
         backends=list(dict.fromkeys(backend or ())),
         version=None if version is None else read_version(version),
-        python="" if no_wheels else python,
+        mirror=mirror and base_url(mirror, "a mirror"),
     )
     site, folder = Site.locate(), user_path(output)
     if site.embedded.is_dir():
@@ -81,6 +79,14 @@ def bundle(
 
         refresh_metadata_if_due(site, console.REPORTER)
     made = write_bundle(site, folder, request, console.REPORTER)
+    if not (made.script_sha256 or no_wheels):
+        console.warn(
+            f"The source has no stable client for {platform_name()}, so the bundle can't install "
+            "veizik itself. Ask the publisher to release a client, or carry veizik across with "
+            "`pip wheel` and install it there with `pip install --no-index`."
+        )
+    if (folder / "wheels").is_dir():
+        console.note(f"{folder / 'wheels'} is no part of the bundle, and is not kept up to date.")
     if made.licence_service == EMBEDDED_SERVICE:
         console.warn(
             "This engine is self-signed, so only this machine can answer a request for a lease: "
@@ -100,7 +106,9 @@ def _as_json(made: Bundle, folder: Path) -> dict[str, object]:
             {"engine_version": it.pack.version, "backend": it.pack.backend} for it in made.engines
         ],
         "models": [{"key": it.key, "mode": it.mode or None} for it in made.record.models],
-        "python": made.record.python or None,
+        "client_version": made.clients[0].pack.version if made.clients else None,
+        "script_sha256": made.script_sha256,
+        "python": None,
         "expires_at": iso_time(made.expires_at),
         "bytes": made.size,
         "added_bytes": made.added_bytes,
@@ -116,7 +124,7 @@ def _report(made: Bundle, folder: Path) -> None:
             ("Bundle", f"{folder} ({format_size(made.size)})"),
             ("Engines", ", ".join(engines)),
             ("Models", ", ".join(models) or "none"),
-            ("Wheels", f"for Python {record.python}" if record.python else "none"),
+            ("Client", ", ".join(it.pack.version for it in made.clients) or "none"),
             ("Install by", show_time(made.expires_at)),
         ]
     )
@@ -133,12 +141,11 @@ def _report(made: Bundle, folder: Path) -> None:
 
 def _commands(made: Bundle) -> list[str]:
     record, lines = made.record, []
-    if record.python:
-        lines += [
-            f"python{record.python} -m venv ~/veizik && . ~/veizik/bin/activate",
-            "pip install --no-index --no-deps --find-links wheels -r wheels/requirements.txt",
-        ]
-    install = f"veizik install --source . --root-sha256 {record.root_sha256}"
+    if made.script_sha256:
+        lines.append(f"echo '{made.script_sha256}  install.sh' | sha256sum -c && sh install.sh")
+        install = "veizik install"
+    else:
+        install = f"veizik install --source . --root-sha256 {record.root_sha256}"
     if made.channel != STABLE:
         install += f" --channel {made.channel}"
     if made.version:

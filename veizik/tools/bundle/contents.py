@@ -1,4 +1,4 @@
-"""Chooses the engines, catalogues and weights of a bundle, and says where each comes from."""
+"""Chooses the packs, catalogues and weights of a bundle, and says where each comes from."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,10 +17,11 @@ from veizik_base.platform.machine import platform_name
 from veizik_installer import machine
 from veizik_installer.download import LocalFile, Remote
 from veizik_installer.index import Index, IndexEntry
+from veizik_installer.install_script import newest_clients
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.parts import Slice
 from veizik_installer.sources import Source
-from veizik_installer.store import Installed, Store
+from veizik_installer.store import STABLE, Installed, Store
 from veizik_installer.weights.hub_client import HubClient
 from veizik_manifests.catalogue import File
 
@@ -74,6 +75,12 @@ def choose_engines(index: Index, version: str | None, backends: Sequence[str]) -
     return [entry for entry in reversed(offered) if entry in newest.values()]
 
 
+def choose_clients(index: Index) -> list[IndexEntry]:
+    """Return this platform's newest client, and the stable one that the install script names."""
+    newest = (newest_clients(it).get(platform_name()) for it in (index, index.in_channel(STABLE)))
+    return list(dict.fromkeys(filter(None, newest)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contents:
     site: Site
@@ -82,7 +89,7 @@ class Contents:
     hub: HubClient
     weights: WeightsStore
 
-    def engine(self, entry: IndexEntry) -> Item:
+    def pack(self, entry: IndexEntry) -> Item:
         name = entry.pack.file_name
         return Item(
             name=name,

@@ -5,6 +5,7 @@ So after a kill the folder still serves what it served before, and the next run 
 """
 
 import errno
+import hashlib
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -19,8 +20,7 @@ from veizik.model.model import Model
 from veizik.model.modes import Mode, find_mode
 from veizik.model.store import WeightsStore
 from veizik.site import Site
-from veizik.tools.bundle import wheels
-from veizik.tools.bundle.contents import Contents, Item, choose_engines
+from veizik.tools.bundle.contents import Contents, Item, choose_clients, choose_engines
 from veizik_base import disk
 from veizik_base.errors import InputError, MachineError, UsageError
 from veizik_base.files import write_atomically
@@ -32,16 +32,16 @@ from veizik_installer import catalogues
 from veizik_installer.archive import unpack
 from veizik_installer.download import download, partial_path
 from veizik_installer.index import SUMS_NAME, Index, IndexEntry, write_sums
+from veizik_installer.install_script import SCRIPT_NAME, install_script, write_script
 from veizik_installer.metadata_copy import MetadataCopy, copy_metadata, write_metadata
 from veizik_installer.sources import open_source
-from veizik_installer.store import Origin, Store
+from veizik_installer.store import STABLE, Origin, Store
 from veizik_installer.trust import FIRST_ROOT
 from veizik_installer.verify import verify_model
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_installer.weights.hub_client import HubClient
 from veizik_manifests.catalogue import CATALOGUE_NAME, File
 
-WHEELS = "wheels"
 _RECORD = "bundle.json"
 _ANOTHER_FOLDER = "Give --output a new or empty folder."
 
@@ -57,7 +57,7 @@ class Record(Schema, frozen=True, kw_only=True):
     root_sha256: Digest
     models: tuple[BundledModel, ...] = ()
     backends: tuple[str, ...] = ()  # empty for all of them
-    python: str = wheels.THIS_PYTHON  # empty if there are no wheels
+    mirror: str = ""  # the address at which the folder is served, for its install script
     files: tuple[str, ...] = ()  # the only ones that a later run may delete
 
 
@@ -72,7 +72,7 @@ class Request:
     mode: Mode | None = None
     backends: Sequence[str] = ()
     version: str | None = None
-    python: str | None = None
+    mirror: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +81,12 @@ class Bundle:
     channel: str
     licence_service: str
     engines: list[IndexEntry]
+    clients: list[IndexEntry]
+    script_sha256: str | None  # None if no client for this platform is stable
     version: str | None  # set if `install` must be told it
     expires_at: int
     size: int
-    added_bytes: int  # of engines, catalogues and weights
+    added_bytes: int  # of packs, catalogues and weights
 
 
 def write_bundle(site: Site, path: Path, request: Request, reporter: Reporter) -> Bundle:
@@ -111,34 +113,40 @@ def write_bundle(site: Site, path: Path, request: Request, reporter: Reporter) -
             reporter.warn(f"Every engine is withdrawn, and {path} now says so.")
             folder.add_metadata(metadata)
         engines = choose_engines(index, version, backends)
-        python = folder.record.python if request.python is None else request.python
+        clients = choose_clients(index)
+        mirror = folder.record.mirror if request.mirror is None else request.mirror
+        stable = any(STABLE in entry.channels for entry in clients)
+        # The source's script is not signed, so it is written anew from the verified index.
+        script = install_script(index, origin.root_sha256, mirror) if stable else None
 
         known = _known_models(folder, contents, index, engines)
         models = _choose_models(known, folder.record, request, reporter)
         own = catalogues.newest(index, engines[0].pack.version)
-        items = [contents.engine(entry) for entry in engines]
+        items = [contents.pack(entry) for entry in (*engines, *clients)]
         for model in models:
             policy.require_model(model.key, known[model.key].names)
             mode = find_mode(model.mode) if model.mode else None
             items += contents.weights_of(known[model.key], own.get(model.key), mode)
-        folder.add(items, wheels.ROOM_BYTES if python and not (path / WHEELS).exists() else 0)
-        folder.save(models=models, backends=backends, python=python)
-        if python:
-            wheels.collect(path / WHEELS, python, reporter)
+        folder.add(items)
+        folder.save(models=models, backends=backends, mirror=mirror)
 
         folder.claim([SUMS_NAME])
-        write_atomically(path / SUMS_NAME, write_sums(engines))
+        write_atomically(path / SUMS_NAME, write_sums([*engines, *clients]))
         folder.add_metadata(metadata)
+        if script:
+            folder.claim([SCRIPT_NAME])
+            write_script(path, script, reporter)
         folder.delete_unneeded()
-        files = [*(path / name for name in folder.record.files), *disk.entries(path / WHEELS)]
     return Bundle(
         record=folder.record,
         channel=installed.channel,
         licence_service=index.licence_service,
         engines=engines,
+        clients=clients,
+        script_sha256=hashlib.sha256(script).hexdigest() if script else None,
         version=version,
         expires_at=metadata.expires_at,
-        size=sum(map(disk.size_of, files)),
+        size=sum(disk.size_of(path / name) for name in folder.record.files),
         added_bytes=folder.added_bytes,
     )
 
@@ -150,7 +158,7 @@ def _read_record(path: Path, origin: Origin) -> Record:
         raise UsageError(f"{path} is the source that this machine installs from.", _ANOTHER_FOLDER)
     record = _FORMAT.read(path / _RECORD)
     if record is None:
-        for name in (FIRST_ROOT, SUMS_NAME, WHEELS):
+        for name in (FIRST_ROOT, SUMS_NAME):
             if (path / name).exists():
                 raise UsageError(f"{path} has a {name} that is not a bundle's.", _ANOTHER_FOLDER)
         return Record(root_sha256=origin.root_sha256)
@@ -176,14 +184,14 @@ class _Folder:
         self._needed.update(names)
         self.save(files=tuple(sorted({*self.record.files, *self._needed})))
 
-    def add(self, items: Sequence[Item], spare: int = 0) -> None:
-        """Fetch the items that are missing or damaged, if they all fit with `spare` bytes more."""
+    def add(self, items: Sequence[Item]) -> None:
+        """Fetch the items that are missing or damaged, if they all fit."""
         new = {item.name: item for item in items if item.name not in self._needed}.values()
         absent = [item for item in new if not self._is_sound(self.path / item.name, item.pin)]
         for item in absent:
             (self.path / item.name).unlink(missing_ok=True)
         begun = sum(disk.size_of(partial_path(self.path / item.name)) for item in absent)
-        disk.require_space(self.path, sum(item.pin.size for item in absent) - begun + spare)
+        disk.require_space(self.path, sum(item.pin.size for item in absent) - begun)
         remotes = [item.local_copy(self._is_sound) or item.remote() for item in absent]
         self.claim(item.name for item in new)
         for item, remote in zip(absent, remotes, strict=True):
@@ -222,12 +230,14 @@ def _known_models(
     offered = [catalogues.newest(index, entry.pack.version).values() for entry in engines]
     folder.add([contents.catalogue(model) for models in offered for model in models])
     own = [packaged_model(verify_model(folder.path / it.file_name, it)) for it in offered[0]]
+    if not index.stock_models:
+        return {model.key: model for model in own}
     newest = [entry for entry in engines if entry.pack.version == engines[0].pack.version]
     if any(entry.manifest_sha256 == contents.installed.manifest_sha256 for entry in newest):
         base = read_catalogue(check_engine(contents.site).installed.path / CATALOGUE_NAME)
     else:
         smallest = min(newest, key=lambda entry: entry.size)
-        folder.add([contents.engine(smallest)])
+        folder.add([contents.pack(smallest)])
         with tempfile.TemporaryDirectory() as scratch:
             unpacked = Path(scratch, "pack")
             unpack(folder.path / smallest.pack.file_name, smallest.accepted, unpacked, SILENT)
