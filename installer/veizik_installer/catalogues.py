@@ -43,10 +43,10 @@ def fetch(
     """
 
     def have(model: AcceptedModel | None) -> AcceptedModel | None:
-        if model is None or is_intact(publisher, model):
-            return model
+        if model is None:
+            return None
         try:
-            _download(publisher, release, model)
+            obtain(publisher, release, model)
         except MissingError as error:
             reporter.warn(f"{model.label} is left out. {error.message}")
             return None
@@ -57,11 +57,15 @@ def fetch(
         # A withdrawn version that was never pulled stays, so that asking for it says why it fails.
         withdrawn = slot.offered and not slot.current and record.withdrawals.reason(slot.offered.id)
         wanted = offered.get(key, slot.offered if withdrawn else None)
-        record = record.with_slot(key, Slot(have(wanted), have(slot.current), have(slot.previous)))
+        sound = Slot(have(wanted), have(slot.current), have(slot.previous), held=have(slot.held))
+        record = record.with_slot(key, sound)
     return record
 
 
-def _download(publisher: PublisherFolder, release: Source, model: AcceptedModel) -> None:
+def obtain(publisher: PublisherFolder, release: Source, model: AcceptedModel) -> None:
+    """Download and check a model's catalogue, unless it is here and intact."""
+    if is_intact(publisher, model):
+        return
     remote, path = release.file(model.file_name, model.tag), publisher.catalogue(model)
     data = read(remote, model.size)
     if hashlib.sha256(data).hexdigest() != model.sha256:

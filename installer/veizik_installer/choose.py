@@ -95,6 +95,16 @@ def choose(
     )
 
 
+def newest_client(index: Index) -> IndexEntry | None:
+    """Return the newest client on offer that runs here."""
+    runnable = [
+        entry
+        for entry in index.offered_clients
+        if entry.pack.platform == platform_name() and not machine.obstacles(entry.requires)
+    ]
+    return max(runnable, key=lambda it: machine.version_key(it.pack.version), default=None)
+
+
 def replaces(choice: Choice, installed: Installed) -> bool:
     """Return whether `update` would install the choice: it is newer, or the other is withdrawn."""
     offered, current = choice.entry.pack.version, installed.pack.version

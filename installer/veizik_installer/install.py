@@ -42,6 +42,7 @@ def install(
     backend: str | None = None,
     channel: str | None = None,
     hold: bool | None = None,
+    model: str | None = None,
     replace_source: bool = False,
     default: Origin | None = None,
     reporter: Reporter = SILENT,
@@ -49,7 +50,8 @@ def install(
     """Install the pack that suits this machine.
 
     If `source` or `root_sha256` is left out, the remembered one is used, or else that of `default`.
-    The channel and a hold are remembered too.
+    The channel and a hold are remembered too. `model` is a model that the user named beside
+    `version`, which is refused if it could be that model's.
     """
     given = None if source is None else normalise(str(source))
     digest = None if root_sha256 is None else read_digest(root_sha256)
@@ -58,6 +60,16 @@ def install(
         origin = _choose_origin(store, given, digest, replace_source, default)
         installer = Installer(store, origin, reporter)
         with installer.connect() as (release, index):
+            if version and model and index.find_model(model, version):
+                raise UsageError(
+                    f"--version is the engine's, but {model} also has a version {version}.",
+                    Hint(
+                        InstallCommand(f"install {model}@{version}"),
+                        " installs that version of the model, and ",
+                        InstallCommand(f"install --version {version}"),
+                        " that version of the engine.",
+                    ),
+                )
             installer.follow(index, channel, hold)
             record = installer.record
             current = record.engine.current.pack if record.engine.current else None
@@ -125,15 +137,17 @@ def rollback(
         installer.roll_back(previous.id)
         outcome = InstallResult(installer.installed(), previous != before.accepted, before.pack)
     report(outcome)
-    finish_rollback(store, "", reporter)
+    finish_rollback(store, before.root_sha256, "", reporter)
     return outcome
 
 
 def forget_previous(store: Store, reporter: Reporter = SILENT) -> None:
-    """Delete the version that `rollback` would go back to."""
+    """Delete the engine and client that `rollback` would go back to, and end the models' holds."""
     with open_installer(store, reporter) as installer:
         record = installer.record
-        installer.save(replace(record, engine=replace(record.engine, previous=None)))
+        engine, client = (replace(it, previous=None) for it in (record.engine, record.client))
+        models = {key: replace(slot, held=None) for key, slot in record.models.items()}
+        installer.save(replace(record, engine=engine, client=client, models=models))
 
 
 def repair(store: Store, reporter: Reporter = SILENT) -> InstallResult:

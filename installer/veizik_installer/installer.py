@@ -23,15 +23,15 @@ from veizik_base.errors import (
 )
 from veizik_base.files import decode_text
 from veizik_base.hints import Hint, InstallCommand
-from veizik_base.platform.files import forbids_programs, sync
+from veizik_base.platform.files import forbids_programs, link_atomically, sync
 from veizik_base.report import Reporter
 from veizik_installer import catalogues
 from veizik_installer.archive import unpack
-from veizik_installer.choose import Choice, label
+from veizik_installer.choose import Choice, label, newest_client
 from veizik_installer.download import TELL_PUBLISHER, MissingError, download, partial_path, read
 from veizik_installer.index import MAX_INDEX_BYTES, SUMS_NAME, Index, IndexEntry, listed_digests
 from veizik_installer.machine import version_key
-from veizik_installer.slots import VersionId
+from veizik_installer.slots import CLIENT_KEY, VersionId
 from veizik_installer.sources import Source, open_source
 from veizik_installer.store import (
     STABLE,
@@ -84,15 +84,16 @@ def _tidy(store: Store, *, keep_downloads: bool) -> None:
 
 
 def _unused_paths(publisher: PublisherFolder, keep_downloads: bool) -> list[Path]:
-    named = set()
+    named = {publisher.linked_client()}
     if record := publisher.read():
-        named = {publisher.catalogue(model) for model in record.kept_models}
-        for pack in record.engine.kept:
+        named |= {publisher.catalogue(model) for model in record.kept_models}
+        for pack in (*record.engine.kept, *record.client.kept):
             named |= {publisher.pack_folder(pack), publisher.archive(pack.sha256)}
     found = [
         *publisher.path.glob(".*.partial"),
         *publisher.trust.glob("tmp*"),
         *disk.entries(publisher.packs),
+        *disk.entries(publisher.clients),
         *disk.entries(publisher.models),
         *([] if keep_downloads else disk.entries(publisher.archives)),
     ]
@@ -113,15 +114,15 @@ def open_installer(
         yield Installer(store, origin(), reporter)
 
 
-def finish_rollback(store: Store, key: str, reporter: Reporter) -> None:
+def finish_rollback(store: Store, root_sha256: str, key: str, reporter: Reporter) -> None:
     """Record that the user knows of a rollback, so that the next rollback swaps again.
 
     It tidies nothing, because this must be the command's last write.
     """
     with disk.changing(store.folder, reporter):
-        if (origin := store.origin()) and (record := store.publisher(origin.root_sha256).read()):
+        if record := store.publisher(root_sha256).read():
             slot = replace(record.any_slot(key), unreported=False)
-            store.publisher(origin.root_sha256).write(record.with_slot(key, slot))
+            store.publisher(root_sha256).write(record.with_slot(key, slot))
 
 
 class Installer:
@@ -157,6 +158,9 @@ class Installer:
             index = fetch_index(release, self._origin, self._publisher.trust)
             index = replace(index, packs=tuple(it for it in index.packs if it.pack.is_engine))
             self._record = _with_index(self._record, index, self._origin)
+            # A record that was lost learns from the link which client is installed.
+            listed = (entry.accepted for entry in index.clients)
+            self._record = self._publisher.following_link(self._record, listed)
             if self.saved:
                 self.save()
             try:
@@ -174,7 +178,7 @@ class Installer:
 
     def follow(self, index: Index, channel: str | None, hold: bool | None) -> None:
         """Set the channel and the hold, which are saved at the next switch. None keeps each."""
-        used = {name for it in index.packs for name in it.channels}
+        used = {name for it in (*index.packs, *index.clients) for name in it.channels}
         used |= {name for it in index.models for name in it.channels}
         if channel not in (None, STABLE, *used):
             self._reporter.warn(
@@ -205,7 +209,7 @@ class Installer:
         try:
             verify_pack(self._describe(accepted))
         except IntegrityError as error:
-            _LOG.debug("Engine %s has no usable copy here. %s", label(accepted.pack), error.message)
+            _LOG.debug("Pack %s has no usable copy here. %s", label(accepted.pack), error.message)
             return False
         return True
 
@@ -218,7 +222,7 @@ class Installer:
         if self.is_intact(accepted):
             return self.switch(accepted, changed=accepted != self.record.engine.current)
         if not self.restore(accepted):
-            self._fetch(choice.entry, release)
+            self.fetch(choice.entry, release)
         return self.switch(accepted, changed=True)
 
     def restore(self, accepted: AcceptedPack) -> bool:
@@ -235,15 +239,24 @@ class Installer:
         before = self.record.engine
         engine = before.switched_to(accepted, self.record.withdrawals)
         self.save(replace(self.record, engine=engine))
+        changed |= self.remember_origin()
+        return InstallResult(
+            self._describe(accepted), changed, before.current.pack if before.current else None
+        )
+
+    def remember_origin(self) -> bool:
+        """Make this source the store's, and return whether that changes the publisher."""
         in_use = None
         with suppress(IntegrityError):
             in_use = self._store.origin()
         if in_use != self._origin:
             self._store.set_origin(self._origin)
-        changed |= in_use is None or in_use.root_sha256 != self._origin.root_sha256
-        return InstallResult(
-            self._describe(accepted), changed, before.current.pack if before.current else None
-        )
+        return in_use is None or in_use.root_sha256 != self._origin.root_sha256
+
+    def link_client(self, accepted: AcceptedPack) -> None:
+        """Switch the client in one step. The saved record must already name `accepted`."""
+        folder = self._publisher.pack_folder(accepted)
+        link_atomically(self._publisher.client_link, folder.relative_to(self._publisher.path))
 
     def roll_back(self, target: VersionId) -> None:
         """Switch to `target`, unless a rollback that was stopped has done so already.
@@ -263,12 +276,14 @@ class Installer:
         if slot.current and version_key(target.version) > version_key(slot.current.id.version):
             self._reporter.note(f"This goes forward, from {slot.current.id.label}.")
         swapped = slot.switched_to(slot.previous, record.withdrawals)
+        if target.key == CLIENT_KEY:
+            self.link_client(slot.rollback_target)
         self.save(record.with_slot(target.key, replace(swapped, unreported=True)))
 
     def _describe(self, accepted: AcceptedPack) -> Installed:
         return self._store.describe(self._origin, self.record, accepted)
 
-    def _fetch(self, entry: IndexEntry, release: Source) -> None:
+    def fetch(self, entry: IndexEntry, release: Source) -> None:
         archive, name = self._publisher.archive(entry.sha256), entry.pack.file_name
         self._refuse_noexec()
         disk.remove(archive)
@@ -307,11 +322,14 @@ def _with_index(record: PublisherRecord | None, index: Index, origin: Origin) ->
     """Return the record with the index's licence service, product and withdrawals."""
     service, key = index.licence_service, index.licence_key
     record = record or PublisherRecord(licence_service=service, licence_key=key)
+    clients = (VersionId(CLIENT_KEY, version).withdrawn_as for version in index.withdrawn_clients)
     withdrawals = record.withdrawals.after_index(
-        (*index.withdrawn, *index.withdrawn_models),
-        listed=(*index.packs, *index.models),
-        kept=(*record.engine.kept, *record.kept_models),
+        (*index.withdrawn, *index.withdrawn_models, *clients),
+        listed=(*index.packs, *index.models, *index.clients),
+        kept=(*record.engine.kept, *record.kept_models, *record.client.kept),
     )
+    newest = newest_client(index.in_channel(record.channel))
+    client = replace(record.client, offered=newest.accepted if newest else None)
     return replace(
         record,
         root_sha256=origin.root_sha256,
@@ -320,7 +338,9 @@ def _with_index(record: PublisherRecord | None, index: Index, origin: Origin) ->
         revoked_signing_keys=index.revoked_signing_keys,
         product=index.product,
         allow_import=index.allow_import,
+        stock_models=index.stock_models,
         withdrawals=withdrawals,
+        client=client.without_withdrawn(withdrawals),
         engine=record.engine.without_withdrawn(withdrawals),
         models={key: slot.without_withdrawn(withdrawals) for key, slot in record.models.items()},
     )

@@ -1,4 +1,4 @@
-"""The versions that a machine keeps of an engine or a model, and the rule on withdrawn versions."""
+"""The versions that a machine keeps of an engine, model or client, and which are withdrawn."""
 
 from __future__ import annotations
 
@@ -10,17 +10,19 @@ from msgspec.structs import replace
 from veizik_base.errors import UnavailableError
 from veizik_base.schema import Digest, Schema
 
+CLIENT_KEY = "<client>"  # No model can have this key.
+
 
 class VersionId(NamedTuple):
-    """Names one version of the engine or of a model."""
+    """Names one version of the engine, of a model or of the client."""
 
-    key: str  # the model's key, or empty for the engine
+    key: str  # the model's key, CLIENT_KEY, or empty for the engine
     version: str
     digest: str = ""  # of the signed manifest or catalogue, since a forgery can reuse a number
 
     @property
     def label(self) -> str:
-        return f"{self.key or 'engine'} {self.version}"
+        return f"{self.key.strip('<>') or 'engine'} {self.version}"
 
     @property
     def withdrawn_as(self) -> str:
@@ -71,16 +73,22 @@ _Version = TypeVar("_Version", bound=Accepted)
 
 
 class Slot(Schema, Generic[_Version], frozen=True):
-    """The versions of one engine or one model. No withdrawn version is kept for a rollback."""
+    """The versions of an engine, model or client. No withdrawn version is kept for a rollback."""
 
-    offered: _Version | None = None  # what `pull` would fetch; a pack is chosen anew each time
+    offered: _Version | None = None  # the newest on offer; an engine is chosen anew each time
     current: _Version | None = None  # set once its files are whole
     previous: _Version | None = None  # what `rollback` returns to
     unreported: bool = False  # whether a rollback has switched, and not yet told the user
+    held: _Version | None = None  # the model's version that `pull` and `update` keep to
 
     @property
     def in_use(self) -> _Version | None:
-        return self.current or self.offered
+        return self.current or self.wanted
+
+    @property
+    def wanted(self) -> _Version | None:
+        """The version that `pull` and `update` go to."""
+        return self.held or self.offered
 
     @property
     def rollback_target(self) -> _Version | None:
@@ -88,15 +96,19 @@ class Slot(Schema, Generic[_Version], frozen=True):
 
     @property
     def kept(self) -> list[_Version]:
-        return list(dict.fromkeys(filter(None, (self.current, self.offered, self.previous))))
+        versions = (self.current, self.offered, self.previous, self.held)
+        return list(dict.fromkeys(filter(None, versions)))
 
     def switched_to(self, version: _Version, withdrawals: Withdrawals) -> Self:
         """Make `version` current, and keep the version that was in use for a rollback."""
         earlier = (it for it in (self.current, self.previous) if it and it != version)
         previous = next((it for it in earlier if not withdrawals.reason(it.id)), None)
-        return replace(self, current=version, previous=previous, unreported=False)
+        held = version if self.held else None
+        return replace(self, current=version, previous=previous, unreported=False, held=held)
 
     def without_withdrawn(self, withdrawals: Withdrawals) -> Self:
-        """Drop `previous` if it is withdrawn. The others stay, so that a refusal can say why."""
-        withdrawn = self.previous and withdrawals.reason(self.previous.id)
-        return replace(self, previous=None) if withdrawn else self
+        """Drop a withdrawn `previous` or `held`. The others stay, so that a refusal can say why."""
+        previous, held = (
+            None if it and withdrawals.reason(it.id) else it for it in (self.previous, self.held)
+        )
+        return replace(self, previous=previous, held=held)

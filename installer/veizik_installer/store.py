@@ -3,7 +3,9 @@
     source.json             the publisher in use: where its releases are, and its root's digest
     publishers/DIGEST/
         installed.json      the versions of the engine and the models; replacing it switches them
-        packs/NAME/         one unpacked version
+        packs/NAME/         one unpacked version of the engine
+        clients/NAME/       one unpacked version of the client
+        client              a link to the client in use; replacing it switches the client
         archives/           the archives that they came from
         models/             the signed catalogues of the publisher's own models
         trust/              TUF metadata
@@ -13,8 +15,8 @@ No record holds the store's own path, so the whole folder can be moved or copied
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,7 +35,7 @@ from veizik_base.platform.locks import mark_in_use
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Digest, Schema
 from veizik_installer.model_records import AcceptedModel
-from veizik_installer.slots import Slot, VersionId, Withdrawals
+from veizik_installer.slots import CLIENT_KEY, Slot, VersionId, Withdrawals
 from veizik_manifests.catalogue import ModelKey
 from veizik_manifests.keys import PublicKey
 from veizik_manifests.manifest import PackId
@@ -45,6 +47,7 @@ HOW_TO_INSTALL = run(
     " with the values from your publisher, or `veizik quickstart` to get and sign an engine here.",
 )
 
+CLIENT_PROGRAM = "bin/veizik"
 STABLE = "stable"
 CHANNEL = re.compile(r"[a-z][a-z0-9-]{0,31}")
 
@@ -66,7 +69,8 @@ class AcceptedPack(Schema, frozen=True):
 
     @property
     def id(self) -> VersionId:
-        return VersionId("", self.pack.version, self.manifest_sha256)
+        key = CLIENT_KEY if self.pack.is_client else ""
+        return VersionId(key, self.pack.version, self.manifest_sha256)
 
 
 class Licensor(Schema, frozen=True, kw_only=True):
@@ -88,6 +92,9 @@ class PublisherRecord(Licensor, frozen=True, kw_only=True):
     channel: str = STABLE
     held: bool = False  # whether `update` leaves the engine as it is
     allow_import: bool = True
+    stock_models: bool = True
+    client: Slot[AcceptedPack] = Slot()
+    commands: tuple[str, ...] = ()  # the links in PREFIX/bin that lead to the client
 
     @property
     def kept_models(self) -> list[AcceptedModel]:
@@ -107,10 +114,14 @@ class PublisherRecord(Licensor, frozen=True, kw_only=True):
         return self.models.get(key, Slot())
 
     def any_slot(self, key: str) -> Slot[Any]:
-        """Return a model's slot, or the engine's if `key` is empty."""
+        """Return a model's slot, the client's, or the engine's if `key` is empty."""
+        if key == CLIENT_KEY:
+            return self.client
         return self.slot(key) if key else self.engine
 
     def with_slot(self, key: str, slot: Slot[Any]) -> Self:
+        if key == CLIENT_KEY:
+            return replace(self, client=slot)
         if not key:
             return replace(self, engine=slot)
         slots = sorted({**self.models, key: slot}.items())
@@ -206,6 +217,9 @@ class PublisherFolder:
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.packs = folder / "packs"
+        self.clients = folder / "clients"
+        self.client_link = folder / "client"
+        self.command = self.client_link / CLIENT_PROGRAM  # This path outlasts every update.
         self.archives = folder / "archives"
         self.models = folder / "models"
         self.trust = folder / "trust"
@@ -213,7 +227,24 @@ class PublisherFolder:
 
     def pack_folder(self, accepted: AcceptedPack) -> Path:
         pack = accepted.pack
-        return self.packs / f"{pack.version}-{pack.backend}-{accepted.manifest_sha256[:12]}"
+        name = f"{pack.version}-{pack.backend}-{accepted.manifest_sha256[:12]}"
+        return (self.clients if pack.is_client else self.packs) / name
+
+    def linked_client(self) -> Path | None:
+        with suppress(OSError):
+            return self.path / self.client_link.readlink()
+        return None
+
+    def following_link(
+        self, record: PublisherRecord, known: Iterable[AcceptedPack]
+    ) -> PublisherRecord:
+        """Make the linked client current, since a kill can leave the record behind the link."""
+        slot = record.client
+        linked = next((it for it in known if self.pack_folder(it) == self.linked_client()), None)
+        if linked is None or linked == slot.current:
+            return record
+        switched = slot.switched_to(linked, record.withdrawals)
+        return replace(record, client=replace(switched, unreported=linked == slot.previous))
 
     def archive(self, sha256: str) -> Path:
         return self.archives / f"{sha256}.vzpack"
@@ -222,8 +253,10 @@ class PublisherFolder:
         return self.models / f"{model.sha256}.json"
 
     def read(self) -> PublisherRecord | None:
-        stored = _STORED_RECORD.read(self._record)
-        return replace(stored.record(), root_sha256=self.path.name) if stored else None
+        if (stored := _STORED_RECORD.read(self._record)) is None:
+            return None
+        record = replace(stored.record(), root_sha256=self.path.name)
+        return self.following_link(record, record.client.kept)
 
     def write(self, record: PublisherRecord) -> None:
         _RECORD.write(self._record, record)

@@ -3,9 +3,12 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from veizik_base.errors import MachineError, UnavailableError
+from msgspec.structs import replace
+
+from veizik_base.errors import MachineError, UnavailableError, UsageError
 from veizik_base.report import SILENT, Reporter
-from veizik_installer.choose import choose, replaces
+from veizik_installer import catalogues
+from veizik_installer.choose import choose, newest_client, replaces
 from veizik_installer.installer import open_installer
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.slots import Slot
@@ -18,6 +21,15 @@ class ModelUpdate:
     installed: str
     offered: str | None  # None if it is withdrawn and nothing replaces it
     withdrawn: bool
+    held: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientUpdate:
+    installed: str | None  # None in an install by pip
+    offered: str | None  # None if it is withdrawn and nothing replaces it
+    withdrawn: bool
+    by_hand: str  # how to get the offered client, if `update` can't install it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +37,9 @@ class Updates:
     installed: Installed
     engine: str | None  # the version that `update` would install, were the engine not held
     held: bool
+    engine_size: int  # of the download
+    client_size: int
+    client: ClientUpdate | None = None
 
     @property
     def models(self) -> tuple[ModelUpdate, ...]:
@@ -32,7 +47,9 @@ class Updates:
 
     @property
     def waiting(self) -> bool:
-        return bool(self.engine and not self.held) or any(it.offered for it in self.models)
+        client = self.client and self.client.offered and not self.client.by_hand
+        models = any(it.offered and not it.held for it in self.models)
+        return bool(client or models or (self.engine and not self.held))
 
 
 def check(store: Store, reporter: Reporter = SILENT) -> Updates:
@@ -46,10 +63,18 @@ def check(store: Store, reporter: Reporter = SILENT) -> Updates:
             installer.fetch_catalogues(release, index, current)
             installer.save()
         installed, engine = installer.installed(), None
+    offered = index.in_channel(installed.channel)
     with suppress(UnavailableError, MachineError):  # No engine is on offer, or none runs here.
-        choice = choose(index.in_channel(installed.channel), prefer=current.backend)
-        engine = choice.entry.pack.version if replaces(choice, installed) else None
-    return Updates(installed=installed, engine=engine, held=installed.held)
+        choice = choose(offered, prefer=current.backend)
+        engine = choice.entry if replaces(choice, installed) else None
+    client = newest_client(offered)
+    return Updates(
+        installed=installed,
+        engine=engine.pack.version if engine else None,
+        held=installed.held,
+        engine_size=engine.size if engine else 0,
+        client_size=client.size if client else 0,
+    )
 
 
 def model_updates(record: PublisherRecord) -> tuple[ModelUpdate, ...]:
@@ -60,11 +85,39 @@ def model_updates(record: PublisherRecord) -> tuple[ModelUpdate, ...]:
             installed=slot.current.version,
             offered=slot.offered.version if slot.offered else None,
             withdrawn=withdrawn,
+            held=bool(slot.held),
         )
         for key, slot in record.models.items()
         if slot.current and slot.current != slot.offered
         if (withdrawn := bool(record.withdrawals.reason(slot.current.id))) or slot.offered
     )
+
+
+def choose_model(store: Store, key: str, version: str, reporter: Reporter) -> AcceptedModel:
+    """Hold a version that the followed channel offers, fetch its catalogue, and return it."""
+    with (
+        open_installer(store, reporter, keep_downloads=True) as installer,
+        installer.connect() as (release, index),
+    ):
+        record = installer.record
+        record.require_model(key, version)
+        offered = index.in_channel(record.channel).offered_models
+        versions = {entry.version: entry.accepted for entry in offered if entry.key == key}
+        if not (chosen := versions.get(version)):
+            hint = f"It offers {', '.join(versions)}." if versions else "Leave out the version."
+            raise UsageError(f"The publisher offers no version {version} of {key}.", hint)
+        catalogues.obtain(store.publisher(record.root_sha256), release, chosen)
+        installer.save(record.with_slot(key, replace(record.slot(key), held=chosen)))
+        return chosen
+
+
+def hold_model(store: Store, key: str, model: AcceptedModel | None, reporter: Reporter) -> None:
+    """Keep `pull` and `update` to that version of a model, or with None let them go on."""
+    with open_installer(store, reporter, keep_downloads=True) as installer:
+        record = installer.record
+        # Only a kept version has its catalogue here.
+        held = model if model in record.slot(key).kept else None
+        installer.save(record.with_slot(key, replace(record.slot(key), held=held)))
 
 
 def use_model(store: Store, model: AcceptedModel, reporter: Reporter = SILENT) -> None:

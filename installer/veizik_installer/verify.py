@@ -74,6 +74,7 @@ def _open_manifest(installed: Installed) -> Manifest:
 
 def _damaged(installed: Installed, differences: list[Difference]) -> IntegrityError:
     lines = "".join(f"\n  {difference}" for difference in differences)
+    kind = "client" if installed.pack.is_client else "engine"
     return IntegrityError(
-        f"The engine in {installed.path} is not what its publisher signed:{lines}", REPAIR
+        f"The {kind} in {installed.path} is not what its publisher signed:{lines}", REPAIR
     )

@@ -14,8 +14,10 @@ import sys
 from pathlib import Path
 
 from veizik_base.errors import MachineError
+from veizik_base.report import SILENT
 from veizik_installer import install as installer
-from veizik_installer.store import Store
+from veizik_installer.clients import Clients
+from veizik_installer.store import Origin, Store
 
 TAKES_SPACE = {"BufferedWriter.write", "BufferedRandom.write", "fsync", "mkdir", "symlink"}
 # The functions of `os` have no class in their names, so "replace" is not a string's.
@@ -55,7 +57,14 @@ def main(fault, name, home, copies, source, root):
     def rollback(store):
         installer.rollback(store, report=lambda _: told(store).touch())
 
-    command = {"install": install, "rollback": rollback}.get(name) or getattr(installer, name)
+    def update_client(store):
+        Clients(store, Origin(source, root), SILENT).update(None)
+
+    def rollback_client(store):
+        Clients(store, Origin(source, root), SILENT).rollback(lambda _: told(store).touch())
+
+    own = {it.__name__: it for it in (install, rollback, update_client, rollback_client)}
+    command = own.get(name) or getattr(installer, name)
     for point in itertools.count():
         copy = shutil.copytree(home, Path(copies, str(point)), symlinks=True)
         if not (child := os.fork()):

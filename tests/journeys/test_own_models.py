@@ -117,6 +117,37 @@ def kept(user, key):
     return [path.read_bytes() for path in WeightsStore(user.home).packaged_files(key)]
 
 
+def test_a_held_version_stays_until_it_is_freed_or_withdrawn(shop, tmp_path):
+    user = shop.customer(tmp_path / "user", "held")
+    for version in ("1.0.0", "2.0.0", "3.0.0"):
+        shop.sell("held", version, newest := shop.variant(version))
+
+    def version():
+        return Store(user.home.data).require().model_versions["held"]
+
+    assert (
+        "`veizik install held@1.0.0`" in user("install", "held", "--version", "1.0.0", code=2).err
+    )
+    assert "1.0.0, 2.0.0, 3.0.0" in user("install", "held@9.0.0", code=2).err
+    assert not user("install", "held@1.0.0", "--hold", "--json").json()["held"]  # the engine
+    found = user("update", "--check", "--json").json()
+    (model,) = found["models"]
+    assert (found["waiting"], model["held"], model["size"]) == (False, True, newest.stat().st_size)
+    update(user)
+    pull(user, "held")
+    assert version() == "1.0.0"
+    shop.publisher.withdraw_model("held", "1.0.0")
+    update(user)
+    assert version() == "3.0.0"
+    user("install", "held@2.0.0")
+    assert version() == "2.0.0"
+    update(user)
+    assert version() == "3.0.0"
+    user("install", "held@2.0.0", "--hold")
+    user("install", "held", "--no-hold")
+    assert version() == "3.0.0"
+
+
 def test_a_private_model_is_updated_rolled_back_and_withdrawn(shop, tmp_path):
     user = shop.customer(tmp_path / "user", "acme")
     files = [shop.variant(f"v{number}") for number in range(4)]

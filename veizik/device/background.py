@@ -9,6 +9,7 @@ from pathlib import Path
 from veizik.device.licensee import Licensee
 from veizik.device.update_check import UpdateCheck
 from veizik.site import Site
+from veizik.site.installed_client import hold_client
 from veizik_base.platform.processes import python_command, start_detached
 from veizik_installer.store import Store
 
@@ -38,6 +39,7 @@ def _start(function: Callable[..., None], licensee: Licensee) -> None:
 
 
 def _renew(root_sha256: str, *folders: str) -> None:
+    hold_client()
     site = Site(*map(Path, folders))
     if publisher := Store(site.data).publisher(root_sha256).read():
         licensee = Licensee.of(site, publisher)
@@ -49,4 +51,5 @@ def _renew(root_sha256: str, *folders: str) -> None:
 
 
 def _check(root_sha256: str, *folders: str) -> None:
+    hold_client()
     UpdateCheck(Site(*map(Path, folders)), root_sha256).run(_TIMEOUT_SECONDS)

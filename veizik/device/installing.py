@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from veizik.device import clients
 from veizik.device.licensee import Licensee
 from veizik.device.seat import give_up_seat
 from veizik.site import Site, system, systemd
@@ -37,6 +38,7 @@ class Request:
     backend: str | None = None
     channel: str | None = None
     hold: bool | None = None
+    model: str | None = None  # a model that the user named beside `version`
     replace_source: bool = False
 
     def under(self, policy: Policy) -> Request:
@@ -74,12 +76,24 @@ def install(site: Site, request: Request, reporter: Reporter) -> InstallResult:
     return outcome
 
 
+def free_model(site: Site, key: str, reporter: Reporter) -> bool:
+    """End a model's hold, and return whether it was held."""
+    store = Store(site.data)
+    if not (key and (installed := _installed(store)) and installed.slot(key).held):
+        return False
+    updates.hold_model(store, key, None, reporter)
+    return True
+
+
 def check(site: Site, reporter: Reporter) -> updates.Updates:
     """Return what `update` would change. A version that the policy requires counts as held."""
     policy, found = site.policy, updates.check(_allowed_store(site), reporter)
+    found = replace(found, client=clients.pending(site, found.installed))
     if policy.version == found.installed.pack.version:
         return replace(found, held=True)
-    return replace(found, engine=policy.version, held=False) if policy.version else found
+    if policy.version and policy.version != found.engine:
+        found = replace(found, engine=policy.version, engine_size=0)
+    return replace(found, held=False) if policy.version else found
 
 
 def update(site: Site, reporter: Reporter) -> InstallResult:
@@ -132,6 +146,8 @@ def _installed(store: Store) -> Installed | None:
 
 
 def _default_origin() -> Origin | None:
+    if origin := clients.built_in_origin():
+        return origin
     if not _DEFAULT_SOURCE.exists():
         return None
     reader = JsonReader(str(_DEFAULT_SOURCE), InputError, "Install veizik again.")

@@ -19,6 +19,7 @@ from typing import TypeVar
 
 from veizik.guard.withdrawals import LATEST_FORMAT, update_check_folder
 from veizik.site import Site
+from veizik.site.client import running_client
 from veizik_base.errors import MachineError, VeizikError
 from veizik_base.hints import Hint, InstallCommand
 from veizik_base.platform.locks import locked
@@ -26,7 +27,7 @@ from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter
 from veizik_base.schema import JsonReader, Schema
 from veizik_base.times import HOUR
-from veizik_installer.slots import VersionId, Withdrawals
+from veizik_installer.slots import CLIENT_KEY, VersionId, Withdrawals
 from veizik_installer.store import Installed, Origin, PublisherFolder, Store
 from veizik_licensing.device.records import retry_seconds
 from veizik_licensing.lease import Lease
@@ -40,7 +41,7 @@ class Due(Schema, frozen=True):
 
 
 class Update(Schema, frozen=True):
-    model: str  # empty for the engine
+    model: str  # empty for the engine, and CLIENT_KEY for the client
     installed: str
     offered: str
 
@@ -48,6 +49,7 @@ class Update(Schema, frozen=True):
 class Found(Schema, frozen=True):
     checked_at: int = 0
     updates: tuple[Update, ...] = ()
+    withdrawn_client: str = ""  # the version that was in use, if it is withdrawn
 
 
 class Latest(Found, frozen=True):
@@ -113,10 +115,19 @@ class UpdateCheck:
 
     def mention_updates(self, installed: Installed, reporter: Reporter) -> None:
         """Report each update that still waits, once. None waits for an engine that is held."""
-        if reporter is SILENT or not (updates := self.latest.updates):
+        if reporter is SILENT:
+            return
+        latest, client = self.latest, running_client()
+        if client and latest.withdrawn_client and latest.withdrawn_client == client.version:
+            text = f"The publisher has withdrawn client {client.version}. "
+            reporter.warn(Hint(text, InstallCommand("update"), " replaces it."))
+        if not (updates := latest.updates):
             return
         engine = "" if installed.held or self._site.policy.version else installed.pack.version
-        versions = {**installed.model_versions, "": engine}
+        versions = {
+            key: it for key, it in installed.model_versions.items() if not installed.slot(key).held
+        }
+        versions |= {"": engine, CLIENT_KEY: client.version if client else ""}
         waiting = [
             VersionId(it.model, it.offered).label
             for it in updates
@@ -131,7 +142,8 @@ class UpdateCheck:
             reporter.note(Hint(text, InstallCommand("update"), " installs it."))
 
     def _check(self) -> None:
-        from veizik_installer import updates  # This is too slow for every start.
+        from veizik.device import clients  # These are too slow for every start.
+        from veizik_installer import updates
 
         site, store = self._site, Store(self._site.data)
         origin = store.origin()
@@ -155,7 +167,12 @@ class UpdateCheck:
             ]
             if found.engine:
                 waiting.insert(0, Update("", found.installed.pack.version, found.engine))
-            self.record(Latest(int(time.time()), tuple(waiting), unrecorded))
+            withdrawn = ""
+            if (client := clients.pending(site, found.installed)) and client.installed:
+                withdrawn = client.installed if client.withdrawn else ""
+                if client.offered:
+                    waiting.insert(0, Update(CLIENT_KEY, client.installed, client.offered))
+            self.record(Latest(int(time.time()), tuple(waiting), withdrawn, unrecorded))
 
 
 def _copy_records(store: Store, origin: Origin, copy: Store) -> Store:

@@ -82,7 +82,7 @@ class Packages:
         """
         with self._changing(key) as installed:
             slot, may_switch = installed.slot(key), self._may_change_records()
-            target = (slot.offered or slot.current) if may_switch else slot.in_use
+            target = (slot.wanted or slot.current) if may_switch else slot.in_use
             if target is None:
                 raise UnavailableError(
                     f"{key} is no longer on offer.", ask_vendor("Ask the publisher.")
@@ -97,6 +97,30 @@ class Packages:
             if may_switch:
                 updates.use_model(self._store, target, self._reporter)
             return model
+
+    @contextmanager
+    def choosing(self, key: str, version: str, hold: bool | None) -> Iterator[None]:
+        """Have a pull in the block fetch that version of a model.
+
+        The version stays held afterwards if `hold` is true, or if it is None and the model is held.
+        """
+        self._site.policy.require_source(installed := self._store.require())
+        after = installed.slot(key).held
+        chosen = updates.choose_model(self._store, key, version, self._reporter)
+        try:
+            yield
+            after = chosen if hold or (hold is None and after) else None
+        finally:
+            updates.hold_model(self._store, key, after, self._reporter)
+
+    def update_size(self, installed: Installed, key: str) -> int:
+        """Return the bytes that going to the newest version of a pulled model would download."""
+        slot = installed.slot(key)
+        if not (slot.current and slot.offered):
+            return 0
+        old, new = (self._model(installed, it) for it in (slot.current, slot.offered))
+        files = {path: pin for each in self._successors(old, new) for path, pin in each.placed}
+        return sum(pin.size for path, pin in files.items() if not path.exists())
 
     def update(self) -> tuple[list[ModelChange], list[VeizikError]]:
         """Bring each model that is here to its newest version. One failure stops no other."""
@@ -145,7 +169,7 @@ class Packages:
             with open_installer(self._store, self._reporter, keep_downloads=True) as installer:
                 installer.roll_back(target.id)
         report(ModelChange(key=key, version=model.version, version_before=slot.current.version))
-        finish_rollback(self._store, key, self._reporter)
+        finish_rollback(self._store, installed.root_sha256, key, self._reporter)
 
     def forget_removed(self) -> None:
         """Stop following the models whose weights have all been removed."""
@@ -163,7 +187,10 @@ class Packages:
 
     def _update(self, installed: Installed, key: str) -> list[ModelChange]:
         slot = installed.slot(key)
-        current, offered = slot.current, slot.offered
+        current, offered = slot.current, slot.wanted
+        if slot.held and slot.held != slot.offered:
+            free = InstallCommand(f"install {key} --no-hold")
+            self._reporter.note(Hint(f"{slot.held.label} is held. ", free, " lets it go."))
         if current is None or current == offered:
             return []
         old = self._model(installed, current)

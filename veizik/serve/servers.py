@@ -1,7 +1,6 @@
 """Starts a server in the background, and stops this user's running servers."""
 
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,7 +32,7 @@ def detach(site: Site) -> int | Callable[[], None]:
 
 def systemd_unit(arguments: list[str]) -> str:
     """Return a unit that runs `veizik serve` with those arguments, from any folder."""
-    command = [sys.executable, "-P", "-m", "veizik", "serve", *arguments]
+    command = [*systemd.lasting_command(Site.locate()), "serve", *arguments]
     return systemd.systemd_unit("veizik's model server", command, _absolute_places())
 
 

@@ -34,7 +34,13 @@ def left_to_administrator(command: str) -> UsageError:
 
 
 def open_to_accounts() -> None:
-    """Let every account read the engine, weights and lease but not change them, and use them."""
+    """Have every account that has no engine of its own use the system's."""
+    share_files()
+    _MARKER.write(SYSTEM_MARKER, Schema())
+
+
+def share_files() -> None:
+    """Let every account read the client, engine, weights and lease, but not change them."""
     site = Site.of_system()
     trees = (site.data, site.state / "weights", site.cache / "weights", _HUB_CACHE)
     below = [path for tree in trees for path in tree.rglob("*")]
@@ -45,7 +51,6 @@ def open_to_accounts() -> None:
         for path in (SYSTEM_FOLDER, site.state, site.cache, *trees, *below):
             if path.exists() and not path.is_symlink():
                 share(path)
-    _MARKER.write(SYSTEM_MARKER, Schema())
 
 
 def _is_public(path: Path) -> bool:

@@ -8,17 +8,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import veizik
-from veizik.site.folders import SYSTEM_CONFIG
+from veizik.site import Site
+from veizik.site.client import running_client
+from veizik.site.folders import SYSTEM_CONFIG, SYSTEM_FOLDER
+from veizik.site.installed_client import find_client
 from veizik_base.errors import UsageError, explaining
 from veizik_base.files import write_atomically
 from veizik_base.report import Reporter
+from veizik_installer.store import CLIENT_PROGRAM
 
 _UNITS = Path("/etc/systemd/system")
 _SERVICE, _TIMER = _UNITS / "veizik-renew.service", _UNITS / "veizik-renew.timer"
 _ENABLED = _UNITS / "timers.target.wants" / _TIMER.name
 _TIMEOUT_SECONDS = 60
-# -P keeps the working folder out of the places that root imports from.
-_RENEW = ("-P", "-m", "veizik", "activate", "--refresh", "--system")
+_RENEW = ["activate", "--refresh", "--system"]
 _SERVICE_TEXT = """\
 # `veizik install --system` replaces this file. Change it with `systemctl edit`.
 [Unit]
@@ -29,7 +32,7 @@ After=network-online.target
 [Service]
 Type=oneshot
 EnvironmentFile=-{environment}
-ExecStart="{python}" {arguments}
+ExecStart="{program}" {arguments}
 TimeoutStartSec=10min
 NoNewPrivileges=true
 """
@@ -49,12 +52,23 @@ WantedBy=timers.target
 """
 
 
+def lasting_command(site: Site) -> list[str]:
+    """Return a command that runs veizik from any folder, and that still does after an update."""
+    client, found = running_client(), find_client(site)
+    if found and (client or site == Site.of_system()):
+        return [str(found[1].command)]
+    if client:
+        return [str(client.path / CLIENT_PROGRAM)]
+    return [sys.executable, "-P", "-m", "veizik"]  # -P keeps the working folder out of the imports.
+
+
 def add_timer(reporter: Reporter) -> None:
     """Write and enable the units. Start the timer if systemd runs, and else say what to do."""
+    program, *arguments = lasting_command(Site.of_system()) + _RENEW
     service = _SERVICE_TEXT.format(
         environment=SYSTEM_CONFIG / "environment",
-        python=sys.executable.replace("%", "%%"),
-        arguments=" ".join(_RENEW),
+        program=program.replace("%", "%%"),
+        arguments=" ".join(arguments),
     )
     write_atomically(_SERVICE, service.encode(errors="surrogateescape"))
     write_atomically(_TIMER, _TIMER_TEXT.encode())
@@ -63,7 +77,7 @@ def add_timer(reporter: Reporter) -> None:
         _ENABLED.parent.mkdir(exist_ok=True)
         _ENABLED.unlink(missing_ok=True)
         _ENABLED.symlink_to(_TIMER)
-    if folder := _changeable_by_others():
+    if not Path(program).is_relative_to(SYSTEM_FOLDER) and (folder := _changeable_by_others()):
         reporter.warn(
             f"Root will run the code in {folder} every hour, and another account can change it. "
             "Install veizik in a folder that only root can write to, such as /opt/veizik."
@@ -75,7 +89,7 @@ def add_timer(reporter: Reporter) -> None:
         reporter.note(
             f"systemd is not running, so {_TIMER.name} starts at the next boot. On a machine with "
             f"no systemd, have cron run this as root every hour: "
-            f"{shlex.join([sys.executable, *_RENEW])}"
+            f"{shlex.join([program, *arguments])}"
         )
 
 

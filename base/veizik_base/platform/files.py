@@ -26,6 +26,18 @@ def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def link_atomically(path: Path, target: Path) -> None:
+    """Make `path` a symbolic link to `target`, replacing in one step whatever is there."""
+    make_folder(path.parent)
+    partial = path.parent / f".{path.name[:50]}.{os.urandom(4).hex()}.partial"
+    try:
+        partial.symlink_to(target)
+        partial.replace(path)
+        sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

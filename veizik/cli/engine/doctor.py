@@ -37,7 +37,7 @@ def doctor(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
 
 
 def verify(system: SystemFlag = False, as_json: console.JsonFlag = False) -> None:
-    """Check the engine and all weights by SHA-256, and list every problem.
+    """Check the client, the engine and all weights by SHA-256, and list every problem.
 
     Example: `veizik verify`
     """
@@ -45,11 +45,22 @@ def verify(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
 
     result = verify_all(site_to_read(system), console.REPORTER)
     installed, damage, faults = result.installed, result.engine_error, result.faults
+    client = result.client
     if as_json:
         engine = {"path": installed.path, "ok": not damage, "problem": damage and damage.message}
         weights = [asdict(it) | {"remedy": console.advice(it.remedy)} for it in result.weights]
-        console.say_json({"ok": not (damage or faults), "engine": engine, "weights": weights})
+        error = client.error if client else None
+        own = client and {
+            "path": client.installed.path,
+            "ok": not error,
+            "problem": error and error.message,
+        }
+        ok = not (error or damage or faults)
+        console.say_json({"ok": ok, "client": own, "engine": engine, "weights": weights})
     else:
+        if client and not client.error:
+            version = client.installed.pack.version
+            console.say(f"client {version}: all {client.files} files are as signed")
         if not damage:
             files = result.engine_files
             console.say(f"engine {installed.pack.version}: all {files} files are as signed")

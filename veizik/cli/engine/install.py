@@ -1,10 +1,13 @@
-"""The commands `install`, `update`, `rollback`, `repair` and `uninstall`."""
+"""The commands `install`, `install-client`, `update`, `rollback`, `repair` and `uninstall`."""
 
+import os
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from dataclasses import asdict
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,26 +15,36 @@ import typer
 from veizik.cli import console
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
 from veizik.cli.shared.packs import Backend, read_channel, read_version
-from veizik.cli.shared.system import SystemFlag, site_of_engine, site_to_change
-from veizik.site import Site
-from veizik_base.errors import VeizikError
+from veizik.cli.shared.system import SystemFlag, site_of_engine, site_of_imports, site_to_change
+from veizik.site import Site, home_folder
+from veizik.site.client import running_client
+from veizik_base.errors import UsageError, VeizikError
+from veizik_base.files import user_path
 from veizik_base.hints import Hint, InstallCommand, LicenceCommand, run
 from veizik_base.report import format_size
+from veizik_installer.store import CLIENT_PROGRAM, Installed, Store
 from veizik_manifests.manifest import ENGINE_PRODUCT
 
 if TYPE_CHECKING:
     from veizik.library.packages import ModelChange
+    from veizik_installer.clients import ClientChange
     from veizik_installer.installer import InstallResult
     from veizik_installer.updates import Updates
 
 _UPDATE = InstallCommand("update")
+# Tells the `update` of a new client which version it has just replaced.
+_CLIENT_BEFORE = "VEIZIK_CLIENT_BEFORE"
+_NO_PUBLISHER = (
+    "quickstart made this engine, so no publisher was asked for updates. For a newer engine, "
+    "upgrade veizik and run `veizik quickstart` again."
+)
 
 
 def install(
     what: Annotated[
         str,
         typer.Argument(
-            metavar="[qwen|MODEL]",
+            metavar="[qwen|MODEL[@X.Y.Z]]",
             help="The engine alone, or the engine and a model's weights.",
             show_default=False,
         ),
@@ -43,7 +56,8 @@ def install(
         str | None, typer.Option(metavar="HEX", help="The publisher's root of trust.")
     ] = None,
     version: Annotated[
-        str | None, typer.Option(metavar="X.Y.Z", help="Default: the newest that runs here.")
+        str | None,
+        typer.Option(metavar="X.Y.Z", help="The engine's. Default: the newest that runs here."),
     ] = None,
     backend: Annotated[
         Backend | None, typer.Option(help="Default: the installed one, or what suits this machine.")
@@ -53,7 +67,10 @@ def install(
     ] = None,
     hold: Annotated[
         bool | None,
-        typer.Option("--hold/--no-hold", help="Keep `update` from changing this engine, or stop."),
+        typer.Option(
+            "--hold/--no-hold",
+            help="Keep `update` from changing the engine or MODEL@X.Y.Z, or stop.",
+        ),
     ] = None,
     key: KeyOption = None,
     password_stdin: PasswordFlag = False,
@@ -73,6 +90,11 @@ def install(
     from veizik.device import installing
     from veizik_installer.updates import model_updates
 
+    name, at, wanted = what.rpartition("@") if "@" in what else (what, "", "")
+    model_version = read_version(wanted) if at else None
+    if at and name.lower() in ("", ENGINE_PRODUCT):
+        raise UsageError(f"{what} names no model.", "--version chooses the engine's version.")
+    model = Site.own().config.target(name).strip().lower() if name.lower() != ENGINE_PRODUCT else ""
     request = installing.Request(
         source=source,
         root_sha256=root_sha256,
@@ -80,29 +102,74 @@ def install(
         backend=backend,
         channel=None if channel is None else read_channel(channel),
         hold=hold,
+        model=model if version and not at else None,
         replace_source=replace_source,
     ).under(Site.own().policy)  # No one should ask the administrator for what the policy forbids.
     if (site := site_to_change(system, "install")).read_only:
         site = Site.own()
     credentials = read_credentials(key, password_stdin)
     _refresh_own_publisher(site)
+    frees_model = hold is False and installing.free_model(site, model, console.REPORTER)
+    if (at or frees_model) and version is None:
+        request = replace(request, hold=None)  # The hold is the model's.
     outcome = installing.install(site, request, console.REPORTER)
     if not as_json:
         _report(outcome, False, "Installed {} in {}", "{} is already installed in {}")
     if credentials:
         _activate(site, *credentials)
-    if what.lower() != ENGINE_PRODUCT:
+    if model:
         from veizik.cli.shared.pulling import pull_model
+        from veizik.library.packages import Packages
 
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            pull_model(what, site=site)
+        if not at and (version or hold) and model in outcome.installed.models:
+            console.note(f"--version and --hold chose the engine. For the model: {model}@X.Y.Z")
+        with redirect_stdout(sys.stderr if as_json else sys.stdout), ExitStack() as stack:
+            if model_version:
+                packages = Packages(site, console.REPORTER)
+                stack.enter_context(packages.choosing(model, model_version, hold))
+            pull_model(name, site=site)
     if as_json:
         _report_json(outcome)
-    elif what.lower() == ENGINE_PRODUCT and model_updates(outcome.installed):
+    elif not model and any(not it.held for it in model_updates(outcome.installed)):
         console.note(Hint(_UPDATE, " brings this machine's models up to date."), "dim")
     elif outcome.before is None and not credentials:
         rest = ", unless `veizik status` says that it is active."
         console.note(Hint("Next: ", LicenceCommand("activate"), rest), "dim")
+
+
+def install_client(
+    archive: Annotated[
+        Path, typer.Option(metavar="FILE", readable=False, help="This client's archive.")
+    ],
+    source: Annotated[str | None, typer.Option(help="Default: the built-in source.")] = None,
+    prefix: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", readable=False, help="The command goes in DIR/bin."),
+    ] = None,
+    system: SystemFlag = False,
+) -> None:
+    """Check this client against the signed index, and install it. install.sh runs this.
+
+    Example: `veizik install-client --archive FILE`
+    """
+    from veizik.device import clients
+    from veizik_base.platform.accounts import is_administrator
+
+    if system and not is_administrator():
+        raise UsageError("--system needs root.", "Run the script with sudo, or without --system.")
+    site = site_to_change(system, "install") if system else Site.own()
+    folder = user_path(prefix or ("/usr/local" if system else home_folder() / ".local")) / "bin"
+    command = folder / "veizik"
+    change = clients.install(site, archive, source, command, console.REPORTER)
+    console.say(f"Installed client {change.version} as {command}")
+    found = shutil.which("veizik")
+    if found is None or Path(found).resolve() != command.resolve():
+        cause = f"{found} comes first on your PATH" if found else f"{folder} is not on your PATH"
+        line = f'export PATH={shlex.quote(str(folder))}:"$PATH"'
+        console.warn(f"{cause}. Run this line, and add it to ~/.profile: {line}")
+    if Store(site.data if system else Site.locate().data).installed() is None:
+        step = "sudo veizik install MODEL --system" if system else "veizik install MODEL"
+        console.note(f"Next: `{step}`")
 
 
 def update(
@@ -112,27 +179,42 @@ def update(
     system: SystemFlag = False,
     as_json: console.JsonFlag = False,
 ) -> None:
-    """Update the engine and the models that you have pulled.
+    """Update the client, then the engine and the models that you have pulled.
 
     A running `serve MODEL` keeps the old version until you restart it.
 
     Example: `veizik update`
     """
-    from veizik.device import installing
+    from veizik.device import clients, installing
     from veizik.library.packages import Packages
 
-    site = site_of_engine(system, "update --check" if check else "update")
-    _refresh_own_publisher(site)
     if check:
-        _report_updates(installing.check(site, console.REPORTER), as_json)
+        _refresh_own_publisher(site := site_of_engine(system, "update --check"))
+        _report_updates(site, installing.check(site, console.REPORTER), as_json)
         return
-    outcome = installing.update(site, console.REPORTER)
+    client, failure = None, None
+    try:
+        client = _update_client(site_of_imports(system, "update"), as_json)
+    except VeizikError as error:  # A client that fails must not keep a mended engine away.
+        failure = error
+    try:
+        _refresh_own_publisher(site := site_of_engine(system, "update"))
+        outcome = installing.update(site, console.REPORTER)
+    except VeizikError as error:
+        if failure and failure.message != error.message:
+            console.error(failure.message, failure.hint)
+        raise
     if not as_json:
         unchanged = "{} is held" if outcome.installed.held else "{} is up to date"
         _report(outcome, False, "Updated to {} in {}", unchanged)
+    if _from_quickstart(site, outcome.installed):
+        console.note(_NO_PUBLISHER)
+    if (left := clients.pending(site, outcome.installed)) and left.offered and left.by_hand:
+        console.note(Hint(f"The publisher offers client {left.offered}. ", left.by_hand))
     changes, failures = Packages(site, console.REPORTER).update()
+    failures += [failure] if failure else []
     if as_json:
-        _report_json(outcome, changes)
+        _report_json(outcome, changes, client)
     for change in () if as_json else changes:
         console.say(f"Updated {change.key} from {change.version_before} to {change.version}")
     for failure in failures[:-1]:
@@ -141,19 +223,54 @@ def update(
         raise failures[-1]
 
 
+def _update_client(site: Site, as_json: bool) -> "ClientChange | None":
+    """Update the client. If that replaces the running client, the new client runs the rest."""
+    from veizik.device import clients
+    from veizik_installer.clients import ClientChange
+
+    running = running_client()
+    if running and (before := os.environ.pop(_CLIENT_BEFORE, "")):
+        return ClientChange(version=running.version, version_before=before, path=running.path)
+    if (change := clients.update(site, console.REPORTER)) is None:
+        return None
+    if not as_json:
+        console.say(f"Updated the client from {change.version_before} to {change.version}")
+    if running:
+        command = [str(change.path / CLIENT_PROGRAM), *sys.argv[1:]]
+        os.environ[_CLIENT_BEFORE] = change.version_before or running.version
+        sys.stdout.flush()
+        os.execv(command[0], command)
+    return change
+
+
 def rollback(
     model: Annotated[
         str | None, typer.Argument(help="One of the publisher's own models. Default: the engine.")
     ] = None,
+    client: Annotated[
+        bool, typer.Option("--client", help="Go back to the previous client.")
+    ] = False,
     system: SystemFlag = False,
     as_json: console.JsonFlag = False,
 ) -> None:
-    """Go back to the engine, or a model's version, that was in use before. Needs no network.
+    """Go back to the engine, client or model's version that was in use before. Needs no network.
 
     Example: `veizik rollback`
     """
-    from veizik.device import installing
+    from veizik.device import clients, installing
 
+    def report_client(change: "ClientChange") -> None:
+        if as_json:
+            console.say_json(asdict(change))
+        else:
+            console.say(f"Rolled the client back to {change.version}")
+
+    if client:
+        if model:
+            raise UsageError("--client takes no model.", "Roll each back with its own command.")
+        site = site_of_imports(system, "rollback --client")
+        clients.rollback(site, console.REPORTER, report_client)
+        return
     site = site_of_engine(system, shlex.join(filter(None, ("rollback", model))))
     if model is None:
         text = "Rolled back to {} in {}"
@@ -171,16 +288,22 @@ def rollback(
 
 
 def repair(system: SystemFlag = False, as_json: console.JsonFlag = False) -> None:
-    """Restore the engine's files, from the kept archive if it is sound and else from the source.
+    """Restore the client's and the engine's files, from the kept archives or else from the source.
 
     Example: `veizik repair`
     """
-    from veizik.device import installing
+    from veizik.device import clients, installing
 
+    if mended := clients.repair(site_of_imports(system, "repair"), console.REPORTER):
+        (console.note if as_json else console.say)("Repaired the client")
     site = site_of_engine(system, "repair")
     _refresh_own_publisher(site)
     outcome = installing.repair(site, console.REPORTER)
-    _report(outcome, as_json, "Repaired {} in {}", "{} is sound; there was nothing to repair")
+    if as_json:
+        _report_json(replace(outcome, changed=outcome.changed or mended))
+    else:
+        sound = "{} is sound" if mended else "{} is sound; there was nothing to repair"
+        _report(outcome, False, "Repaired {} in {}", sound)
     if outcome.installed.withdrawn:
         console.warn(Hint("This version is withdrawn, so it won't start. ", run(_UPDATE)))
 
@@ -192,14 +315,17 @@ def uninstall(
     activation: Annotated[
         bool, typer.Option("--activation", help="Also give up this device's seat and lease.")
     ] = False,
+    keep_client: Annotated[
+        bool, typer.Option("--keep-client", help="Keep the `veizik` command that install.sh made.")
+    ] = False,
     system: SystemFlag = False,
     as_json: console.JsonFlag = False,
 ) -> None:
-    """Remove the engine. Weights and activation are kept unless you ask.
+    """Remove the engine and the client. Weights and activation are kept unless you ask.
 
     Example: `veizik uninstall --weights --activation`
     """
-    from veizik.device import installing
+    from veizik.device import clients, installing
     from veizik.library.deletion import Removal, no_pull_of, pulled_names, remove_all
 
     site = _site_to_uninstall(system, leftovers=weights or activation)
@@ -207,22 +333,29 @@ def uninstall(
         removed = installing.uninstall(site, console.REPORTER, models=weights, seat=activation)
         removal = remove_all(site, console.REPORTER) if weights else Removal()
     removal.explain(console.REPORTER)
+    gone = [] if keep_client else clients.uninstall(site, console.REPORTER)
     if as_json:
         packs = [{"engine_version": pack.version, "backend": pack.backend} for pack in removed]
         asked = {"weights": weights, "activation": activation}
-        console.say_json({"removed": packs, **asked, **removal.to_json()})
-        return
-    names = ", ".join(f"{pack.version} ({pack.backend})" for pack in removed)
-    console.say(f"Removed engine {names}." if removed else "No engine is installed.")
-    if weights:
-        console.say(f"Removed the weights, which freed {format_size(removal.freed)}.")
-    if activation:
-        console.say("This device is no longer activated.")
-    kept = [name for name, gone in (("weights", weights), ("activation", activation)) if not gone]
-    if removed and kept:
-        # No mark words this command, since the system install is gone by now.
-        again = "veizik install --system" if system else "veizik install"
-        console.note(f"Kept: {' and '.join(kept)}. `{again}` brings the engine back.", "dim")
+        console.say_json({"removed": packs, "clients": gone, **asked, **removal.to_json()})
+    else:
+        names = ", ".join(f"{pack.version} ({pack.backend})" for pack in removed)
+        console.say(f"Removed engine {names}." if removed else "No engine is installed.")
+        if gone:
+            console.say(
+                f"Removed client {', '.join(gone)}. The publisher's install.sh restores it."
+            )
+        if weights:
+            console.say(f"Removed the weights, which freed {format_size(removal.freed)}.")
+        if activation:
+            console.say("This device is no longer activated.")
+        kept = [name for name, it in (("weights", weights), ("activation", activation)) if not it]
+        if removed and kept:
+            # No mark words this command, since the system install is gone by now.
+            again = "veizik install --system" if system else "veizik install"
+            console.note(f"Kept: {' and '.join(kept)}. `{again}` brings the engine back.", "dim")
+    if gone:
+        clients.delete_running(console.REPORTER)
 
 
 def _site_to_uninstall(system: bool, *, leftovers: bool) -> Site:
@@ -230,6 +363,7 @@ def _site_to_uninstall(system: bool, *, leftovers: bool) -> Site:
     if system:
         return site_to_change(system, "uninstall")
     own = Site.own()
+    leftovers |= any(it.linked_client() for it in Store(own.data).publishers())
     if Site.locate().system and not (leftovers and own.data.exists()):
         from veizik.site.system import left_to_administrator
 
@@ -251,13 +385,17 @@ def _activate(site: Site, key: str, password: str) -> None:
 
 def _refresh_own_publisher(site: Site) -> None:
     """Re-sign the metadata of the publisher that `quickstart` made, if that is due."""
-    if site.embedded.is_dir():
+    if site.embedded.is_dir() and not running_client():
         from veizik.vendor.quickstart import refresh_metadata_if_due
 
         try:
             refresh_metadata_if_due(site, console.REPORTER)
         except VeizikError as error:  # The command may have no need of that publisher.
             console.warn(f"This machine's own publisher was not refreshed. {error.message}")
+
+
+def _from_quickstart(site: Site, installed: Installed) -> bool:
+    return Path(installed.source).is_relative_to(site.embedded)
 
 
 def _report(outcome: "InstallResult", as_json: bool, changed: str, unchanged: str = "") -> None:
@@ -270,7 +408,11 @@ def _report(outcome: "InstallResult", as_json: bool, changed: str, unchanged: st
     console.say(text[0].upper() + text[1:])
 
 
-def _report_json(outcome: "InstallResult", models: Sequence["ModelChange"] = ()) -> None:
+def _report_json(
+    outcome: "InstallResult",
+    models: Sequence["ModelChange"] = (),
+    client: "ClientChange | None" = None,
+) -> None:
     installed = outcome.installed
     console.say_json(
         {
@@ -279,17 +421,21 @@ def _report_json(outcome: "InstallResult", models: Sequence["ModelChange"] = ())
             "engine_path": str(installed.path),
             "source": installed.source,
             "root_sha256": installed.root_sha256,
-            "changed": outcome.changed or bool(models),
+            "changed": outcome.changed or bool(models or client),
             "version_before": outcome.before and outcome.before.version,
             "channel": installed.channel,
             "held": installed.held,
             "models": [asdict(change) for change in models],
+            "client": client and asdict(client),
         }
     )
 
 
-def _report_updates(found: "Updates", as_json: bool) -> None:
-    installed = found.installed
+def _report_updates(site: Site, found: "Updates", as_json: bool) -> None:
+    from veizik.library.packages import Packages
+
+    installed, client, packages = found.installed, found.client, Packages(site, console.REPORTER)
+    sizes = {it.key: packages.update_size(installed, it.key) for it in found.models}
     version, newer = installed.pack.version, found.engine
     if as_json:
         console.say_json(
@@ -300,18 +446,38 @@ def _report_updates(found: "Updates", as_json: bool) -> None:
                 "engine_withdrawn": installed.withdrawn,
                 "channel": installed.channel,
                 "held": found.held,
-                "models": [asdict(model) for model in found.models],
+                "engine_size": found.engine_size or None,
+                "models": [asdict(it) | {"size": sizes[it.key]} for it in found.models],
+                "client": client and asdict(client) | {"size": found.client_size or None},
+                "publisher_asked": not _from_quickstart(site, installed),
             }
         )
         return
-    rows = [(it.key, it.installed, it.offered, it.withdrawn) for it in found.models]
+    rows = [
+        (
+            f"{'The held ' if it.held else ''}{it.key} {it.installed}",
+            it.offered,
+            it.withdrawn,
+            sizes[it.key],
+        )
+        for it in found.models
+    ]
     if found.engine or installed.withdrawn:
         name = "The held engine" if found.held else "Engine"
-        rows.insert(0, (name, version, newer, installed.withdrawn))
-    for name, current, offered, withdrawn in rows:
+        rows.insert(0, (f"{name} {version}", newer, installed.withdrawn, found.engine_size))
+    if client:
+        name = f"Client {client.installed}" if client.installed else "This install by pip"
+        offer = client.offered and f"{'' if client.installed else 'client '}{client.offered}"
+        rows.insert(0, (name, offer, client.withdrawn, found.client_size))
+    for name, offered, withdrawn, size in rows:
         outlook = f"can be replaced by {offered}" if offered else "nothing replaces it"
-        console.say(f"{name} {current}{' is withdrawn, and' if withdrawn else ''} {outlook}.")
-    if not rows:
+        download = f" The download is {format_size(size)}." if size else ""
+        console.say(f"{name}{' is withdrawn, and' if withdrawn else ''} {outlook}.{download}")
+    if client and client.offered and client.by_hand:
+        console.note(client.by_hand)
+    if _from_quickstart(site, installed):
+        console.say(_NO_PUBLISHER)
+    elif not rows:
         console.say("Everything is up to date.")
     elif found.waiting:
         console.note(run(_UPDATE), "dim")

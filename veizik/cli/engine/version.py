@@ -3,15 +3,16 @@
 from veizik import __version__
 from veizik.cli import console
 from veizik.site import Site
+from veizik.site.client import running_client
 from veizik_installer.store import Store
 
 
 def version(as_json: console.JsonFlag = False) -> None:
-    """Show the versions of veizik and of the installed engine.
+    """Show the versions of veizik, of the client and of the installed engine.
 
     Example: `veizik version --json`
     """
-    installed = Store(Site.locate().data).installed()
+    installed, client = Store(Site.locate().data).installed(), running_client()
     if as_json:
         console.say_json(
             {
@@ -19,10 +20,14 @@ def version(as_json: console.JsonFlag = False) -> None:
                 "backend": installed and installed.pack.backend,
                 "engine_version": installed and installed.pack.version,
                 "engine_path": installed and str(installed.path),
+                "client_version": client and client.version,
+                "client_path": client and str(client.path),
             }
         )
         return
     console.say(f"veizik {__version__}")
+    if client:
+        console.say(f"client {client.version} in {client.path}")
     if installed:
         console.say(
             f"engine {installed.pack.version} ({installed.pack.backend}) in {installed.path}"

@@ -11,13 +11,16 @@ from pathlib import Path
 
 import veizik
 from veizik.device.licensee import Licensee
+from veizik.device.update_check import UpdateCheck
 from veizik.engine.server import check_system_config
 from veizik.site import Site
+from veizik.site.client import running_client
 from veizik.site.confinement import confinement
 from veizik.tools.doctor.administration import check_administration
 from veizik.tools.doctor.check import Check
 from veizik.tools.doctor.gpus import check_gpus
 from veizik.tools.doctor.licence import check_licence
+from veizik.tools.doctor.verify import verify_client
 from veizik_base import disk
 from veizik_base.errors import VeizikError
 from veizik_base.hints import InstallCommand, run
@@ -26,6 +29,7 @@ from veizik_base.platform.files import forbids_programs
 from veizik_base.platform.machine import cpu_name
 from veizik_base.report import format_size
 from veizik_installer import machine
+from veizik_installer.slots import CLIENT_KEY, VersionId
 from veizik_installer.store import HOW_TO_INSTALL, Installed, Store
 from veizik_installer.verify import verify_model, verify_pack
 from veizik_installer.weights.cache import hub_cache
@@ -56,7 +60,11 @@ def examine(site: Site) -> Iterator[Check]:
     yield _catching_errors("settings", lambda: _settings(site))
     yield _catching_errors("sandbox", lambda: _sandbox(site))
     yield from check_administration(site, installed)
-    yield _own_files()
+    yield (
+        _catching_errors("client", lambda: _client(site, installed))
+        if running_client()
+        else _own_files()
+    )
     if installed:
         try:
             licensee = Licensee.of(site, installed)
@@ -130,6 +138,26 @@ def _sandbox(site: Site) -> Check:
         remedy = "Run only weights that you trust, or use a kernel or container that offers more."
         return Check("sandbox", "warning", f"{detail}, for want of {' and '.join(lacking)}", remedy)
     return Check("sandbox", "pass", detail)
+
+
+def _client(site: Site, engine: Installed | None) -> Check:
+    running, checked = running_client(), verify_client(site, sha256=False)
+    assert running
+    if checked and checked.error:
+        raise checked.error
+    version = checked.installed.accepted.id if checked else VersionId(CLIENT_KEY, running.version)
+    records = [checked.installed] if checked else []
+    if engine and engine.root_sha256 == running.root_sha256:
+        records.append(engine)
+    update = run(InstallCommand("update"))
+    for record in records:
+        record.withdrawals.refuse(version, update)
+    if UpdateCheck(site, running.root_sha256).latest.withdrawn_client == version.version:
+        return Check("client", "failure", f"The publisher has withdrawn {version.label}.", update)
+    if checked is None:
+        detail = f"{version.version} in {running.path}, whose files no record vouches for"
+        return Check("client", "warning", detail, "Install it with the publisher's install.sh.")
+    return Check("client", "pass", f"{version.version}, all {checked.files} files as signed")
 
 
 def _own_files() -> Check:
