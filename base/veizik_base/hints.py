@@ -34,6 +34,10 @@ class LicenceCommand(Command):
     """Changes this device's seat, which may be a system install's or a container's."""
 
 
+class NotInClient(str):
+    """Marks text that names a command which a vendor's client lacks. A client leaves it out."""
+
+
 class Support(str):
     """Marks advice that sends its reader to the vendor, whose support address is then added."""
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from veizik_base.errors import UsageError
-from veizik_base.hints import Hint, InstallCommand
+from veizik_base.hints import Hint, InstallCommand, NotInClient
 from veizik_base.platform import hardware
 from veizik_installer import machine
 from veizik_manifests.manifest import Requirements
@@ -95,8 +95,8 @@ def _survey_vulkan(requires: Requirements) -> Survey:
 def how_to_get(backend: str) -> Hint:
     """Return the end of a sentence that says how to change to this back end."""
     option = f"--backend {backend}"
-    rest = f". Without a vendor, run `veizik quickstart {option}`."
-    return Hint("run ", InstallCommand(f"install {option}"), rest)
+    rest = NotInClient(f" Without a vendor, run `veizik quickstart {option}`.")
+    return Hint("run ", InstallCommand(f"install {option}"), ".", rest)
 
 
 def idle_nvidia(used: Collection[str] = (), way: str = how_to_get("cuda")) -> str:

@@ -15,7 +15,7 @@ from tuf.api.metadata import Metadata
 from tuf.ngclient import FetcherInterface, Updater, UpdaterConfig  # type: ignore[attr-defined]
 
 from veizik_base.errors import IntegrityError, UnavailableError, VeizikError
-from veizik_base.hints import ask_vendor
+from veizik_base.hints import NotInClient, ask_vendor
 from veizik_base.times import show_time
 from veizik_installer import web
 from veizik_installer.download import TELL_PUBLISHER, MissingError, StatusError, read
@@ -117,8 +117,9 @@ def _expired(origin: Origin, message: str, fetcher: _Fetcher, folder: Path) -> U
         f"{show_time(Metadata.from_bytes(data).signed.expires.timestamp())}. "
         f"This machine's time is {show_time(time.time())}.",
         ask_vendor(
-            "If that time is wrong, set the clock. If not, the publisher must run "
-            "`veizik publish refresh`, or the mirror is stale. An installed engine still starts."
+            "If that time is wrong, set the clock. If not, the publisher must sign it again",
+            NotInClient(" with `veizik publish refresh`"),
+            ", or the mirror is stale. An installed engine still starts.",
         ),
     )
 

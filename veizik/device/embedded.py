@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from veizik.site.client import running_client
 from veizik_base.errors import InputError, UnavailableError
+from veizik_base.hints import InstallCommand, run
 from veizik_base.platform.accounts import account_name
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Schema
-from veizik_licensing.daemon.state import SETTINGS, State
 from veizik_licensing.licence_key import new_key, parse_key
 from veizik_manifests.keys import PublicKey
 
@@ -26,11 +27,20 @@ _CREDENTIALS = RecordFormat(_Credentials, error=InputError, hint="Delete it and 
 
 def prepare(folder: Path) -> PublicKey:
     """Make the service's state if there is none, and return its authority key."""
+    from veizik_licensing.daemon.state import SETTINGS
+
     if (folder / SETTINGS).exists():
-        return State.load(folder).authority
+        return authority(folder)
     from veizik_licensing.daemon.service import initialise
 
     return initialise(folder).authority
+
+
+def authority(folder: Path) -> PublicKey:
+    _require_state(folder)
+    from veizik_licensing.daemon.state import State
+
+    return State.load(folder).authority
 
 
 def issue(folder: Path, credentials: Path) -> tuple[str, str]:
@@ -63,15 +73,22 @@ def issue(folder: Path, credentials: Path) -> tuple[str, str]:
 
 @contextmanager
 def running_daemon(folder: Path) -> Iterator[str]:
+    _require_state(folder)
     from veizik_licensing.daemon.server import serving
     from veizik_licensing.daemon.service import Service
 
-    _require_state(folder)
     with Service(folder) as service, serving(service) as url:
         yield url
 
 
 def _require_state(folder: Path) -> None:
+    if running_client():
+        raise UnavailableError(
+            "This engine is self-signed, and this veizik can't issue its leases.",
+            run(InstallCommand("install --replace-source"), " to change to your vendor's engine."),
+        )
+    from veizik_licensing.daemon.state import SETTINGS
+
     if not (folder / SETTINGS).exists():
         raise UnavailableError(
             f"This engine is self-signed, and its licence service is missing from {folder}.",

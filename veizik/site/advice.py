@@ -1,11 +1,12 @@
-"""Words a hint for this site: who may run its commands, and where its vendor gives support."""
+"""Words a hint for this site: which commands exist, who may run them, and who gives support."""
 
 from contextlib import suppress
 
 from veizik.site import Site
+from veizik.site.client import Client, running_client
 from veizik.site.policy import FOLLOW_POLICY
 from veizik_base.errors import VeizikError
-from veizik_base.hints import Hint, InstallCommand, LicenceCommand, Sentences, Support, parts_of
+from veizik_base.hints import (Hint, InstallCommand, LicenceCommand, NotInClient, Sentences, Support, parts_of, run)
 from veizik_installer.store import HOW_TO_INSTALL, Store
 
 
@@ -20,6 +21,8 @@ def word(site: Site, advice: str, *, support: bool = True) -> str:
         return advice
     with suppress(VeizikError):  # The commands that need a damaged policy report it.
         advice = _within_policy(site, advice)
+    if client := running_client():
+        advice = _for_client(client, advice)
     parts = parts_of(advice)
     changes_seat = any(isinstance(part, LicenceCommand) for part in parts)
     if changes_seat and site.ephemeral:
@@ -31,6 +34,15 @@ def word(site: Site, advice: str, *, support: bool = True) -> str:
         with suppress(VeizikError):
             advice = Store(site.data).licensor().product.with_support(advice)
     return str(advice)
+
+
+def _for_client(client: Client, advice: str) -> str:
+    if advice is HOW_TO_INSTALL:
+        with suppress(VeizikError):  # `verify` reports a damaged record.
+            if not client.source:
+                return run(InstallCommand("install --source SOURCE"), " with your vendor's address.")
+        return run(InstallCommand("install"))
+    return Hint(*(part for part in parts_of(advice) if not isinstance(part, NotInClient)))
 
 
 def _as_root(part: str) -> str:
