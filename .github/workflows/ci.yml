@@ -25,7 +25,7 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/veizik/build-1
-          key: engine-${{ hashFiles('veizik/vendor/packs/**/*.py', 'veizik/vendor/packs/recipes/*') }}
+          key: engine-${{ hashFiles('veizik/vendor/packs/**/*.py', 'veizik/vendor/packs/recipes/*', 'veizik/vendor/client/*') }}
       # The tests of a system install act as other accounts, in namespaces, which takes root.
       - name: Let root run the tests
         run: |

@@ -1,4 +1,4 @@
-# Builds, signs and releases the packs, then a wheel that installs from this repository by default.
+# Builds, signs and releases the packs and clients, then a wheel that installs from this repository by default.
 # docs/vendor/github-actions.md lists the secrets and variables to set.
 name: Release
 
@@ -6,7 +6,7 @@ on:
   workflow_dispatch:
     inputs:
       version:
-        description: The packs' version, as X.Y.Z
+        description: The version of the packs and clients, as X.Y.Z
         required: true
       cuda:
         description: Also build the CUDA pack, for all six targets
@@ -69,6 +69,15 @@ jobs:
         env:
           VEIZIK_KEY_PASSPHRASE: ${{ secrets.VEIZIK_KEY_PASSPHRASE }}
         run: .venv/bin/veizik publish pack --state "$RUNNER_TEMP/state" --version "$VERSION" --backend cuda
+
+      - name: Make and sign the clients
+        env:
+          VEIZIK_KEY_PASSPHRASE: ${{ secrets.VEIZIK_KEY_PASSPHRASE }}
+        run: |
+          for platform in linux-x86_64 linux-aarch64; do
+            .venv/bin/veizik publish client --state "$RUNNER_TEMP/state" --version "$VERSION" \
+              --platform "$platform" --source "$SOURCE"
+          done
 
       - name: Release the packs
         env:

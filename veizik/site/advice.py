@@ -6,7 +6,16 @@ from veizik.site import Site
 from veizik.site.client import Client, running_client
 from veizik.site.policy import FOLLOW_POLICY
 from veizik_base.errors import VeizikError
-from veizik_base.hints import (Hint, InstallCommand, LicenceCommand, NotInClient, Sentences, Support, parts_of, run)
+from veizik_base.hints import (
+    Hint,
+    InstallCommand,
+    LicenceCommand,
+    NotInClient,
+    Sentences,
+    Support,
+    parts_of,
+    run,
+)
 from veizik_installer.store import HOW_TO_INSTALL, Store
 
 
@@ -39,9 +48,10 @@ def word(site: Site, advice: str, *, support: bool = True) -> str:
 def _for_client(client: Client, advice: str) -> str:
     if advice is HOW_TO_INSTALL:
         with suppress(VeizikError):  # `verify` reports a damaged record.
-            if not client.source:
-                return run(InstallCommand("install --source SOURCE"), " with your vendor's address.")
-        return run(InstallCommand("install"))
+            if client.source:
+                return run(InstallCommand("install"))
+        rest = ". If it knows no source, add --source with your vendor's address."
+        return run(InstallCommand("install"), rest)
     return Hint(*(part for part in parts_of(advice) if not isinstance(part, NotInClient)))
 
 
