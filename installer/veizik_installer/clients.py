@@ -90,7 +90,8 @@ class Clients:
                 shutil.copyfile(archive, self.publisher.archive(wanted.sha256))
                 if not installer.restore(wanted):
                     raise IntegrityError(f"{archive} changed while it was read.", _SCRIPT_AGAIN)
-            installer.save(replace(record, commands=tuple({*record.commands, str(command)})))
+            commands = sorted({*record.commands, str(command)})
+            installer.save(replace(record, commands=tuple(commands)))
             change = self._switch(installer, wanted)
             installer.remember_origin()
             with explaining(f"write {command}", "Choose another folder with --prefix."):

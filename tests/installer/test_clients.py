@@ -12,6 +12,10 @@ import pytest
 from tests.installer.vendor import RecordingReporter, running_version
 from tests.support.needs import wait_for
 from tests.support.stand_in_client import LAUNCHER, QUICK, client_id, sign_client, sign_engine
+from veizik.device import clients as device_clients
+from veizik.device import update_check
+from veizik.site import installed_client
+from veizik.site.client import Client
 from veizik_base.errors import IntegrityError, UnavailableError, UsageError
 from veizik_base.platform.processes import users_of
 from veizik_installer import install as installer
@@ -209,13 +213,35 @@ def test_damage_and_withdrawal_are_reported(vendor, client):
 
     clients = clients_of(vendor, Store(client.home.data))
     (clients.installed().path / "added.py").touch()
-    assert "added: added.py" in client("verify", code=4).err
+    (clients.installed().path / "client.json").unlink()
+    assert "added: added.py\n  missing: client.json" in client("verify", code=4).err
     assert doctor()["verdict"] == "failure"
     assert "Repaired the client" in client("repair").out
     assert doctor()["verdict"] == "pass"
     vendor.publisher.withdraw_client("1.0.0")
     assert "Client 1.0.0 is withdrawn" in client("update", "--check").out
     assert "withdrawn client 1.0.0" in doctor()["detail"]
+
+
+def test_the_update_check_tells_of_a_new_and_a_withdrawn_client(vendor, clients, cli, monkeypatch):
+    running = Client(clients.installed().path)
+    for module in (update_check, device_clients, installed_client):
+        monkeypatch.setattr(module, "running_client", lambda: running)
+    release(vendor, "1.1.0")
+    vendor.publisher.withdraw_client("1.0.0")
+    check, heard = update_check.UpdateCheck(cli.home, vendor.root), RecordingReporter()
+    check.run(60)
+    check.mention_updates(clients.store.require(), heard)
+    assert "withdrawn client 1.0.0" in heard.warnings[0]
+    assert "waiting: client 1.1.0" in heard.notes[0]
+
+
+def test_a_check_after_quickstart_says_that_it_asked_no_publisher(vendor, cli, store):
+    vendor.release("1.0.0", to=cli.home.embedded / "release")
+    vendor.install(store, cli.home.embedded / "release")
+    said = cli("update", "--check").out
+    assert "no publisher was asked" in said
+    assert "up to date" not in said
 
 
 def test_another_home_uses_the_client_and_does_not_own_it(vendor, client, tmp_path):

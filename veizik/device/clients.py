@@ -158,16 +158,16 @@ def _changeable(site: Site, reporter: Reporter) -> Clients | None:
         return None
     (store, publisher), policy = found, site.policy
     root = publisher.path.name
-    origins = (_remembered(store), _remembered(Store(site.data)), built_in_origin())
-    known = next((it.source for it in origins if it and it.root_sha256 == root), None)
-    source = policy.choose("source", None) or known
-    if source is None or policy.root_sha256 not in (None, root):
+    origin = _remembered(store)
+    if origin is None or origin.root_sha256 != root:
+        origin = built_in_origin()
+    if origin is None or origin.root_sha256 != root or policy.root_sha256 not in (None, root):
         reporter.note(f"The client in {publisher.clients} is another publisher's, so it stays.")
         return None
     hold_client()
     if _is_systems(store):
         share_new_files()
-    return Clients(store, Origin(source, root), reporter)
+    return Clients(store, Origin(policy.choose("source", None) or origin.source, root), reporter)
 
 
 def _is_pips(site: Site) -> bool:

@@ -117,9 +117,11 @@ class UpdateCheck:
         """Report each update that still waits, once. None waits for an engine that is held."""
         if reporter is SILENT:
             return
-        latest, client = self.latest, running_client()
-        if client and latest.withdrawn_client and latest.withdrawn_client == client.version:
-            text = f"The publisher has withdrawn client {client.version}. "
+        latest, client = self.latest, ""
+        with _passing_over():
+            client = running.version if (running := running_client()) else ""
+        if client and latest.withdrawn_client == client:
+            text = f"The publisher has withdrawn client {client}. "
             reporter.warn(Hint(text, InstallCommand("update"), " replaces it."))
         if not (updates := latest.updates):
             return
@@ -127,7 +129,7 @@ class UpdateCheck:
         versions = {
             key: it for key, it in installed.model_versions.items() if not installed.slot(key).held
         }
-        versions |= {"": engine, CLIENT_KEY: client.version if client else ""}
+        versions |= {"": engine, CLIENT_KEY: client}
         waiting = [
             VersionId(it.model, it.offered).label
             for it in updates

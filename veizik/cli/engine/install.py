@@ -94,7 +94,6 @@ def install(
     model_version = read_version(wanted) if at else None
     if at and name.lower() in ("", ENGINE_PRODUCT):
         raise UsageError(f"{what} names no model.", "--version chooses the engine's version.")
-    model = Site.own().config.target(name).strip().lower() if name.lower() != ENGINE_PRODUCT else ""
     request = installing.Request(
         source=source,
         root_sha256=root_sha256,
@@ -102,13 +101,15 @@ def install(
         backend=backend,
         channel=None if channel is None else read_channel(channel),
         hold=hold,
-        model=model if version and not at else None,
         replace_source=replace_source,
     ).under(Site.own().policy)  # No one should ask the administrator for what the policy forbids.
     if (site := site_to_change(system, "install")).read_only:
         site = Site.own()
     credentials = read_credentials(key, password_stdin)
     _refresh_own_publisher(site)
+    model = site.config.target(name).strip().lower() if name.lower() != ENGINE_PRODUCT else ""
+    if version and not at:
+        request = replace(request, model=model)
     frees_model = hold is False and installing.free_model(site, model, console.REPORTER)
     if (at or frees_model) and version is None:
         request = replace(request, hold=None)  # The hold is the model's.
@@ -117,7 +118,7 @@ def install(
         _report(outcome, False, "Installed {} in {}", "{} is already installed in {}")
     if credentials:
         _activate(site, *credentials)
-    if model:
+    if name.lower() != ENGINE_PRODUCT:
         from veizik.cli.shared.pulling import pull_model
         from veizik.library.packages import Packages
 
