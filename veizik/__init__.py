@@ -16,12 +16,17 @@ from veizik_base.errors import (
 __version__ = "0.2.0"
 
 __all__ = [
+    "Device",
     "InputError",
     "IntegrityError",
     "MachineError",
+    "ModelInfo",
     "NotActivatedError",
     "NotAllowedError",
+    "Server",
+    "Status",
     "UnavailableError",
+    "Update",
     "UsageError",
     "VeizikError",
     "__version__",
@@ -29,15 +34,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from veizik.api import load
+    from veizik.api.device import Device, ModelInfo, Server, Status, Update, load
 else:
     # Every command imports this package, and few of them need the guard.
     def __getattr__(name: str) -> object:
-        if name != "load":
+        if name not in __all__:
             raise AttributeError(f"module 'veizik' has no attribute {name!r}")
-        from veizik.api import load
+        from veizik.api import device
 
-        return load
+        return getattr(device, name)
 
     def __dir__() -> list[str]:
         return __all__

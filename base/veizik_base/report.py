@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 OnProgress = Callable[[str, int, int | None], object]  # takes a label, what is done, and the total
 _SECONDS_BETWEEN_REPORTS = 0.1
@@ -17,12 +17,11 @@ class Reporter:
     def warn(self, message: str) -> None:
         """Report something that the user should act on."""
 
-    @contextmanager
     def task(
         self, label: str, total: int | None = None, unit: str = "bytes"
-    ) -> Iterator[Callable[[int], None]]:
+    ) -> AbstractContextManager[Callable[[int], None]]:
         """Report long work. Call the yielded function with how much is done so far."""
-        yield lambda done: None
+        return nullcontext(lambda done: None)
 
 
 SILENT = Reporter()

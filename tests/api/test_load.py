@@ -140,7 +140,7 @@ def test_a_wrong_request_is_a_typed_error(reader, monkeypatch, model, options, e
 
 def test_the_guard_comes_before_any_engine_code(cli, world, user, tmp_path, monkeypatch):
     flip_a_bit(check_engine(user.home).bindings / "llama_cpp" / "llama.py")
-    monkeypatch.setattr("veizik.api.import_from", lambda *folders: pytest.fail("imported"))
+    monkeypatch.setattr("veizik.api.loading.import_from", lambda *folders: pytest.fail("imported"))
     for who, error in (
         (cli, veizik.UnavailableError),
         (user, veizik.IntegrityError),
@@ -151,12 +151,45 @@ def test_the_guard_comes_before_any_engine_code(cli, world, user, tmp_path, monk
             veizik.load("qwen35_0p8b")
 
 
-def test_the_public_names_are_load_the_errors_and_the_version():
+def test_the_public_names_are_the_documented_ones():
     kinds = [name for name in vars(errors) if name.endswith("Error")]
-    assert sorted(veizik.__all__) == sorted([*kinds, "load", "__version__"])
+    classes = ("Device", "ModelInfo", "Server", "Status", "Update")
+    assert sorted(veizik.__all__) == sorted([*kinds, *classes, "load", "__version__"])
     assert all(hasattr(veizik, name) for name in veizik.__all__)
 
 
 def test_importing_the_package_imports_only_the_errors(cli):
     ours = python(cli, "result = sorted(m for m in sys.modules if m.startswith('veizik'))")
     assert ours == ["veizik", "veizik_base", "veizik_base.errors", "veizik_base.hints"]
+
+
+def test_an_alias_and_the_models_sampling_are_the_defaults_of_calls(user):
+    with (user.folder / "config.toml").open("a") as config:
+        config.write('[models.poet]\nmodel = "qwen35_0p8b"\ncontext = 640\ntemperature = 0\n')
+        config.write('system = "Answer in rhyme, always."\n')
+    code = """
+def text(llm, **options):
+    return llm("Hello", max_tokens=12, **options)["choices"][0]["text"]
+def chat(llm, *first, **options):
+    messages = [*first, {"role": "user", "content": "Hello"}]
+    reply = llm.create_chat_completion(messages, max_tokens=12, **options)
+    return reply["choices"][0]["message"], reply["usage"]
+system = {"role": "system", "content": "Answer in rhyme, always."}
+assert poet.n_ctx() == 640
+assert text(poet) == text(plain, temperature=0) != text(poet, temperature=5, seed=1)
+assert chat(poet) == chat(plain, system, temperature=0)
+assert chat(poet, {"role": "system", "content": "No."})[1] != chat(poet)[1]
+
+generate, result = plain.generate, {}
+plain.generate = lambda *tokens, **options: result.update(options) or generate(*tokens, **options)
+chat(plain, top_p=0.5)
+result = [result[name] for name in ("temp", "top_k", "top_p", "presence_penalty")]
+try:
+    chat(plain, response_format={"type": "json_schema", "json_schema": {"schema": {}}})
+except veizik.UsageError as error:
+    result.append(error.hint)
+"""
+    loads = 'poet, plain = veizik.load("poet"), veizik.Device().load("qwen35_0p8b")'
+    *sampling, hint = python(user, loads + code)
+    assert sampling == [0.7, 20, 0.5, 1.5]
+    assert "json_schema" in hint

@@ -162,21 +162,17 @@ class _ConsoleReporter(Reporter):
     def warn(self, message: str) -> None:
         warn(message)
 
-    @contextmanager
     def task(
         self, label: str, total: int | None = None, unit: str = "bytes"
-    ) -> Iterator[Callable[[int], None]]:
+    ) -> AbstractContextManager[Callable[[int], None]]:
         def amount(done: int) -> str:
             show = format_size if unit == "bytes" else str
             text = f"{show(done)} of {show(total)}" if total else show(done) if done else ""
             return text if unit == "bytes" or not text else f"{text} {unit}"
 
         if _event_streams:
-            shown = progress_to(_progress_event, clean(label), total)
-        else:
-            shown = (_bar if sys.stderr.isatty() else _lines)(clean(label), total, amount)
-        with shown as update:
-            yield update
+            return progress_to(_progress_event, clean(label), total)
+        return (_bar if sys.stderr.isatty() else _lines)(clean(label), total, amount)
 
 
 def _progress_event(label: str, done: int, total: int | None) -> None:

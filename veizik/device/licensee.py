@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 _LOG = logging.getLogger(__name__)
 _EPHEMERAL_RENEWAL_SECONDS = 10
+# This is long enough to type a password into the keyring's own unlock dialogue.
+_CHOSEN_KEYRING_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -90,14 +92,18 @@ class Licensee:
             )
         return "file"
 
-    def device(self) -> Device:
+    def device(self, place: Place | None = None) -> Device:
         from veizik_licensing.device.activation import Device
 
         self.require_writable()
         # The embedded publisher changes its index only when this machine tells it to.
         if self.self_signed:
-            return Device(self.records)
-        return Device(self.records, self.versions, lambda _: self.update_check.request())
+            device = Device(self.records)
+        else:
+            device = Device(self.records, self.versions, lambda _: self.update_check.request())
+        if place == "keyring":
+            device.keys.timeout_seconds = _CHOSEN_KEYRING_SECONDS
+        return device
 
     def versions(self) -> Versions | None:
         """Return what this device reports to the service, or None if it is to report nothing."""

@@ -1,17 +1,55 @@
-"""Refreshes this device's seat, or gives it back to its licence."""
+"""Takes a seat for this device, refreshes it, or gives it back to its licence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from veizik.device.licensee import Licensee
+from veizik.device.token_file import Token
 from veizik.guard.withdrawals import require_not_withdrawn
-from veizik.site import Site
-from veizik_base.errors import NotActivatedError, UnavailableError, VeizikError
+from veizik.site import TOKEN_FILE, Site
+from veizik_base.errors import NotActivatedError, UnavailableError, UsageError, VeizikError
 from veizik_base.hints import Hint, LicenceCommand, sentences
 from veizik_base.report import Reporter
 from veizik_base.times import show_time
 from veizik_installer.store import Store
+from veizik_licensing.lease import Lease
 from veizik_licensing.standing import Standing
+
+if TYPE_CHECKING:
+    from veizik_licensing.device.keystore import Place
 
 _CHECK_TIMEOUT_SECONDS = 10
 _TIMER_CHECK_TIMEOUT_SECONDS = 60  # Nobody waits for a system install's timer.
+
+
+def take_seat(
+    licensee: Licensee,
+    proof: tuple[str, str] | Token | Callable[[str, str], Any],
+    place: Place | None = None,
+) -> Standing:
+    """Activate by key and password, by token, or by showing an address and a code for approval."""
+    if isinstance(proof, Token) and proof.ephemeral:
+        raise UsageError(
+            "That token is ephemeral, so its seat would be returned as soon as this command ends.",
+            f"Set {TOKEN_FILE} to its file for the command that runs the model, such as `serve`.",
+        )
+    device, place = licensee.device(place), licensee.key_place(place)
+    with licensee.connect() as client:
+        if isinstance(proof, Token):
+            return device.enrol(client, proof.text, place)
+        if isinstance(proof, tuple):
+            return device.activate(client, *proof, place)
+        return device.activate_by_approval(client, proof, place)
+
+
+def require_lease(standing: Standing, reporter: Reporter) -> Lease:
+    """Return a new lease if it is usable, and warn if it or its licence ends soon."""
+    lease = standing.require()
+    for warning in filter(None, (standing.message, standing.expiry_notice)):
+        reporter.warn(warning)
+    return lease
 
 
 def refresh_lease(licensee: Licensee, reporter: Reporter) -> Standing:

@@ -60,14 +60,3 @@ def read_token(name: str | Path) -> Token:
         return Token(protocol.parse_token(found[0]))
     except UsageError:
         raise InputError(f"The file {path} does not hold an enrolment token.", _SAVE) from None
-
-
-def read_lasting_token(name: str | Path) -> str:
-    """Return the token for `activate`, whose seat must outlast the command."""
-    token = read_token(name)
-    if token.ephemeral:
-        raise UsageError(
-            "That token is ephemeral, so its seat would be returned as soon as this command ends.",
-            f"Set {TOKEN_FILE} to its file for the command that runs the model, such as `serve`.",
-        )
-    return token.text

@@ -82,7 +82,9 @@ def checked_catalogue(store: Store, installed: Installed) -> Catalogue:
         except IntegrityError as error:
             models[accepted.key], damaged[accepted.key] = _from_record(accepted), error
     allow_import = pack.allow_import and installed.allow_import
-    return Catalogue(tuple(models.values()), allow_import, damaged)
+    stock = (key for key, model in models.items() if not model.release)
+    left_out = frozenset(() if installed.stock_models else stock)
+    return Catalogue(tuple(models.values()), allow_import, damaged, left_out)
 
 
 def _from_record(accepted: AcceptedModel) -> Model:

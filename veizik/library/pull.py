@@ -12,6 +12,7 @@ from veizik.library.deletion import pulling
 from veizik.library.folder import WeightsFolder
 from veizik.library.packages import Packages
 from veizik.library.prepare import prepare_weights
+from veizik.library.summary import Summaries
 from veizik.model.choice import choose, choose_projector, downloads
 from veizik.model.kinds import first_command
 from veizik.model.lookup import KnownModels, repository_named
@@ -20,7 +21,7 @@ from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
 from veizik.model.store import WeightsStore
 from veizik.site import Site
 from veizik_base.errors import UnavailableError, UsageError
-from veizik_base.hints import InstallCommand, run
+from veizik_base.hints import InstallCommand, ask_vendor, run, sentences
 from veizik_base.report import Reporter
 from veizik_installer.weights import hub
 
@@ -93,7 +94,13 @@ class Puller:
         return Packages(self._site, self._reporter, self._digests)
 
     def _from_catalogue(self, listed: Model, mode: Mode | None) -> Variant:
-        key = listed.key
+        key, summaries = listed.key, Summaries(self._known)
+        # For a private model the licence service decides, and it knows of a later purchase.
+        if not listed.private and summaries.covered(listed) is False:
+            self._warn_not_covered(key)
+        offered = self._engine.installed.slot(key).offered
+        if offered and offered.version != listed.version and (why := summaries.withdrawal(listed)):
+            self._reporter.warn(f"{why} Version {offered.version} replaces it.")
         self._discard_changed_conversions(key)
         if listed.release:
             listed = self._packages.pull(key, mode, self._folder)
@@ -129,10 +136,17 @@ class Puller:
                 "--from does not apply to this model.",
                 "It copies a catalogue model. For other weights: veizik import NAME PATH",
             )
+        name = (save_as or repo).strip().casefold()
+        if Summaries(self._known).covered(Model(name, name)) is False:
+            self._warn_not_covered(name)
         pull = repository.RepositoryPull(self._known, self._digests, self._reporter)
         with pulling(self._site, repo):
             key = pull.pull(repo, quant, mode, save_as, preview)
             return key, self.prepare(self._known.get(key), mode)
+
+    def _warn_not_covered(self, name: str) -> None:
+        message = f"This device's licence does not cover {name}, so it won't run."
+        self._reporter.warn(sentences(message, ask_vendor("Ask the vendor to add it.")))
 
     def _discard_changed_conversions(self, key: str) -> None:
         for made in self._store.converted(key):

@@ -1,47 +1,109 @@
 """Describes a model for `models` and `show`. The keys are those of their JSON."""
 
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from veizik.guard.lease import lease_records
+from veizik.guard.permission import licensed_as
 from veizik.model.choice import downloads
 from veizik.model.gguf_header import read_header
+from veizik.model.lookup import KnownModels
 from veizik.model.model import CHECKPOINT, Model, Repository
 from veizik.model.modes import MODES, Mode
-from veizik.model.store import WeightsStore
 from veizik.prompt.thinking import cannot_think
-from veizik_base.errors import InputError
+from veizik_base.errors import InputError, IntegrityError, MachineError, VeizikError
+from veizik_base.hints import sentences
+from veizik_base.report import Reporter
+from veizik_installer.store import Store
 
 
-def summarise(model: Model, store: WeightsStore) -> dict[str, Any]:
-    here, source = store.here(model), model.source
-    # For other models only the chat template knows, and reading that takes the engine.
-    thinking_is_known = model.thinking is not None or cannot_think(model)
-    return {
-        "key": model.key,
-        "name": model.name,
-        "kind": model.kind,
-        "version": model.version or None,
-        "private": model.private,
-        "weights": [str(each.path) for each in here],
-        "types": [each.type if each.role == "model" else each.role for each in here],
-        "bytes": sum(each.size for each in here),
-        "local": model.imported,
-        "vision": model.sees,
-        "video": "--video" in model.options,
-        "thinking": model.thinking is not None if thinking_is_known else None,
-        "licence": model.licence or None,
-        "architecture": model.architecture,
-        "context": _context(model),
-        "download_bytes": _download_size(model, None),
-        "origin": model.origin or None,
-        "revision": source.revision if isinstance(source, Repository) else None,
-    }
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """The fields are the keys of `models --json`."""
+
+    key: str
+    name: str
+    kind: str
+    version: str | None
+    private: bool
+    covered: bool | None  # by this device's licence, or None if there is no lease
+    withdrawn: bool
+    weights: list[str]
+    types: list[str]
+    bytes: int
+    local: bool
+    vision: bool
+    video: bool
+    thinking: bool | None
+    licence: str | None
+    architecture: str
+    context: int | None
+    download_bytes: int | None
+    origin: str | None
+    revision: str | None
 
 
-def details(model: Model, store: WeightsStore) -> dict[str, Any]:
+class Summaries:
+    def __init__(self, known: KnownModels) -> None:
+        self._known, site = known, known.store.site
+        self._installed, self._lease = Store(site.data).installed(), None
+        with suppress(VeizikError):  # `status` reports what is wrong with the lease.
+            if self._installed:
+                self._lease = lease_records(site, self._installed).standing(remember=False).lease
+
+    def all(self, reporter: Reporter) -> list[ModelInfo]:
+        found = []
+        for model in self._known.named:
+            try:
+                found.append(self.of(self._known.get(model.key)))
+            except (IntegrityError, MachineError) as error:
+                reporter.warn(sentences(f"{model.key} is left out.", error.message, error.hint))
+        return found
+
+    def of(self, model: Model) -> ModelInfo:
+        here, source = self._known.store.here(model), model.source
+        # For other models only the chat template knows, and reading that takes the engine.
+        thinking_is_known = model.thinking is not None or cannot_think(model)
+        return ModelInfo(
+            key=model.key,
+            name=model.name,
+            kind=model.kind,
+            version=model.version or None,
+            private=model.private,
+            covered=self.covered(model),
+            withdrawn=bool(self.withdrawal(model)),
+            weights=[str(each.path) for each in here],
+            types=[each.type if each.role == "model" else each.role for each in here],
+            bytes=sum(each.size for each in here),
+            local=model.imported,
+            vision=model.sees,
+            video="--video" in model.options,
+            thinking=model.thinking is not None if thinking_is_known else None,
+            licence=model.licence or None,
+            architecture=model.architecture,
+            context=_context(model),
+            download_bytes=_download_size(model, None),
+            origin=model.origin or None,
+            revision=source.revision if isinstance(source, Repository) else None,
+        )
+
+    def covered(self, model: Model) -> bool | None:
+        if self._lease is None:
+            return None
+        return all(map(self._lease.covers, licensed_as(model, self._known.catalogue)))
+
+    def withdrawal(self, model: Model) -> str:
+        """Return why the model's version may not run, or "" if it may."""
+        if not (model.release and (installed := self._installed)):
+            return ""
+        return installed.withdrawals.reason(installed.model_id(model.key, model.version))
+
+
+def details(model: Model, known: KnownModels) -> dict[str, Any]:
     """Return the summary, with each mode's download and each file that is here."""
     modes = {} if model.imported else MODES
-    return summarise(model, store) | {
+    return asdict(Summaries(known).of(model)) | {
         "mode_download_bytes": {name: _download_size(model, mode) for name, mode in modes.items()},
         "files": [
             {
@@ -51,7 +113,7 @@ def details(model: Model, store: WeightsStore) -> dict[str, Any]:
                 "size": file.size,
                 "sha256": file.sha256,
             }
-            for each in store.here(model)
+            for each in known.store.here(model)
             for path, file in each.placed
         ],
     }

@@ -24,6 +24,9 @@ class Catalogue(Struct, frozen=True):
     allow_import: bool
     # Why a vendor's model can't be used, by key. It stays in `models`, with its files' digests.
     damaged: Mapping[str, IntegrityError] = field(default_factory=dict)
+    # The keys of the models that the vendor leaves out. A machine knows one only if it already has
+    # the weights. They stay in `models`, so that no import of their bytes escapes their licence.
+    left_out: frozenset[str] = frozenset()
 
     def named(self, name: str) -> Model | None:
         wanted = plain_name(name)

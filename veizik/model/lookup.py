@@ -88,9 +88,12 @@ class KnownModels:
         self._listed = {model.key: model for model in catalogue.models}
         taken = {*self._listed, *catalogue.private_names}
         imports = self.store.imports() if catalogue.allow_import else []
+        absent = catalogue.left_out and catalogue.left_out.difference(self.store.recorded())
+        named = [model for model in catalogue.models if model.key not in absent]
         # For an import, this has only the key.
-        self.named = [*catalogue.models, *(Model(key, key) for key in imports if key not in taken)]
-        self.names = Names(self.named, self.store if catalogue.allow_import else None)
+        named += [Model(key, key) for key in imports if key not in taken]
+        self.names = Names(named, self.store if catalogue.allow_import else None)
+        self.named = sorted(named, key=lambda model: not model.release)  # the vendor's own first
 
     @cached_property
     def config(self) -> Config:

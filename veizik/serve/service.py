@@ -60,10 +60,12 @@ def serve(
     reporter: Reporter,
     on_started: Callable[[ServerInfo], None],
     log: Callable[[str], None] | None,
+    *,
+    listed: bool = True,
 ) -> None:
     """Serve until a signal or `veizik stop` comes, then let open requests finish.
 
-    Raise KeyboardInterrupt after Ctrl-C.
+    Raise KeyboardInterrupt after Ctrl-C. Only a `listed` server is open to `ps`, `stop` and `chat`.
     """
     if settings.model is None and os.environ.pop("VZ_WEIGHTS", ""):
         reporter.note("VZ_WEIGHTS is for one model, so this server ignores it.")
@@ -73,7 +75,7 @@ def serve(
     with ExitStack() as stack:
         listener = stack.enter_context(listen(site, access.address, port))
         warn = _LOG.debug if settings.model else reporter.warn
-        private = stack.enter_context(control.listening(site, warn))
+        private = stack.enter_context(control.listening(site, warn)) if listed else None
         stack.enter_context(closing(pool))
         pool.load_pinned()  # A client that comes meanwhile waits in the port's backlog.
         url = base_url(access.address, listener.getsockname()[1])

@@ -35,23 +35,25 @@ class Site:
     cache: Path  # what can be made again
 
     @classmethod
-    def locate(cls) -> Site:
+    def locate(cls, home: Path | None = None) -> Site:
         """Find the account's folders, but take the system's `data` if it has no engine itself."""
-        own = cls.own()
+        own = cls.own(home)
         # Unlike Path.exists, this does not raise in a sandbox that closes /var/lib.
         if os.path.exists(SYSTEM_MARKER) and not any(own.data.glob(_WHOLE_PACKS)):  # noqa: PTH110
             return own.on_system()
         return own
 
     @classmethod
-    def own(cls) -> Site:
+    def own(cls, home: Path | None = None) -> Site:
         """Find the account's own folders, and keep other accounts out of them.
 
         A folder that a variable names keeps its permissions, and so does an engine in it, which
-        other accounts may run. An account with no home folder needs VEIZIK_HOME.
+        other accounts may run. An account with no home folder needs VEIZIK_HOME, for which a
+        program may give `home`.
         """
         runs = default_output()
-        top, cache = path_from_environment("VEIZIK_HOME"), path_from_environment("VEIZIK_CACHE")
+        top = home or path_from_environment("VEIZIK_HOME")
+        cache = path_from_environment("VEIZIK_CACHE")
         if top:
             site = cls(top, top / "data", top / "state", cache or top / "cache")
         else:

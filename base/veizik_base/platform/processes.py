@@ -2,16 +2,20 @@
 
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_CHECK_SECONDS = 0.5
+_CLEAN_UP_SECONDS = 15
 
 
 def python_command(function: Callable[..., int | None], *arguments: object) -> list[str]:
@@ -64,6 +68,24 @@ def die_with_parent(death: signal.Signals) -> Callable[[], None]:
             os._exit(1)
 
     return in_child
+
+
+def end_with_parent(parent: int) -> None:
+    """End this process once its parent ends, or writes to or closes its standard input.
+
+    It gets SIGTERM twice, as from an impatient user, and is killed if it is still there later.
+    """
+
+    def watch() -> None:
+        # The pipe alone would not do, since a fork of the parent keeps it open.
+        while os.getppid() == parent and not select.select([0], [], [], _CHECK_SECONDS)[0]:
+            pass
+        for seconds in (_CHECK_SECONDS, _CLEAN_UP_SECONDS):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(seconds)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def parent_lacks(file: os.stat_result) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,10 +13,11 @@ import typer
 
 from veizik.cli import console
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
-from veizik.cli.shared.standing import describe
 from veizik.cli.shared.system import SystemFlag, site_to_change
 from veizik.device.licensee import Licensee
-from veizik.device.seat import give_up_seat, refresh_lease
+from veizik.device.seat import give_up_seat, refresh_lease, require_lease, take_seat
+from veizik.device.status import describe
+from veizik.device.token_file import read_token
 from veizik.site import TOKEN_FILE
 from veizik_base.errors import UsageError
 from veizik_base.hints import LicenceCommand, ask_vendor
@@ -25,11 +27,7 @@ from veizik_installer.store import Store
 from veizik_licensing.standing import Standing
 
 if TYPE_CHECKING:
-    from veizik_licensing.device.activation import Device
     from veizik_licensing.device.keystore import Place
-
-# This is long enough to type a password into the keyring's own unlock dialogue.
-_KEYRING_TIMEOUT_SECONDS = 30
 
 
 class KeyPlace(StrEnum):
@@ -73,8 +71,6 @@ def activate(
 
     Example: `veizik activate --key KEY --password-stdin < password.txt`
     """
-    from veizik.device.token_file import read_lasting_token
-
     ways = {
         "--no-browser": no_browser,
         "--key": key is not None,
@@ -88,12 +84,10 @@ def activate(
         raise UsageError(f"{' and '.join(chosen)} can't be used together.", "Choose one.")
     site = site_to_change(system, "activate --refresh" if refresh else "activate")
     credentials = read_credentials(key, password_stdin)
-    token = read_lasting_token(token_file) if token_file else None
+    token = read_token(token_file) if token_file else None
     licensee = Licensee.current(site)
-    device = licensee.device()
     place: Place | None = licensee.key_place(key_store.value if key_store else None)
-    if place == "keyring":
-        device.keys.timeout_seconds = _KEYRING_TIMEOUT_SECONDS
+    device = licensee.device(place)
 
     if offline_request:
         device.write_request(offline_request, place)
@@ -111,15 +105,11 @@ def activate(
     elif refresh:
         standing = refresh_lease(licensee, console.REPORTER)
         verb = "Active" if standing.lease and standing.lease.offline else "Renewed"
-    elif credentials:
-        with licensee.connect() as client:
-            standing = device.activate(client, *credentials, place)
-    elif token or (not chosen and os.environ.get(TOKEN_FILE)):
-        token = token or read_lasting_token(os.environ[TOKEN_FILE])
-        with licensee.connect() as client:
-            standing = device.enrol(client, token, place)
     else:
-        standing = _activate_in_browser(licensee, device, place, browse=not no_browser)
+        if not chosen and os.environ.get(TOKEN_FILE):
+            token = read_token(os.environ[TOKEN_FILE])
+        ask = partial(_ask_for_approval, licensee, not no_browser)
+        standing = take_seat(licensee, credentials or token or ask, place)
     _report(licensee, standing, verb, as_json)
 
 
@@ -146,7 +136,7 @@ def deactivate(
 
 
 def _report(licensee: Licensee, standing: Standing, verb: str, as_json: bool) -> None:
-    lease = standing.require()
+    lease = require_lease(standing, console.REPORTER)
     if as_json:
         console.say_json(describe(standing, lease.device_id, licensee))
     else:
@@ -154,8 +144,6 @@ def _report(licensee: Licensee, standing: Standing, verb: str, as_json: bool) ->
         console.say(f"{verb} on the {lease.plan} plan ({lease.owner}, {seats}).", "green")
         if lease.offline:
             console.note(f"The lease lasts until {show_time(lease.expires_at)}.")
-    for warning in filter(None, (standing.message, standing.expiry_notice)):
-        console.warn(warning)
 
 
 def _report_request(licensee: Licensee, path: Path, as_json: bool) -> None:
@@ -167,20 +155,15 @@ def _report_request(licensee: Licensee, path: Path, as_json: bool) -> None:
     console.note(ask_vendor(send, LicenceCommand("activate --offline-lease FILE"), "."))
 
 
-def _activate_in_browser(
-    licensee: Licensee, device: Device, place: Place | None, *, browse: bool
-) -> Standing:
-    def show(link: str, code: str) -> None:
+def _ask_for_approval(licensee: Licensee, browse: bool, link: str, code: str) -> None:
+    if not console.event("approval", url=link, code=code):
         console.note(f"Open this address:  {link}", "bold")
         console.note(f"Your code is:       {code}", "bold")
-        if licensee.self_signed:
-            console.note(f"The key and password are in {licensee.site.embedded_credentials}.")
-        if browse and _open_browser(link):
-            console.note("Opening it in your browser.")
-        console.note("Waiting for approval. Ctrl-C stops.", "dim")
-
-    with licensee.connect() as client:
-        return device.activate_by_approval(client, show, place)
+    if licensee.self_signed:
+        console.note(f"The key and password are in {licensee.site.embedded_credentials}.")
+    if browse and _open_browser(link):
+        console.note("Opening it in your browser.")
+    console.note("Waiting for approval. Ctrl-C stops.", "dim")
 
 
 def _open_browser(link: str) -> bool:

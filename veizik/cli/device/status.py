@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from veizik.cli import console
-from veizik.cli.shared.standing import describe
 from veizik.cli.shared.system import SystemFlag, site_of_engine, site_to_read
-from veizik.site import TOKEN_FILE, Site
+from veizik.site import TOKEN_FILE
 from veizik.site.folders import SYSTEM_FOLDER
 from veizik_base.errors import UsageError
 from veizik_base.hints import LicenceCommand, run
 from veizik_base.times import show_relative, show_time
-from veizik_licensing.device.identity import Identity, regenerate_id
+from veizik_licensing.device.identity import regenerate_id
 
 if TYPE_CHECKING:
     from veizik.device.licensee import Licensee
@@ -32,36 +32,24 @@ def status(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
 
     Example: `veizik status --json`
     """
-    from veizik.device.licensee import Licensee
-    from veizik_installer.store import HOW_TO_INSTALL, Store
-    from veizik_licensing.standing import Standing
+    from veizik.device.status import Status, read_standing
+    from veizik_installer.store import Store
 
     site = site_to_read(system)
-    policy = site.policy
-    weights_check = site.config.weights_check
-    installed = Store(site.data).installed()
-    licensee = Licensee.of(site, installed) if installed else None
-    if licensee is None:
-        standing = Standing("inactive", "no_engine", "No engine is installed.", HOW_TO_INSTALL)
-    else:
-        standing = licensee.records.standing()
-        if licensee.self_signed and standing.state in ("grace", "expired"):
-            standing, _ = licensee.try_renewal(standing, 30)
-    device = licensee.records.device_id if licensee else _identity(site).id
+    standing, licensee = read_standing(site)
+    found, policy = Status.of(site, standing, licensee), site.policy
     if as_json:
-        rules = policy.to_json()
-        settings = {"weights_check": weights_check, "system": site.system, "policy": rules}
-        console.say_json(describe(standing, device, licensee) | settings)
+        console.say_json(asdict(found))
     else:
-        rows = _rows(standing, device, licensee)
-        if installed:
+        rows = _rows(standing, found.device_id, licensee)
+        if installed := Store(site.data).installed():
             named = (("Product", installed.product.name), ("Support", installed.product.support))
             rows += [row for row in named if row[1]]
         if site.system:
             rows.append(("Install", f"shared by every account, in {SYSTEM_FOLDER}"))
         if policy.path:
             rows.append(("Policy", policy.summary()))
-        if weights_check == "quick":
+        if found.weights_check == "quick":
             rows.append(("Weights", "quick check: size, times and inode, not every byte"))
         console.table(rows)
         for line in filter(None, (standing.message, standing.hint)):
@@ -91,6 +79,8 @@ def device_id(
 
     Example: `veizik device-id`
     """
+    from veizik.device.status import identity_of
+
     if keep_seat and not regenerate:
         raise UsageError("--keep-seat goes with --regenerate.", "Give both.")
     command = "device-id --regenerate" + " --keep-seat" * keep_seat
@@ -99,17 +89,13 @@ def device_id(
         from veizik.device.seat import leave_old_id
 
         leave_old_id(site, console.REPORTER, keep_seat=keep_seat)
-    identity = regenerate_id(site.state) if regenerate else _identity(site)
+    identity = regenerate_id(site.state) if regenerate else identity_of(site)
     if as_json:
         console.say_json({"device_id": identity.id})
     else:
         console.say(identity.id)
     if regenerate:
         console.note(run(LicenceCommand("activate"), " to give the new id a seat."))
-
-
-def _identity(site: Site) -> Identity:
-    return Identity.locate(site.install.state, create=not site.read_only)
 
 
 def _rows(standing: Standing, device: str, licensee: Licensee | None) -> list[tuple[str, str]]:

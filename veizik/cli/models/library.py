@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,14 +13,14 @@ from veizik.cli.shared.options import ModelName, ModeOption
 from veizik.cli.shared.pulling import pull_model
 from veizik.cli.shared.system import SystemFlag, site_of_imports, site_to_change
 from veizik.guard.engine import check_engine, known_models
-from veizik.library.summary import details, summarise
+from veizik.library.summary import Summaries, details
 from veizik.model.kinds import CHAT, first_command
 from veizik.model.lookup import KnownModels
 from veizik.site import Site
 from veizik.site.folders import POLICY_FILE
-from veizik_base.errors import InputError, IntegrityError, MachineError, UsageError
+from veizik_base.errors import InputError, UsageError
 from veizik_base.files import user_path
-from veizik_base.hints import Hint, InstallCommand, sentences
+from veizik_base.hints import Hint, InstallCommand
 from veizik_base.report import format_size
 
 
@@ -29,12 +30,8 @@ def models(as_json: console.JsonFlag = False) -> None:
     Example: `veizik models --json`
     """
     site = Site.locate()
-    known, rows = known_models(site), []
-    for model in known.named:
-        try:
-            rows.append(summarise(known.get(model.key), known.store))
-        except (IntegrityError, MachineError) as error:
-            console.warn(sentences(f"{model.key} is left out.", error.message, error.hint))
+    known = known_models(site)
+    rows = [asdict(model) for model in Summaries(known).all(console.REPORTER)]
     if as_json:
         console.say_json(rows)
         return
@@ -81,7 +78,7 @@ def show(model: ModelName, as_json: console.JsonFlag = False) -> None:
     Example: `veizik show qwen35_4b`
     """
     known = known_models(Site.locate())
-    row = details(known.find(model), known.store)
+    row = details(known.find(model), known)
     if as_json:
         console.say_json(row)
         return
@@ -108,10 +105,10 @@ def show(model: ModelName, as_json: console.JsonFlag = False) -> None:
 
 
 def _source(row: dict[str, Any]) -> str:
-    if row["local"]:
-        return "hub" if row["revision"] else "local"
-    notes = filter(None, ("private" if row["private"] else "", row["version"]))
-    return ", ".join(["catalogue", *notes])
+    place = ("hub" if row["revision"] else "local") if row["local"] else "catalogue"
+    notes = () if row["local"] else ("private" * row["private"], row["version"])
+    marks = ("withdrawn" * row["withdrawn"], "not in licence" * (row["covered"] is False))
+    return ", ".join(filter(None, (place, *notes, *marks)))
 
 
 def _size(size: int | None) -> str:
@@ -215,7 +212,7 @@ def import_(
             f"These are not the shapes of {imported[0].key}, so they don't take its options."
         )
     if as_json:
-        rows = [summarise(model, known.store) for model in imported]
+        rows = [asdict(Summaries(known).of(model)) for model in imported]
         console.say_json(rows if program else rows[0])
         return
     for model in imported:

@@ -7,36 +7,35 @@ import logging
 import os
 import tempfile
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, wraps
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from veizik.api.calls import attach
+from veizik.api.reporting import LoggingReporter, documented_errors
 from veizik.engine import devices
 from veizik.engine.memory.placement import LoadOptions, Machine, Placement, place
 from veizik.engine.server import apply_settings, longest_context
 from veizik.engine.start import verified_model
 from veizik.guard.bindings import import_from
 from veizik.guard.verify import ModelRequest, VerifiedModel
-from veizik.guard.weights import Held, Weights, by_name
+from veizik.guard.weights import Weights, by_name
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import CHAT, EMBEDDING, POOLING_TYPES, pooling_of, require_kind
 from veizik.model.model import Model
 from veizik.site import Site
-from veizik.site.advice import word
 from veizik.site.config import MAX_THREADS
-from veizik_base.errors import MachineError, UsageError, VeizikError
+from veizik_base.errors import MachineError, UsageError
 from veizik_base.platform.open_files import link_all
 from veizik_base.report import Reporter
 from veizik_installer.machine import Gpu
 from veizik_installer.store import hold
 
 if TYPE_CHECKING:
-    from llama_cpp import Llama
+    from veizik.api.calls import Llama
 
 _UNCHECKED_FILES = ("model_path", "lora_path", "lora_base")
 _NEED_EVERY_ROW = ("logits_all", "embedding", "draft_model")
@@ -46,18 +45,6 @@ _LOG = logging.getLogger("veizik")
 _LOADING = threading.Lock()
 # The bindings import parts of themselves late, so their pack is kept until the process ends.
 _HELD: dict[Path, int] = {}
-_WEIGHTS: weakref.WeakKeyDictionary[Llama, Held] = weakref.WeakKeyDictionary()
-
-
-class _LoggingReporter(Reporter):
-    def __init__(self, site: Site) -> None:
-        self._site = site
-
-    def note(self, message: str) -> None:
-        _LOG.info(word(self._site, message))
-
-    def warn(self, message: str) -> None:
-        _LOG.warning(word(self._site, message))
 
 
 def load(
@@ -75,40 +62,41 @@ def load(
 
     Call it before anything imports `llama_cpp`; from then on, that name is the pack's copy.
     """
+    site = Site.locate()
+    return load_at(site, LoggingReporter(site, log=_LOG.log), model, weights, mode, options)
+
+
+def load_at(
+    site: Site,
+    reporter: Reporter,
+    model: str,
+    weights: str | os.PathLike[str] | None,
+    mode: str | None,
+    options: dict[str, Any],
+) -> Llama:
     if options.get("n_threads") == -1:  # This is a common way to ask for the default.
         del options["n_threads"]
     _check_arguments(model, weights, mode, options)
-    site = Site.locate()
-    reporter = _LoggingReporter(site)
-    try:
-        with _LOADING:
-            path = None if weights is None else Path(weights)
-            verified = verified_model(
-                site,
-                ModelRequest(
-                    model, weights=path, mode=mode, kind=None, check_options=_refuse_reranker
-                ),
-                reporter,
-            )
-            installed = verified.engine.installed
-            if installed.path not in _HELD:
-                _HELD[installed.path] = hold(installed)
-            layers = options.get("n_gpu_layers")  # It overrides `gpu` in config.toml.
-            choice = None if layers is None else "all" if layers else "none"
-            machine = devices.probe(verified.engine, verified.site, choice)
-            requested = _load_options(verified, options, machine)
-            placement = place(verified.weights.header, verified.mode, requested, machine)
-            if machine.gpus and _asks_for_more_layers(options, placement):
-                # The caller overrules the plan, and gets all the room that the engine can use.
-                placement = replace(placement, gpus=machine.choose_gpus("all"), notes=())
-            for note in placement.notes:
-                reporter.note(note)
-            return _construct(verified, requested, placement, options)
-    except VeizikError as error:
-        error.hint = word(site, error.hint)
-        raise
-    except OSError as cause:
-        raise MachineError(f"Could not load {model}: {cause}.", "Run `veizik doctor`.") from cause
+    path = None if weights is None else Path(weights)
+    request = ModelRequest(
+        model, path, mode, kind=None, use_settings=True, check_options=_refuse_reranker
+    )
+    with documented_errors(site, f"load {model}"), _LOADING:
+        verified = verified_model(site, request, reporter)
+        installed = verified.engine.installed
+        if installed.path not in _HELD:
+            _HELD[installed.path] = hold(installed)
+        layers = options.get("n_gpu_layers")  # It overrides `gpu` in config.toml.
+        choice = None if layers is None else "all" if layers else "none"
+        machine = devices.probe(verified.engine, verified.site, choice)
+        requested = _load_options(verified, options, machine)
+        placement = place(verified.weights.header, verified.mode, requested, machine)
+        if machine.gpus and _asks_for_more_layers(options, placement):
+            # The caller overrules the plan, and gets all the room that the engine can use.
+            placement = replace(placement, gpus=machine.choose_gpus("all"), notes=())
+        for note in placement.notes:
+            reporter.note(note)
+        return _construct(verified, requested, placement, options)
 
 
 def _refuse_reranker(model: Model) -> None:
@@ -142,8 +130,9 @@ def _load_options(
     verified: VerifiedModel, options: Mapping[str, Any], machine: Machine
 ) -> LoadOptions:
     longest, context = longest_context(verified), options.get("n_ctx")
+    usual = min(verified.settings.context or DEFAULT_CONTEXT, longest)
     wanted = LoadOptions(
-        context=min(DEFAULT_CONTEXT, longest) if context is None else context or longest,
+        context=usual if context is None else context or longest,
         threads=options.get("n_threads"),
         micro_batch=options.get("n_ubatch"),
         gpu="none" if options.get("n_gpu_layers") == 0 else None,
@@ -206,7 +195,7 @@ def _construct(
             verified.weights.unchanged(),
             _path_to(verified.weights) as path,
         ):
-            llama = bindings.Llama(str(path), **chosen)
+            llama: Llama = bindings.Llama(str(path), **chosen)
     except (TypeError, ctypes.ArgumentError) as cause:
         raise UsageError(f"Llama refused an option: {cause}.", "Check their types.") from cause
     except (ValueError, RuntimeError, MemoryError) as cause:
@@ -214,27 +203,10 @@ def _construct(
             f"The engine could not load {verified.model.key}: {cause}.",
             "Pass verbose=True to see why. A smaller n_ctx needs less memory.",
         ) from cause
-    _add_checks(bindings.Llama)
+    attach(llama, verified)
     llama.model_path = str(verified.weights.model.path)  # Each completion names it.
-    _WEIGHTS[llama] = verified.weights
     llama._stack.callback(verified.weights.close)  # `Llama.close` unwinds this stack.
     return llama
-
-
-@cache
-def _add_checks(llama: type[Llama]) -> None:
-    """Have the pack's class give no result once an object's weights have changed."""
-
-    def checking(method: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(method)
-        def checked(self: Llama, *arguments: Any, **options: Any) -> Any:
-            with _WEIGHTS.get(self, Held(())).unchanged():
-                return method(self, *arguments, **options)
-
-        return checked
-
-    for name in ("eval", "sample", "embed"):  # Every result comes through one of these.
-        setattr(llama, name, checking(getattr(llama, name)))
 
 
 @contextmanager
