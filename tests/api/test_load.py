@@ -165,7 +165,7 @@ def test_importing_the_package_imports_only_the_errors(cli):
 
 def test_an_alias_and_the_models_sampling_are_the_defaults_of_calls(user):
     with (user.folder / "config.toml").open("a") as config:
-        config.write('[models.poet]\nmodel = "qwen35_0p8b"\ncontext = 640\ntemperature = 0\n')
+        config.write('[models.poet]\nmodel = "qwen35_0p8b"\ncontext = 768\ntemperature = 0\n')
         config.write('system = "Answer in rhyme, always."\n')
     code = """
 def text(llm, **options):
@@ -175,7 +175,7 @@ def chat(llm, *first, **options):
     reply = llm.create_chat_completion(messages, max_tokens=12, **options)
     return reply["choices"][0]["message"], reply["usage"]
 system = {"role": "system", "content": "Answer in rhyme, always."}
-assert poet.n_ctx() == 640
+assert poet.n_ctx() == 768
 assert text(poet) == text(plain, temperature=0) != text(poet, temperature=5, seed=1)
 assert chat(poet) == chat(plain, system, temperature=0)
 assert chat(poet, {"role": "system", "content": "No."})[1] != chat(poet)[1]
