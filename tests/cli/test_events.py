@@ -47,7 +47,7 @@ def test_progress_ends_at_its_total_and_stdout_is_as_usual(world, tmp_path):
 
 
 def test_thinking_is_notes(reader):
-    arguments = ("chat", "qwen35_0p8b", "Hello", "--think", "--max-tokens", 8, "--events")
+    arguments = ("chat", "qwen35_0p8b", "Hello", "--reasoning", "on", "--max-tokens", 8, "--events")
     assert "note" in {each["event"] for each in events(reader(*arguments).err)}
 
 

@@ -18,6 +18,7 @@ from veizik.device.token_file import Token
 from veizik.guard.engine import known_models
 from veizik.library.summary import ModelInfo, Summaries
 from veizik.site import Site, path_from_environment
+from veizik.site.client import running_client
 from veizik.site.config import setting_fault
 from veizik.site.system import left_to_administrator
 from veizik_base.errors import UsageError
@@ -191,7 +192,7 @@ def _require_text(**arguments: object) -> None:
 
 
 def _refresh_own_publisher(site: Site, reporter: Reporter) -> None:
-    if site.embedded.is_dir():
+    if site.embedded.is_dir() and not running_client():
         from veizik.vendor.quickstart import refresh_metadata_if_due
 
         refresh_metadata_if_due(site, reporter)
