@@ -20,6 +20,7 @@ from veizik.library.summary import ModelInfo, Summaries
 from veizik.site import Site, path_from_environment
 from veizik.site.client import running_client
 from veizik.site.config import setting_fault
+from veizik.site.installed_client import hold_client
 from veizik.site.system import left_to_administrator
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
@@ -53,6 +54,7 @@ class Device:
         if not isinstance(home, str | os.PathLike | None) or home == "":
             raise UsageError("The home must be a folder's path.", "Leave it out for the usual one.")
         self._home = None if home is None else user_path(os.fspath(home))
+        hold_client()
 
     def install(
         self,
@@ -73,7 +75,7 @@ class Device:
         return Update(changed=done.changed, engine_version=done.installed.pack.version, models={})
 
     def update(self, on_progress: OnProgress | None = None) -> Update:
-        """Update the engine and the pulled models. A model that fails stops no other."""
+        """Update the engine and the pulled models, but not the client that runs this program."""
         from veizik.device import installing
         from veizik.library.packages import Packages
 

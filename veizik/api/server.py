@@ -18,6 +18,7 @@ from typing import Any, Self
 
 from veizik.api.reporting import LOG, LoggingReporter, documented_errors
 from veizik.site import Site
+from veizik.site.installed_client import hold_client
 from veizik_base import errors
 from veizik_base.platform.processes import end_with_parent, python_command
 
@@ -100,6 +101,7 @@ def _serve(parent: str, settings: str) -> None:
     if not key:  # The program has already ended, and a server must never run without a key.
         return
     end_with_parent(int(parent))
+    hold_client()
 
     from veizik.serve import service
     from veizik.serve.http.access import Access
