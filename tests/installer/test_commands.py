@@ -29,6 +29,7 @@ def test_a_customers_commands(cli, vendor, store):
         "channel": "stable",
         "held": False,
         "models": [],
+        "client": None,
     }
 
     sound = vendor.released("1.1.0").read_bytes()
