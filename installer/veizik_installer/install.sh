@@ -34,7 +34,7 @@ fetch() {
     *) url=${source%/} ;;
     esac
     if has curl; then
-        curl -fsSL --retry 3 -o "$archive" "$url/$file"
+        curl -fsSL --retry 3 --netrc-optional -o "$archive" "$url/$file"
     elif has wget; then
         wget -q -O "$archive" "$url/$file"
     else

@@ -6,12 +6,11 @@ import subprocess
 
 import pytest
 
+from tests.installer.vendor import SCRIPT_TOOLS
 from tests.support.damage import flip_a_bit
 from tests.support.needs import unavailable
 from veizik_base.platform.machine import platform_name
 
-# Debian's coreutils, tar and gzip have all of these.
-TOOLS = "sh cat chmod cp df dirname gzip id mkdir mktemp rm sha256sum tar tr uname"
 ODD_NAME = "A'c\\'me $(echo x) `id` \"@source@\" %s ‘é’ “\\"
 
 
@@ -22,7 +21,7 @@ class Machine:
         self.bin, self.temporary = folder / "bin", folder / "temporary files"
         self.bin.mkdir()
         self.temporary.mkdir()
-        self.add(*TOOLS.split())
+        self.add(*SCRIPT_TOOLS)
 
     def add(self, *tools):
         for tool in tools:

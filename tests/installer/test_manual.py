@@ -1,13 +1,15 @@
-"""Runs every command in docs/vendor/publishing.md with the real daemon and the real engine."""
+"""Runs every command in docs/vendor/publishing.md with the real daemon, engine and client."""
 
 import hashlib
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from tests.installer.vendor import SCRIPT_TOOLS
 from tests.support.cli import EXECUTABLE, Cli
 from tests.support.github import GitHub
 from tests.support.hub import FakeHub
@@ -31,7 +33,7 @@ def test_the_first_answer_takes_at_most_ten_commands():
 
 
 def test_the_manual_takes_a_vendor_from_nothing_to_a_customers_run(world, reader, tmp_path):
-    lines = commands(MANUAL.read_text())
+    *lines, one_line = commands(MANUAL.read_text())
     # SmolLM2's real weights stand for the vendor's. Each version ends in another byte.
     weights = guard(reader.home, "smollm2_135m").weights.model.path.read_bytes()
     digests = []
@@ -76,15 +78,40 @@ def test_the_manual_takes_a_vendor_from_nothing_to_a_customers_run(world, reader
                 blanks["FINGERPRINT"] = re.search(r"--revoke-signing-key (\w+)", done.stderr)[1]
             if name == "licensing issue":
                 blanks["KEY"] = re.search(r"[A-Z0-9]+(-[A-Z0-9]+){3,}", done.stdout)[0]
+            if "--to github:" in command:
+                told = done.stdout
 
         assert ran == digests[:2]
         assert cli("status", "--json", code=70).json()["reason"] == "key_revoked"
         cli("run", "acme-chat", "Hello", "--tokens", "1")
         assert guard(cli.home, "acme-chat").weights.model.sha256 == digests[2]
         assert cli("status", "--json").json()["state"] == "active"
-        fresh = Cli(tmp_path / "fresh", github.env)
-        found = fresh(
-            "install", "--source", github.source, "--root-sha256", blanks["HEX"], "--json"
-        )
-        assert found.json()["engine_version"] == "1.0.1"
         assert cli("version", "--json").json()["engine_version"] == "1.0.1"
+
+        one_line = one_line.replace("https://github.com", github.env["VEIZIK_GITHUB_URL"])
+        assert f"Customers run: {one_line}\n" in told
+        customer = customer_after(one_line, tmp_path / "customer", github)
+        password = (tmp_path / "password.txt").read_text()
+        customer("install", "acme-chat", "--key", blanks["KEY"], "--password-stdin", stdin=password)
+        question = ("run", "acme-chat", "The capital of France is", "--tokens", 8, "--threads", 1)
+        assert "Paris" in customer(*question).out
+
+        vendor = ("--state", tmp_path / "vendor", "--offline-keys", tmp_path / "drive")
+        cli("publish", "client", *vendor, "--version", "1.1.0")
+        cli("publish", "release", *vendor)
+        assert customer("version", "--json").json()["client_version"] == "1.0.0"
+        customer("update")
+        versions = customer("version", "--json").json()
+        assert (versions["client_version"], versions["engine_version"]) == ("1.1.0", "1.0.1")
+        assert "Paris" in customer(*question).out
+
+
+def customer_after(line, home, github):
+    """Run the line in an empty home, with no Python on the PATH. Return the installed command."""
+    (tools := home / "tools").mkdir(parents=True)
+    for tool in (*SCRIPT_TOOLS, "curl"):
+        (tools / tool).symlink_to(shutil.which(tool))
+    env = github.env | {"HOME": str(home), "PATH": str(tools), "VEIZIK_CACHE": str(home / "cache")}
+    customer = Cli(home / "veizik", env, "sh")
+    assert "export PATH=" in customer("-c", line).err
+    return Cli(customer.folder, env, str(home / ".local/bin/veizik"))

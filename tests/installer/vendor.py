@@ -23,6 +23,9 @@ from veizik_manifests.manifest import PackId, Requirements
 from veizik_manifests.model_package import ModelPackage, PackagedFile, PackagedWeights
 
 SERVICE = "https://licence.example.com"
+# All that `install.sh` may need for a folder: a shell, tar, gzip and coreutils.
+SCRIPT_TOOLS = ["sh", "tar", "gzip", "sha256sum", "mktemp", "dirname", "uname"]
+SCRIPT_TOOLS += ["cat", "chmod", "cp", "df", "id", "mkdir", "rm", "tr"]
 
 
 def new_public_key():
