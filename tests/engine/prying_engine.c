@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -33,11 +34,10 @@ static int reach(int type, const char *path, int abstract) {
     return socketpair(AF_UNIX, type, 0, pair) ? -1 : sendto(pair[0], "x", 1, 0, (void *)&to, size);
 }
 
-static int make_namespace(void) {
-    int status;
-    if (!fork()) _exit(unshare(CLONE_NEWUSER) != 0);
-    wait(&status);
-    return status ? -1 : 0;
+static int in_new_process(int flags) {
+    int status, child = fork();
+    if (!child) _exit(unshare(flags) != 0);
+    return child < 0 || wait(&status) < 0 || status ? -1 : 0;
 }
 
 int main(int count, char **words) {
@@ -71,7 +71,14 @@ int main(int count, char **words) {
     TRY("connect by abstract name", reach(SOCK_STREAM, FOLDER, 1));
     TRY("connect by datagram", reach(SOCK_DGRAM, FOLDER "/datagram", 0));
     TRY("use io_uring", syscall(SYS_io_uring_setup, 1, ring));
-    TRY("make a namespace", make_namespace());
+    TRY("make a namespace", in_new_process(CLONE_NEWUSER));
+    TRY("make a process", in_new_process(0));
+    TRY("choose its death", prctl(PR_SET_PDEATHSIG, SIGKILL));
+    struct rlimit limit;
+    TRY("use its limits", getrlimit(RLIMIT_CORE, &limit));
+    TRY("use another's limits", prlimit(getppid(), RLIMIT_CORE, NULL, &limit));
+    TRY("renice by id", setpriority(PRIO_PROCESS, getpid(), getpriority(PRIO_PROCESS, 0)));
+    TRY("read a driver's settings", open(FOLDER "/drirc", O_RDONLY));
     TRY("gain privileges", -prctl(PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0));
     fflush(stdout);
     execv(real, words);

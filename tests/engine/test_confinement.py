@@ -22,7 +22,7 @@ from veizik_base.platform.child import Child, python_access
 from veizik_manifests.manifest import MANIFEST_NAME, Requirements
 
 MODEL = "qwen35_0p8b"
-NEEDED = {"read the weights", "read the pack", "write its folder"}
+NEEDED = {"read the weights", "read the pack", "write its folder", "use its limits"}
 MACHINE_MAY_REFUSE = {"use io_uring", "make a namespace", "read mem", "gain privileges"}
 
 pytestmark = pytest.mark.skipif(
@@ -73,6 +73,7 @@ def tried(prying, config=""):
     user, folder = prying
     (user.folder / "config.toml").write_text(f"threads = 1\n{config}")
     (folder / "spare").touch()
+    (folder / "drirc").touch()
     log = []
     options = LaunchOptions(on_line=log.append)
     with Server(guard(user.home, MODEL), LoadOptions(256), options) as server:
@@ -92,10 +93,12 @@ def test_the_engine_can_do_only_what_it_needs_and_all_the_rest_with_the_sandbox_
     assert allowed >= refused - MACHINE_MAY_REFUSE > {"read a file", "connect by path"}
 
 
-def test_a_gpu_start_adds_only_the_command_lines_in_proc(prying, monkeypatch):
+def test_a_gpu_start_adds_only_what_drivers_read(prying, monkeypatch):
+    entries = sandbox._ENTRIES_FOR_GPUS
+    monkeypatch.setitem(entries, str(prying[1]), entries["/etc"])
     usual = launch.access
     monkeypatch.setattr(launch, "access", lambda *given: replace(usual(*given), gpu=True))
-    assert tried(prying)[1] == NEEDED | {"read cmdline"}
+    assert tried(prying)[1] == NEEDED | {"read a driver's settings"}
 
 
 @pytest.mark.parametrize("version", [0, 1])

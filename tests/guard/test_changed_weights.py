@@ -1,14 +1,18 @@
 """What was checked is what runs: the engine has the hashed files, and a change stops it."""
 
+import asyncio
 import fcntl
 import os
 import shutil
 import subprocess
 import sys
+import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
+from blake3 import blake3
 
 from tests.support import tiny_qwen
 from tests.support.damage import flip_a_bit
@@ -21,6 +25,8 @@ from veizik.engine.server import Server
 from veizik.guard.weights import WeightsChangedError
 from veizik.library import derive
 from veizik.model.store import WeightsStore
+from veizik.serve import upstream
+from veizik_installer.weights.digest_cache import DigestCache
 
 ASK = ("/completion", {"prompt": "Hi", "n_predict": 2, "ignore_eos": True})
 
@@ -36,6 +42,11 @@ def cut_short(path):
 def change_and_delete(path):
     flip_a_bit(path)  # This puts mtime back, as `cp -p` does.
     path.unlink()
+
+
+def change_and_restore(path):
+    flip_a_bit(path)
+    flip_a_bit(path)
 
 
 def replace_by_rename(path):
@@ -84,7 +95,7 @@ def test_the_engine_loads_the_checked_files_after_they_are_replaced_or_deleted(u
         assert server.call(*ASK)["tokens_predicted"] == 2
 
 
-@pytest.mark.parametrize("change", [cut_short, change_and_delete])
+@pytest.mark.parametrize("change", [cut_short, change_and_delete, change_and_restore])
 def test_a_change_before_the_load_is_named_as_the_cause(user, mine, change):
     verified = guard(user.home, "mine")
     change(mine)
@@ -104,6 +115,47 @@ def test_run_exits_4_and_leaves_nothing_that_names_the_old_digest(user, mine, ch
         errors = process.communicate()[1].decode()
     assert (process.returncode, "changed while it was in use" in errors) == (4, True), errors
     assert not list(out.rglob("*.json"))
+
+
+@pytest.mark.parametrize("megabytes", [200, 600])
+def test_a_file_that_shrinks_while_it_is_hashed_kills_nobody(tmp_path, megabytes):
+    program = f"""
+import os, threading
+from veizik_manifests.digests import blake3_file
+file = os.open("weights", os.O_CREAT | os.O_RDWR)
+os.truncate(file, {megabytes} << 20)
+whole = blake3_file(file)
+for delay in (0.005, 0.02, 0.06):
+    os.truncate(file, {megabytes} << 20)
+    (cutter := threading.Timer(delay, os.truncate, (file, 0))).start()
+    blake3_file(file)
+    cutter.join()
+print(whole)
+"""
+    digest = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert digest.strip() == blake3(bytes(megabytes << 20)).hexdigest()
+
+
+@pytest.mark.parametrize("change", [replace_by_rename, change_and_delete])
+def test_an_answer_waits_for_a_new_hash_but_not_the_event_loop(user, mine, monkeypatch, change):
+    may_hash = threading.Event()
+
+    def slowly(*arguments, usual=DigestCache.still_matches):
+        assert may_hash.wait(30)
+        return usual(*arguments)
+
+    async def ask(server):
+        check = server.verified.weights.is_settled
+        answer = asyncio.create_task(upstream.post(server.socket, *ASK, check=check))
+        assert not (await asyncio.wait([answer], timeout=1))[0]
+        may_hash.set()
+        return await answer
+
+    monkeypatch.setattr(DigestCache, "still_matches", slowly)
+    with Server(guard(user.home, "mine"), LoadOptions(256)) as server:
+        change(mine)
+        with nullcontext() if change is replace_by_rename else pytest.raises(WeightsChangedError):
+            assert asyncio.run(ask(server))["tokens_predicted"] == 2
 
 
 def test_files_are_marked_as_in_use_and_closed_with_the_last_reference(user, mine):

@@ -68,6 +68,31 @@ def test_a_download_stays_until_its_cache_is_selected_again(user, tmp_path):
     assert not path.exists()
 
 
+def test_a_conversion_in_another_cache_is_named(user, tmp_path):
+    user("import", "raw", tiny_qwen.dense().checkpoint)
+    user("run", "raw", "Hi", "--tokens", 1, env={"VEIZIK_CACHE": tmp_path / "big"})
+    (made,) = (tmp_path / "big").rglob("*.gguf")
+    removed = user("remove", "raw", "--json")
+    left = {"path": str(made), "reason": "other_cache", "size": made.stat().st_size}
+    assert left in removed.json()["left"]
+    assert f"stays in {made.parent}" in removed.err
+
+
+def test_a_download_is_still_known_after_an_archive_rounds_its_time(user):
+    path = Path(user(*PULL).json()["path"])
+    os.utime(path, (0, int(path.stat().st_mtime)))
+    user("remove", MODEL)
+    assert not path.exists()
+
+
+def test_each_pull_closes_the_repository_in_the_default_cache(user, tmp_path):
+    default = dict.fromkeys(("HF_HUB_CACHE", "HF_HOME"), "") | {"XDG_CACHE_HOME": tmp_path / "xdg"}
+    for _ in range(2):
+        repository = Path(user(*PULL, env=default).json()["path"]).parents[1]
+        assert not repository.stat().st_mode & 0o077
+        repository.chmod(0o755)
+
+
 @pytest.mark.parametrize("name", [MODEL, "Acme/Tiny-GGUF"])
 def test_nothing_is_removed_under_a_running_pull(user, name):
     refusals = []

@@ -2,7 +2,10 @@
 
 import json
 import os
+import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -130,6 +133,30 @@ def test_a_key_learns_nothing_of_the_owner_s_chat(reader, tmp_path):
         assert "debug: Starting " not in reader(*chat).err
         assert cached(served, "a", FILLER) > 20
         assert served.metric("model_loads_total") == 2  # The second caller had the engine replaced.
+
+
+def test_a_chat_that_lost_its_slot_while_suspended_puts_nothing_in_it(reader, tmp_path):
+    program = f"""
+import os, signal, socket
+from veizik.engine import control, protocol
+from veizik.site import Site
+with control.hold(Site.locate(), control.Hold({QWEN[0]!r})) as (loan, _):
+    (engine := socket.socket(socket.AF_UNIX)).connect(loan.socket)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    body = {body_of(FILLER)!r} | dict(id_slot=loan.slot)
+    engine.sendall(protocol.request("/v1/chat/completions", body))
+    engine.recv(1)
+"""
+    options = ("--mode", "quality", "--context", 512, "--slots", 1, *key_file(tmp_path, "a"))
+    with serving(reader, *options, key="a") as served:
+        ask(served, "a", "Hello")
+        with subprocess.Popen([sys.executable, "-c", program], env=reader.env) as chat:
+            assert os.WIFSTOPPED(os.waitpid(chat.pid, os.WUNTRACED)[1])
+            try:
+                ask(served, "a", FILLER[:30])
+            finally:
+                chat.send_signal(signal.SIGCONT)
+        assert cached(served, "a", FILLER) < cached(served, "a", FILLER) - 20
 
 
 def test_with_no_key_other_accounts_get_only_the_health_routes(qwen):

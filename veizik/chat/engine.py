@@ -121,7 +121,7 @@ class Engine:
     def failure(self, doing: str) -> MachineError:
         return MachineError(
             f"The engine of `veizik serve` stopped while {doing}.",
-            "Ask again. The server's log says why it stopped.",
+            "Ask again. A suspended chat can lose its turn; otherwise the server's log says why.",
         )
 
     def _start(self, verified: VerifiedModel, reporter: Reporter) -> None:

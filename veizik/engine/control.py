@@ -44,7 +44,7 @@ class Stop(Request, tag="stop", frozen=True):
 
 
 class Hold(Request, tag="hold", frozen=True):
-    """Keep a model and a slot until the connection closes. Its reply is a `Held`."""
+    """Keep a model and a slot until the connection closes. Its reply is a `Loan`."""
 
     model: str
     mode: str | None = None
@@ -60,7 +60,7 @@ class WeightsChange(Schema, frozen=True):
     hint: str
 
 
-class Held(LoadedEngine, frozen=True):
+class Loan(LoadedEngine, frozen=True):
     slot: int = -1  # the `id_slot` that every answer must name; -1 leaves the choice to the engine
 
 
@@ -154,7 +154,7 @@ def connections(site: Site) -> Generator[Connection, None, None]:
 
 
 @contextmanager
-def hold(site: Site, request: Hold) -> Iterator[tuple[Held, Connection]]:
+def hold(site: Site, request: Hold) -> Iterator[tuple[Loan, Connection]]:
     """Have a server load a model, and keep it and one of its slots until the block ends.
 
     Raise MachineError unless a server of this version answers and loads the model.
@@ -171,7 +171,7 @@ def hold(site: Site, request: Hold) -> Iterator[tuple[Held, Connection]]:
             elif status.on_demand:
                 # A load may take any time, but a server that freezes meanwhile must not hang us.
                 answers = partial(_answers, site, connection.pid)
-                yield connection.ask(request, Held, QUICK_SECONDS, answers), connection
+                yield connection.ask(request, Loan, QUICK_SECONDS, answers), connection
                 return
     raise MachineError("none loads models on demand.")
 

@@ -6,10 +6,12 @@ The engine is given the open files and not their paths, so renaming or deleting 
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from io import FileIO
 from pathlib import Path
 from typing import Literal
 
@@ -37,6 +39,18 @@ class WeightsChangedError(IntegrityError):
     """A weights file was written to after its check, so no result from that file counts."""
 
 
+class _State(Struct, frozen=True):
+    written: tuple[int, int]  # size and mtime
+    ctime: int
+    entry: tuple[object, ...]  # all else that moves ctime: the name, link count, mode and owner
+
+    @classmethod
+    def of(cls, descriptor: int) -> "_State":
+        it, name = os.fstat(descriptor), path_of(descriptor).readlink()
+        entry = (name, it.st_nlink, it.st_mode, it.st_uid, it.st_gid)
+        return cls((it.st_size, it.st_mtime_ns), it.st_ctime_ns, entry)
+
+
 class HeldFile:
     """An open weights file, which is closed by `close` or when the last reference to it goes."""
 
@@ -46,8 +60,9 @@ class HeldFile:
             self._descriptor = open_in_use(path)
             self._release = weakref.finalize(self, os.close, self._descriptor)
             self._release.atexit = False
-            self._checked = os.fstat(self._descriptor)
-        self._changed, self._lock = False, threading.Lock()
+            self._seen = _State.of(self._descriptor)
+        self._changed, self._hashed_ctime = False, self._seen.ctime
+        self._lock, self._hashing = threading.Lock(), threading.Lock()
 
     @property
     def open_path(self) -> Path:
@@ -59,34 +74,58 @@ class HeldFile:
         return self._digests.matches_open(self.path, self._descriptor, self.pin)
 
     def require_unchanged(self) -> None:
+        while self._needs_hashing():
+            self._hash()
+
+    def is_settled(self) -> bool:
+        if (needed := self._needs_hashing()) and not self._hashing.locked():
+            threading.Thread(target=self._hash, daemon=True).start()
+        return not needed
+
+    def _needs_hashing(self) -> bool:
+        """Raise if the file was written to. A rename or the like could hide a write."""
         with self._lock:
             try:
-                self._changed = self._changed or self._has_changed()
+                if self._release.alive and not self._changed and self._was_written():
+                    self._changed = True
             except OSError:  # A network disk forgets a file that another machine replaces.
                 self._changed = True
+            needed = self._release.alive and self._seen.ctime != self._hashed_ctime
         if self._changed:
             raise WeightsChangedError(
                 f"{self.path} changed while it was in use, so the result can't be trusted.",
                 "Start again once the file is whole. To replace weights that are in use, write a "
                 "new file and rename it.",
             )
+        return needed
 
     def close(self) -> None:
         with self._lock:
             self._release()
 
-    def _has_changed(self) -> bool:
-        while self._release.alive:
-            now, then = os.fstat(self._descriptor), self._checked
-            if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
-                return True
-            if now.st_ctime_ns == then.st_ctime_ns:
-                return False
-            # A rename or a deletion moves only ctime, but so does a write that puts mtime back.
-            if not self._digests.still_matches(self._descriptor, self.pin):
-                return True
-            self._checked = now
-        return False
+    def _was_written(self) -> bool:
+        then, now = self._seen, _State.of(self._descriptor)
+        if now.ctime == then.ctime:
+            return now.written != then.written
+        time.sleep(0.01)  # A rename moves ctime a moment before the name.
+        self._seen = now = _State.of(self._descriptor)
+        # The bytes and mtime may have been put back, after the engine had read other bytes.
+        return now.written != then.written or now.entry == then.entry
+
+    def _hash(self) -> None:
+        with self._hashing:
+            ctime, same = self._seen.ctime, False
+            with suppress(OSError):
+                with self._lock:
+                    if self._changed or ctime == self._hashed_ctime or not self._release.alive:
+                        return
+                    copy = os.dup(self._descriptor)  # `close` need not wait for the hash.
+                with FileIO(copy):
+                    same = self._digests.still_matches(copy, self.pin)
+            if same:
+                self._hashed_ctime = ctime
+            else:
+                self._changed = True
 
 
 def by_name(files: Iterable[HeldFile]) -> dict[str, Path]:
@@ -106,6 +145,11 @@ class Held(Struct, frozen=True):
         """
         for file in self.files:
             file.require_unchanged()
+
+    def is_settled(self) -> bool:
+        """Raise as `require_unchanged` does, but never wait: return False while a thread hashes."""
+        settled = [file.is_settled() for file in self.files]
+        return all(settled)
 
     def close(self) -> None:
         """Let go of the files once no engine runs on them. Later checks repeat the last result."""

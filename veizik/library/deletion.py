@@ -30,7 +30,7 @@ from veizik_manifests.catalogue import File
 _NEEDED, _NOT_FETCHED, _OTHER_CACHE = "needed", "not_fetched", "other_cache"
 _BECAUSE = {
     _NOT_FETCHED: "veizik has no record of downloading it",
-    _OTHER_CACHE: "that is not the Hugging Face cache in use now",
+    _OTHER_CACHE: "that is not the cache in use now",
 }
 
 
@@ -50,12 +50,12 @@ class Removal:
     def explain(self, reporter: Reporter) -> None:
         for place in sorted(self.places):
             reporter.note(f"Deleted from {place}")
-        groups: dict[tuple[Path | None, str], list[Path]] = {}
+        groups: dict[tuple[Path, str], list[Path]] = {}
         for path, (reason, _) in self.left.items():
             if reason == _NEEDED:
                 reporter.note(f"{path} stays, because it was imported or another model needs it.")
             else:
-                groups.setdefault((repository_of(path), reason), []).append(path)
+                groups.setdefault((repository_of(path) or path.parent, reason), []).append(path)
         for (repository, reason), paths in groups.items():
             size = format_size(sum(self.left[path][1] for path in paths))
             names = sorted({str(name) for path in paths for name in names_of(path)})
@@ -87,6 +87,8 @@ class Remover:
         store, variants = self._store, list(others)
         with suppress(IntegrityError):  # Removing is the cure for a damaged record.
             variants += store.all_converted(key)
+            for path in store.converted_elsewhere(key):
+                self._leave(path, _OTHER_CACHE)
         with suppress(IntegrityError):
             variants += store.pulled(key)
         packaged = store.packaged_files(key)

@@ -6,7 +6,6 @@ model. This reader steps over the vocabulary instead.
 
 from __future__ import annotations
 
-import mmap
 import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -96,8 +95,12 @@ def read_header(path: Path) -> Header:
             raise InputError(
                 f"{path} is not a GGUF file.", "Name a GGUF file or a checkpoint folder."
             )
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Reader(data, len(data)).header()
+        # The file is not mapped, since a mapped file that shrinks would kill this process.
+        for length in (1 << 20, 16 << 20, 256 << 20):
+            start += file.read(length - len(start))
+            if header := header_from_start(start, path.stat().st_size, str(path)):
+                return header
+        raise EOFError
 
 
 def header_from_start(start: bytes, size: int, name: str) -> Header | None:
@@ -176,7 +179,7 @@ def require_exact_tensors(path: Path, header: Header) -> None:
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap | bytes, size: int) -> None:
+    def __init__(self, data: bytes, size: int) -> None:
         self._data, self._size = data, size
         self._at = 4
 

@@ -6,6 +6,7 @@ An account that uses the system install also reads that install's records, and n
 from __future__ import annotations
 
 import hashlib
+import os
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
@@ -55,6 +56,7 @@ class _Conversion(_Pinned, frozen=True):
     source: str  # the digest of the variant that it was made from
     converter: Natural
     file: str  # its name in the cache
+    folder: str = ""  # where it was made; it is used only from the cache that is selected
 
 
 class _Import(Schema, frozen=True, kw_only=True):
@@ -129,7 +131,7 @@ class WeightsStore:
 
         The time tells it from a copy that another program fetched later, and survives a move.
         """
-        return self.folder / "fetched" / f"{sha256}-{path.stat().st_mtime_ns}.json"
+        return self.folder / "fetched" / f"{sha256}-{int(path.stat().st_mtime)}.json"
 
     def cached_header(self, sha256: str) -> Header | None:
         """Return a header that the guard has saved, since reading the file's would slow a start."""
@@ -235,10 +237,17 @@ class WeightsStore:
         )
         return [each for each in found if each.present]
 
+    def converted_elsewhere(self, key: str) -> list[Path]:
+        """Return where the model's files were made, if in a cache that is not selected now."""
+        records, folder = self._records(key, "derived-*", _CONVERSION), self.converted_folder
+        made = (Path(it.folder, Path(it.file).name) for it in records if it.folder)
+        return [path for path in made if os.path.realpath(path.parent) != os.path.realpath(folder)]
+
     def save_converted(self, key: str, made: Converted) -> None:
         digest = hashlib.sha256(f"{made.original} {made.role} {made.type}".encode()).hexdigest()
         pinned = (made.files, made.type, made.role, made.mtp)
-        record = _Conversion(*pinned, made.original, made.converter, made.files[0].name)
+        place = (made.files[0].name, str(made.paths[0].parent.absolute()))
+        record = _Conversion(*pinned, made.original, made.converter, *place)
         _CONVERSION.write(self.records_folder(key) / f"derived-{digest[:16]}.json", record)
 
     def _holder(self, key: str) -> WeightsStore:
@@ -258,6 +267,9 @@ class _Downloads(DigestCache):
 
     def record(self, path: Path, found: Digests) -> None:
         if not path.is_relative_to(self.store.packaged_folder):
+            # Archives keep whole seconds. No later copy can have a second that is already past.
+            with suppress(OSError):
+                os.utime(path, (second := int(path.stat().st_mtime) - 1, second))
             _RECEIPT.write(self.store.receipt(path, found.sha256), Schema())
         super().record(path, found)
 

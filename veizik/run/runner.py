@@ -208,7 +208,7 @@ def _start(
         repack=earlier.repack if earlier else None,
         gpu=settings.gpu,
     )
-    slot_folder = saved_run.make_folder(folder) if settings.checkpoint_every else None
+    slot_folder = saved_run.make_slot_folder(folder) if settings.checkpoint_every else None
     largest = max(
         (p.width * p.height for _, p in prompt_input.pictures), default=DEFAULT_IMAGE_PIXELS
     )

@@ -92,7 +92,7 @@ class _Record(Schema, frozen=True):
 _FORMAT = RecordFormat(_Record, error=InputError, hint=_START_AGAIN)
 
 
-def make_folder(run: Path) -> Path:
+def make_slot_folder(run: Path) -> Path:
     with explaining(f"make the folder {run / FOLDER}", "Choose another folder with --out."):
         (run / FOLDER).mkdir(exist_ok=True)
     return run / FOLDER

@@ -4,8 +4,15 @@ import asyncio
 import errno
 import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import (
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    suppress,
+)
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +22,8 @@ from starlette.requests import ClientDisconnect
 
 from veizik import __version__
 from veizik.engine import control
-from veizik.engine.control import GetStatus, Held, Hold, LoadedModel, Refusal, Status, Stop, Stopped
+from veizik.engine.control import GetStatus, Hold, LoadedModel, Loan, Refusal, Status, Stop, Stopped
+from veizik.guard.weights import WeightsChangedError
 from veizik.model.context import AGENT_CONTEXT
 from veizik.model.modes import find_mode
 from veizik.serve.errors import ApiError
@@ -120,12 +128,16 @@ class Controller:
         async def answer_checks() -> None:
             with suppress(OSError, ValueError):
                 while await reader.readline() and lent.done():
-                    change = lent.result().weights_change()
-                    said = (change.message, change.hint) if change else ("", "")
-                    _send(writer, control.WeightsChange(*said))
+                    try:
+                        while not lent.result().engine.weights.is_settled():
+                            await asyncio.sleep(0.05)
+                        _send(writer, control.WeightsChange("", ""))
+                    except WeightsChangedError as change:
+                        _send(writer, control.WeightsChange(change.message, change.hint))
 
         async def hold() -> None:
-            await self._hold(request, pid, writer, lent)
+            with suppress(InterruptedError):
+                await self._hold(request, pid, writer, lent)
             await asyncio.Future()  # A suspended chat has lost its hold, but may yet ask.
 
         await unless_disconnected(hold(), answer_checks())
@@ -153,10 +165,11 @@ class Controller:
                     pool.hold(offer, replace(wanted, context=least), caller)
                 )
             await stack.enter_async_context(held.slot())
-            reply = Held(**structs.asdict(held.resident.server.describe()))
+            reply = Loan(**structs.asdict(held.resident.server.describe()))
             if caches := held.engine.caches:
                 slot = await stack.enter_async_context(caches.slot_for(caller, b"chat"))
-                reply = structs.replace(reply, slot=slot)
+                relay = await stack.enter_async_context(_relaying(held.engine.socket))
+                reply = structs.replace(reply, slot=slot, socket=str(relay))
             lent.set_result(held.resident)
             _send(writer, reply)
             # A chat that was suspended with Ctrl-Z must not keep anything waiting for ever.
@@ -165,6 +178,38 @@ class Controller:
                 (resident.leaving or resident.waiting or pool.stopping) and is_suspended(pid)
             ):
                 await asyncio.sleep(1)
+            raise InterruptedError  # The slot is then treated as after any cancelled request.
+
+
+@asynccontextmanager
+async def _relaying(engine: Path) -> AsyncIterator[Path]:
+    """Yield a socket that leads to the engine only until the block ends.
+
+    A chat that wakes after losing its slot would otherwise put text in another caller's cache.
+    """
+    path, writers = engine.with_name(f"{os.urandom(4).hex()}.io"), []
+
+    async def copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writers.append(writer)
+        with closing(writer), suppress(OSError):
+            while listener.is_serving() and (data := await reader.read(1 << 16)):
+                if not writer.is_closing():
+                    writer.write(data)
+                await writer.drain()
+
+    async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, asyncio.CancelledError):
+            from_engine, to_engine = await asyncio.open_unix_connection(engine)
+            await asyncio.gather(copy(reader, to_engine), copy(from_engine, writer))
+
+    listener = await asyncio.start_unix_server(relay, path)
+    try:
+        yield path
+    finally:
+        listener.close()
+        for writer in writers:
+            writer.transport.abort()
+        path.unlink(missing_ok=True)
 
 
 def _send(writer: asyncio.StreamWriter, reply: Schema) -> None:

@@ -135,7 +135,7 @@ class EngineInfo:
         self, path: str, body: object, handler: upstream.EventHandler | None = None
     ) -> Any:
         """Do as `upstream.post` does. Every request on a client's behalf passes through here."""
-        return await upstream.post(self.socket, path, body, handler, self.weights.require_unchanged)
+        return await upstream.post(self.socket, path, body, handler, self.weights.is_settled)
 
     async def generate(
         self, path: str, body: Json, handler: upstream.EventHandler | None = None

@@ -25,11 +25,12 @@ async def post(
     path: str,
     body: object,
     handler: EventHandler | None = None,
-    check: Callable[[], None] = lambda: None,
+    check: Callable[[], bool] = lambda: True,
 ) -> Any:
     """Return the reply's JSON, or pass a stream's events to `handler` until it returns True.
 
     `check` runs before anything that the engine sent counts, and its error ends the request.
+    While it returns False, the reply is held back.
     """
     loop = asyncio.get_running_loop()
     connection = _Connection(loop.create_future(), handler, check)
@@ -50,28 +51,35 @@ async def post(
 
 class _Connection(asyncio.Protocol):
     def __init__(
-        self, outcome: asyncio.Future[Any], handler: EventHandler | None, check: Callable[[], None]
+        self, outcome: asyncio.Future[Any], handler: EventHandler | None, check: Callable[[], bool]
     ) -> None:
         self._check = check
         self.outcome, self._handler, self._response = outcome, handler, Response()
-        self._due = 0.0
+        self._due, self._opened = 0.0, False
         self._timer: asyncio.TimerHandle | None = None
 
     def data_received(self, data: bytes) -> None:
         opening = not self._response.status
         self._response.feed(data)
         if opening or self._response.complete or time.monotonic() >= self._due:
-            self._deliver(opening=opening)
+            self._deliver()
         elif self._timer is None:  # The next token usually comes first.
-            self._timer = self.outcome.get_loop().call_later(2 * _BATCH_SECONDS, self._deliver)
+            self._later(self._deliver)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._deliver()
+        if self._timer:  # The reply is held back.
+            self._timer.cancel()
+            self._later(lambda: self.connection_lost(error))
+            return
         self._end(engine_stopped())
         self._response.close()
         self._handler = None
 
-    def _deliver(self, *, opening: bool = False) -> None:
+    def _later(self, step: Callable[[], None]) -> None:
+        self._timer = self.outcome.get_loop().call_later(2 * _BATCH_SECONDS, step)
+
+    def _deliver(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -79,9 +87,11 @@ class _Connection(asyncio.Protocol):
             return
         response, handler, due = self._response, self._handler, time.monotonic() + _BATCH_SECONDS
         try:
-            self._check()
-            if handler:
-                if opening and response.status == 200:
+            if not self._check():
+                self._later(self._deliver)
+            elif handler:
+                if not self._opened and response.status == 200:
+                    self._opened = True
                     handler({})
                 for event in response.events():
                     self._due = due

@@ -1,7 +1,7 @@
 """Confines a child process with Landlock, a seccomp filter and no_new_privs. None needs root.
 
 Landlock limits the files that the child opens, and closes other processes to it. The filter stops
-every connection, and the calls that reach past Landlock. Each is used if the kernel has it.
+connections, new processes and calls that reach past Landlock. Each is used if the kernel has it.
 """
 
 import ctypes
@@ -24,8 +24,15 @@ _SYSTEM = (
     # Not all of /proc, where other programs' command lines are.
     *("/etc/ld.so.cache", "/sys", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/dev/urandom"),
 )
-_SYSTEM_FOR_GPUS = ("/usr", "/etc", "/opt", "/proc", "/run/opengl-driver")
-_GPU_DEVICES = re.compile(r"dri|kfd|dxg|accel|dma_heap|udmabuf|(nvidia|nvhost|nvgpu|nvmap|mali).*")
+_SYSTEM_FOR_GPUS = ("/usr", "/opt", "/run/opengl-driver")
+# What drivers read in the folders that also hold secrets and other programs' command lines.
+_ENTRIES_FOR_GPUS = {
+    "/proc": "driver|sys|bus|devices|misc|modules|filesystems|version|interrupts|mtrr|cgroups"
+    "|uptime|loadavg|vmstat|zoneinfo|swaps",
+    "/etc": r"(vulkan|OpenCL|glvnd|egl|drirc|nvidia|nv_|nvsci|cuda|amd|rocm|hip|intel|igfx|mali"
+    r"|ld\.so|modprobe).*|ati|xdg|udev|.*-release|passwd|group|nsswitch\.conf|localtime|hostname",
+}
+_GPU_DEVICES = "dri|kfd|dxg|accel|dma_heap|udmabuf|(nvidia|nvhost|nvgpu|nvmap|mali).*"
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _REMOVE_DIR, _REMOVE_FILE = (1 << n for n in range(6))
@@ -43,11 +50,21 @@ _CAPABILITIES_VERSION, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 # For each processor: its column in the tables of calls, and the kernel's name for its convention.
 _PROCESSORS = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 _SOCKET, _SOCKETPAIR, _CLONE, _CLONE3 = (41, 198), (53, 199), (56, 220), 435
+_PRCTL, _SETPRIORITY = (157, 167), (141, 140)
 # fmt: off
+# These take a process id first, and are allowed with 0, which means the caller. sched_setaffinity
+# can't be among them: OpenMP binds its threads by id, and a filter can't tell whose an id is.
+_ONLY_ON_ITSELF = {
+    "prlimit64": (302, 261), "sched_setparam": (142, 118), "sched_setscheduler": (144, 119),
+    "sched_setattr": (314, 274),
+}
 _REFUSED = {
+    # A new process would outlive the child.
+    "fork": (57, None), "vfork": (58, None),
     # These reach a socket, another process, or the account's keys and shared memory.
     "connect": (42, 203), "io_uring_setup": (425, 425), "ptrace": (101, 117),
     "process_vm_readv": (310, 270), "process_vm_writev": (311, 271), "pidfd_getfd": (438, 438),
+    "ioprio_set": (251, 30),
     "add_key": (248, 217), "request_key": (249, 218), "keyctl": (250, 219),
     "shmget": (29, 194), "shmat": (30, 196), "shmctl": (31, 195), "msgsnd": (69, 189),
     "msgrcv": (70, 188), "msgctl": (71, 187), "semop": (65, 193), "semctl": (66, 191),
@@ -67,7 +84,7 @@ _REFUSED = {
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
 _NUMBER, _CONVENTION, _FIRST_ARGUMENT, _SECOND_ARGUMENT = 0, 4, 16, 24
 _ALLOW, _FAIL, _X32_CALLS = 0x7FFF0000, 0x00050000, 0x40000000
-_AF_UNIX, _SOCK_STREAM, _SOCK_SEQPACKET, _CLONE_NEWUSER = 1, 1, 5, 0x10000000
+_AF_UNIX, _SOCK_STREAM, _SOCK_SEQPACKET, _CLONE_THREAD, _PR_SET_PDEATHSIG = 1, 1, 5, 0x10000, 1
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
@@ -155,9 +172,14 @@ def _ruleset(access: Access, stack: ExitStack) -> int:
     _allow(ruleset, access.listable, _READ_DIR)
     if access.gpu:
         _allow(ruleset, _SYSTEM_FOR_GPUS, _READ)
-        devices = [each for each in Path("/dev").iterdir() if _GPU_DEVICES.fullmatch(each.name)]
-        _allow(ruleset, devices, _USE)
+        for folder, names in _ENTRIES_FOR_GPUS.items():
+            _allow(ruleset, _entries(folder, names), _READ)
+        _allow(ruleset, _entries("/dev", _GPU_DEVICES), _USE)
     return ruleset
+
+
+def _entries(folder: str, names: str) -> list[Path]:
+    return [each for each in Path(folder).glob("*") if re.fullmatch(names, each.name)]
 
 
 def _library_folders() -> set[bytes]:
@@ -194,11 +216,15 @@ def _filter() -> bytes:
         *((_LOAD, 0, 0, _SECOND_ARGUMENT), (_AND, 0, 0, 0xF)),
         *((_IF_EQUAL, 2, 0, _SOCK_STREAM), (_IF_EQUAL, 1, 0, _SOCK_SEQPACKET), refuse, allow),
     ]
-    no_new_user = [(_LOAD, 0, 0, _FIRST_ARGUMENT), (_IF_ANY_BIT, 0, 1, _CLONE_NEWUSER), refuse]
+    first, second = (_LOAD, 0, 0, _FIRST_ARGUMENT), (_LOAD, 0, 0, _SECOND_ARGUMENT)
+    if_zero = [(_IF_EQUAL, 1, 0, 0), refuse]
     rules = {
         _SOCKET[column]: unix_streams_only,
         _SOCKETPAIR[column]: unix_streams_only,
-        _CLONE[column]: [*no_new_user, allow],
+        _CLONE[column]: [first, (_IF_ANY_BIT, 1, 0, _CLONE_THREAD), refuse, allow],
+        _PRCTL[column]: [first, (_IF_EQUAL, 0, 1, _PR_SET_PDEATHSIG), refuse, allow],
+        _SETPRIORITY[column]: [first, *if_zero, second, *if_zero, allow],
+        **{each[column]: [first, *if_zero, allow] for each in _ONLY_ON_ITSELF.values()},
         _CLONE3: [unknown],  # A filter can't read its flags. The C library then uses clone.
         **{number: [refuse] for each in _REFUSED.values() if (number := each[column])},
     }

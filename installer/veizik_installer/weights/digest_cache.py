@@ -14,7 +14,7 @@ from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
 from veizik_base.schema import Digest, Schema
 from veizik_manifests.catalogue import File
-from veizik_manifests.digests import Digests, blake3_file, blake3_unmapped, digest_file
+from veizik_manifests.digests import Digests, blake3_file, digest_file
 
 _LOG = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class DigestCache:
     def still_matches(self, descriptor: int, pin: File) -> bool:
         """Hash an open file that matched earlier. Another program may be writing to it."""
         if known := self._recall(pin.sha256)[0]:
-            return blake3_unmapped(descriptor) == known
+            return blake3_file(descriptor) == known
         return digest_file(descriptor).sha256 == pin.sha256
 
     def is_sound(self, path: Path, pin: File) -> bool:

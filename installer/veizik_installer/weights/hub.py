@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from veizik_base import disk
 from veizik_base.errors import IntegrityError, UnavailableError
+from veizik_base.platform.accounts import keep_private, make_folder
 from veizik_base.report import Reporter
 from veizik_base.timeouts import within
 from veizik_installer.download import Remote, download, partial_path
@@ -34,17 +35,18 @@ def fetch(
 
     Each file is paired with the path where it may already be. `copy_of` replaces the Hub.
     """
+    blobs = snapshot.blob(files[0][1]).parent
+    if not is_named():
+        keep_private(blobs.parent)  # The repository may be private.
     if all(digests.is_sound(path, file) for path, file in files):
         return [path for path, _ in files]
 
     def is_at(path: Path, file: File) -> bool:
         return path.is_file() and digests.matches(path, file)
 
-    blobs = snapshot.blob(files[0][1]).parent
     lock = blobs.parent.parent / ".locks" / blobs.parent.name
     with disk.changing(lock, reporter), closing(HubClient(reporter)) as client:
-        blobs.parent.mkdir(0o777 if is_named() else 0o700, exist_ok=True)  # It may be private.
-        blobs.mkdir(exist_ok=True)
+        make_folder(blobs)
         wanted = {
             file: snapshot.blob(file) for _, file in files if not is_at(snapshot.path(file), file)
         }

@@ -96,9 +96,9 @@ class Resident:
         return self.server.child.ended.is_set()
 
     def weights_change(self) -> WeightsChangedError | None:
-        """Return the error that says so, if a weights file has changed since it was checked."""
+        """Return the error that says so, if a weights file is known to have changed."""
         try:
-            self.server.verified.weights.require_unchanged()
+            self.server.verified.weights.is_settled()
         except WeightsChangedError as error:
             return error.with_traceback(None)
         return None
