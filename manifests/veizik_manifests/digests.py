@@ -2,10 +2,7 @@
 
 import hashlib
 import os
-import subprocess
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
@@ -13,20 +10,7 @@ from blake3 import blake3
 from msgspec import Struct
 
 _CHUNK_BYTES = 4 << 20
-_MIN_BYTES_FOR_THREADS, _MIN_BYTES_TO_MAP = 256 << 10, 256 << 20
-# Every core can read a mapping at once, but a file that shrinks kills the process that mapped it.
-# So a child does the mapping, one window at a time to keep its resident memory small.
-_HASH_MAPPED = """
-import mmap, posix, resource, sys
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-sys.path.append(sys.argv[1])
-from blake3 import blake3
-hasher, size, step = blake3(max_threads=blake3.AUTO), posix.fstat(0).st_size, 64 << 20
-for at in range(0, size, step):
-    with mmap.mmap(0, min(step, size - at), access=mmap.ACCESS_READ, offset=at) as window:
-        hasher.update(window)
-print(hasher.hexdigest(), end="")
-"""
+_MIN_BYTES_FOR_THREADS = 256 << 10
 
 
 class Digests(Struct, frozen=True):
@@ -68,13 +52,7 @@ def blake3_file(source: Path | int) -> str:
         size = os.fstat(file.fileno()).st_size
         if size < _MIN_BYTES_FOR_THREADS:
             return blake3(file.readall()).hexdigest()
-        if size >= _MIN_BYTES_TO_MAP:
-            packages = Path(sys.modules["blake3"].__path__[0]).parent
-            command = [sys.executable or "", "-ISc", _HASH_MAPPED, str(packages)]
-            with suppress(OSError, subprocess.CalledProcessError):
-                digest = subprocess.check_output(command, stdin=file, stderr=subprocess.DEVNULL)
-                if len(digest) == 64:  # A program that ignores SIGCHLD sees no exit code.
-                    return digest.decode()
+        # The file is not mapped, since a mapped file that shrinks would kill this process.
         hasher = blake3(max_threads=blake3.AUTO)
         buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
         while count := file.readinto(buffer):

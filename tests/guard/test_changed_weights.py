@@ -117,8 +117,8 @@ def test_run_exits_4_and_leaves_nothing_that_names_the_old_digest(user, mine, ch
     assert not list(out.rglob("*.json"))
 
 
-@pytest.mark.parametrize("megabytes", [200, 600])
-def test_a_file_that_shrinks_while_it_is_hashed_kills_nobody(tmp_path, megabytes):
+def test_a_file_that_shrinks_while_it_is_hashed_kills_nobody(tmp_path):
+    megabytes = 300
     program = f"""
 import os, threading
 from veizik_manifests.digests import blake3_file
