@@ -1,7 +1,6 @@
 """File digests: SHA-256 because others publish it, BLAKE3 because it uses every core."""
 
 import hashlib
-import mmap
 import os
 from collections.abc import Callable
 from io import FileIO
@@ -11,8 +10,6 @@ from blake3 import blake3
 from msgspec import Struct
 
 _CHUNK_BYTES = 4 << 20
-# A file is mapped one window at a time, which keeps this process's resident memory small.
-_WINDOW_BYTES = 64 << 20
 _MIN_BYTES_FOR_THREADS = 256 << 10
 
 
@@ -55,21 +52,12 @@ def blake3_file(source: Path | int) -> str:
         size = os.fstat(file.fileno()).st_size
         if size < _MIN_BYTES_FOR_THREADS:
             return blake3(file.readall()).hexdigest()
+        # The file is not mapped, since a mapped file that shrinks would kill this process.
         hasher = blake3(max_threads=blake3.AUTO)
-        for offset in range(0, size, _WINDOW_BYTES):
-            length = min(_WINDOW_BYTES, size - offset)
-            with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset) as window:
-                hasher.update(window)
+        buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
+        while count := file.readinto(buffer):
+            hasher.update(buffer[:count])
         return hasher.hexdigest()
-
-
-def blake3_unmapped(source: Path | int) -> str:
-    """Return the BLAKE3 of a file that may shrink, which would kill a process that mapped it."""
-    hasher = blake3(max_threads=blake3.AUTO)
-    with _from_start(source) as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            hasher.update(chunk)
-    return hasher.hexdigest()
 
 
 def _from_start(source: Path | int) -> FileIO:
