@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from veizik_base.errors import MachineError, UnavailableError, UsageError
-from veizik_base.hints import Hint, InstallCommand, ask_vendor
+from veizik_base.hints import Hint, InstallCommand, NotInClient, ask_vendor
 from veizik_base.platform import libraries
 from veizik_base.platform.machine import platform_name
 from veizik_installer import machine
@@ -48,8 +48,9 @@ def choose(
             f"No pack can run on this machine, so none was downloaded:{''.join(lines)}",
             _library_advice(wanted)
             or ask_vendor(
-                "Ask the publisher for one that suits it (`veizik publish pack --portable` runs "
-                "on any x86-64 CPU)."
+                "Ask the publisher for one that suits it",
+                NotInClient(" (`veizik publish pack --portable` runs on any x86-64 CPU)"),
+                ".",
             ),
         )
     for entry in filter(blocked.get, wanted):

@@ -53,7 +53,9 @@ def test_closed_streams_are_no_fault(cli):
 
 
 def test_version_with_no_engine(cli):
-    nothing = dict.fromkeys(("backend", "engine_version", "engine_path"))
+    nothing = dict.fromkeys(
+        ("backend", "engine_version", "engine_path", "client_version", "client_path")
+    )
     assert cli("version", "--json").json() == {"version": __version__, **nothing}
 
 

@@ -49,18 +49,18 @@ def keep_private(*folders: Path) -> None:
     """
     _PRIVATE.update(folders)
     for folder in folders:
-        close(folder)
+        close_to_others(folder)
 
 
 def make_folder(folder: Path, mode: int = 0o777) -> None:
     """Make a folder and its parents, closing any that `keep_private` has named."""
     for each in sorted(_PRIVATE.intersection((folder, *folder.parents))):
         each.mkdir(0o700, parents=True, exist_ok=True)
-        close(each)
+        close_to_others(each)
     folder.mkdir(mode, parents=True, exist_ok=True)
 
 
-def close(path: Path, *, spare_chosen_group: bool = False) -> bool:
+def close_to_others(path: Path, *, spare_chosen_group: bool = False) -> bool:
     """Take other accounts' permissions from a path that this account owns. Return whether it did.
 
     A chosen group is any but this process's, since someone gave the path to that group.

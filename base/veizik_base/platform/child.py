@@ -17,6 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from veizik_base.errors import MachineError, explaining
+from veizik_base.hints import Hint, NotInClient
 from veizik_base.platform.files import forbids_programs
 from veizik_base.platform.locks import claiming_abandoned, mark_in_use
 from veizik_base.platform.open_files import link_all, path_of
@@ -204,7 +205,11 @@ class Child:
         if code == -signal.SIGILL:
             return MachineError(
                 "The engine uses instructions that this processor lacks.",
-                "Install a portable pack, or build one here with `veizik quickstart --build`.",
+                Hint(
+                    "Install a portable pack",
+                    NotInClient(", or build one here with `veizik quickstart --build`"),
+                    ".",
+                ),
             )
         if code == -signal.SIGKILL:
             return MachineError(

@@ -10,7 +10,7 @@ from tuf.api.metadata import Root  # type: ignore[attr-defined]
 from veizik_base import disk
 from veizik_base.blobs import open_store
 from veizik_base.errors import UsageError
-from veizik_base.platform.accounts import close
+from veizik_base.platform.accounts import close_to_others
 from veizik_base.platform.files import sync
 from veizik_base.schema import DIGEST, JsonReader
 from veizik_installer.index import Index, IndexEntry, ModelEntry
@@ -149,7 +149,9 @@ class Publisher(PublisherState):
         models = {store / entry.key for entry in index.models}
         others = set(disk.entries(store)) - models - set(store.glob("_*.json"))
         folders = sorted(models) if others else [store]
-        if names := shlex.join(str(it) for it in folders if close(it, spare_chosen_group=True)):
+        if names := shlex.join(
+            str(it) for it in folders if close_to_others(it, spare_chosen_group=True)
+        ):
             self._reporter.warn(
                 f"Other accounts can no longer read {names}. If the licence service runs as "
                 f"another account, give its group access: chgrp GROUP {names} && chmod g+rx {names}"

@@ -4,6 +4,7 @@ import os
 import time
 from email.utils import parsedate_to_datetime
 
+from veizik.device import embedded
 from veizik.device.licensee import Licensee
 from veizik.site import TOKEN_FILE
 from veizik.tools.doctor.check import Check
@@ -11,7 +12,6 @@ from veizik_base.errors import VeizikError
 from veizik_base.hints import InstallCommand, ask_vendor, sentences
 from veizik_base.timeouts import within
 from veizik_base.times import show_span, show_time
-from veizik_licensing.daemon.state import State
 from veizik_licensing.device.client import Client
 from veizik_licensing.device.keystore import KeyringUnavailableError, KeyStore
 from veizik_licensing.lease import ACTIVATE
@@ -33,7 +33,7 @@ def _service(licensee: Licensee) -> tuple[Check, float | None]:
 
     def ask() -> tuple[PublicKey, float | None]:
         if licensee.self_signed:
-            return State.load(licensee.site.embedded_licensing).authority, None
+            return embedded.authority(licensee.site.embedded_licensing), None
         with Client(licensee.service, _TIMEOUT_SECONDS) as client:
             key = client.authority_key()
         try:
@@ -47,9 +47,7 @@ def _service(licensee: Licensee) -> tuple[Check, float | None]:
     except TimeoutError:
         return Check(name, "warning", f"{licensee.service} did not answer in time", remedy), None
     except VeizikError as error:
-        remedy = (
-            "Run `veizik quickstart`." if licensee.self_signed else sentences(error.hint, remedy)
-        )
+        remedy = error.hint if licensee.self_signed else sentences(error.hint, remedy)
         return Check(name, "warning", error.message, remedy), None
     where = "the embedded service" if licensee.self_signed else licensee.service
     if key != licensee.records.authority:
