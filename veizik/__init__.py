@@ -34,15 +34,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from veizik.api.device import Device, ModelInfo, Server, Status, Update, load
+    from veizik.api import Device, ModelInfo, Server, Status, Update, load
 else:
     # Every command imports this package, and few of them need the guard.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'veizik' has no attribute {name!r}")
-        from veizik.api import device
+        import veizik.api
 
-        return getattr(device, name)
+        return getattr(veizik.api, name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from veizik.api.loading import load, load_at
+from veizik.api.loading import load_at
 from veizik.api.reporting import LoggingReporter, documented_errors
 from veizik.api.server import Server
 from veizik.device.licensee import Licensee
@@ -30,8 +30,6 @@ from veizik_licensing.protocol import parse_token
 
 if TYPE_CHECKING:
     from veizik.api.calls import Llama
-
-__all__ = ["Device", "ModelInfo", "Server", "Status", "Update", "load"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +138,7 @@ class Device:
         self, model: str, on_progress: OnProgress | None = None, *, mode: str | None = None
     ) -> ModelInfo:
         """Fetch a model's weights and check them. An interrupted download is resumed."""
-        from veizik.api.pulling import pull
+        from veizik.tools.pulling import pull
 
         _require_text(model=model, mode=mode)
         with self._changing(f"pull {model}", on_progress) as (site, reporter):

@@ -98,9 +98,9 @@ class Puller:
         # For a private model the licence service decides, and it knows of a later purchase.
         if not listed.private and summaries.covered(listed) is False:
             self._warn_not_covered(key)
-        offered = self._engine.installed.slot(key).offered
-        if offered and offered.version != listed.version and (why := summaries.withdrawal(listed)):
-            self._reporter.warn(f"{why} Version {offered.version} replaces it.")
+        wanted = self._engine.installed.slot(key).wanted
+        if wanted and wanted.version != listed.version and (why := summaries.withdrawal(listed)):
+            self._reporter.warn(f"{why} Version {wanted.version} replaces it.")
         self._discard_changed_conversions(key)
         if listed.release:
             listed = self._packages.pull(key, mode, self._folder)

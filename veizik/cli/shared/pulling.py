@@ -18,7 +18,7 @@ def pull_model(
     folder: Path | None = None,
     as_json: bool = False,
 ) -> None:
-    from veizik.api.pulling import pull
+    from veizik.tools.pulling import pull
 
     key, chosen, file = pull(site or Site.locate(), model, mode, console.REPORTER, save_as, folder)
     if as_json:
