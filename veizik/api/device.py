@@ -17,8 +17,8 @@ from veizik.device.status import Status, read_standing
 from veizik.device.token_file import Token
 from veizik.guard.engine import known_models
 from veizik.library.summary import ModelInfo, Summaries
+from veizik.own_publisher import refresh_own_publisher
 from veizik.site import Site, path_from_environment
-from veizik.site.client import running_client
 from veizik.site.config import setting_fault
 from veizik.site.installed_client import hold_client
 from veizik.site.system import left_to_administrator
@@ -67,7 +67,7 @@ class Device:
         _require_text(source=source, root_sha256=root_sha256)
         with self._changing("install", on_progress) as (site, reporter):
             site = Site.own(self._home) if site.read_only else site
-            _refresh_own_publisher(site, reporter)
+            refresh_own_publisher(site, reporter)
             request = installing.Request(source=source, root_sha256=root_sha256)
             done = installing.install(site, request, reporter)
         return Update(changed=done.changed, engine_version=done.installed.pack.version, models={})
@@ -80,7 +80,7 @@ class Device:
         with self._changing("update", on_progress) as (site, reporter):
             if site.read_only:
                 raise left_to_administrator("update")
-            _refresh_own_publisher(site, reporter)
+            refresh_own_publisher(site, reporter)
             done = installing.update(site, reporter)
             changes, failures = Packages(site, reporter).update()
             for failure in failures[:-1]:
@@ -189,10 +189,3 @@ def _require_text(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, str if name == "model" else str | None):
             raise UsageError(f"The {name} must be text.", "See `help(veizik.Device)`.")
-
-
-def _refresh_own_publisher(site: Site, reporter: Reporter) -> None:
-    if site.embedded.is_dir() and not running_client():
-        from veizik.vendor.quickstart import refresh_metadata_if_due
-
-        refresh_metadata_if_due(site, reporter)

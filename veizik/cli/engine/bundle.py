@@ -12,8 +12,8 @@ from veizik.cli import console
 from veizik.cli.shared.options import ModeOption, model_names
 from veizik.cli.shared.packs import Backend, read_version
 from veizik.model.modes import find_mode
+from veizik.own_publisher import refresh_own_publisher
 from veizik.site import EMBEDDED_SERVICE, Site
-from veizik.site.client import running_client
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
 from veizik_base.platform.machine import platform_name
@@ -75,10 +75,7 @@ def bundle(
         mirror=mirror and base_url(mirror, "a mirror"),
     )
     site, folder = Site.locate(), user_path(output)
-    if site.embedded.is_dir() and not running_client():
-        from veizik.vendor.quickstart import refresh_metadata_if_due
-
-        refresh_metadata_if_due(site, console.REPORTER)
+    refresh_own_publisher(site, console.REPORTER)
     made = write_bundle(site, folder, request, console.REPORTER)
     if not (made.script_sha256 or no_wheels):
         console.warn(

@@ -16,6 +16,7 @@ from veizik.cli import console
 from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credentials
 from veizik.cli.shared.packs import Backend, read_channel, read_version
 from veizik.cli.shared.system import SystemFlag, site_of_engine, site_of_imports, site_to_change
+from veizik.own_publisher import refresh_own_publisher
 from veizik.site import Site, home_folder
 from veizik.site.client import running_client
 from veizik_base.errors import UsageError, VeizikError
@@ -106,7 +107,7 @@ def install(
     if (site := site_to_change(system, "install")).read_only:
         site = Site.own()
     credentials = read_credentials(key, password_stdin)
-    _refresh_own_publisher(site)
+    refresh_own_publisher(site, console.REPORTER)
     model = site.config.target(name).strip().lower() if name.lower() != ENGINE_PRODUCT else ""
     if version and not at:
         request = replace(request, model=model)
@@ -190,7 +191,7 @@ def update(
     from veizik.library.packages import Packages
 
     if check:
-        _refresh_own_publisher(site := site_of_engine(system, "update --check"))
+        refresh_own_publisher(site := site_of_engine(system, "update --check"), console.REPORTER)
         _report_updates(site, installing.check(site, console.REPORTER), as_json)
         return
     client, failure = None, None
@@ -199,11 +200,11 @@ def update(
     except VeizikError as error:  # A client that fails must not keep a mended engine away.
         failure = error
     try:
-        _refresh_own_publisher(site := site_of_engine(system, "update"))
+        refresh_own_publisher(site := site_of_engine(system, "update"), console.REPORTER)
         outcome = installing.update(site, console.REPORTER)
     except VeizikError as error:
         if failure and failure.message != error.message:
-            console.error(failure.message, failure.hint)
+            console.failure(failure)
         raise
     if not as_json:
         unchanged = "{} is held" if outcome.installed.held else "{} is up to date"
@@ -219,7 +220,7 @@ def update(
     for change in () if as_json else changes:
         console.say(f"Updated {change.key} from {change.version_before} to {change.version}")
     for failure in failures[:-1]:
-        console.error(failure.message, failure.hint)
+        console.failure(failure)
     if failures:
         raise failures[-1]
 
@@ -298,7 +299,7 @@ def repair(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
     if mended := clients.repair(site_of_imports(system, "repair"), console.REPORTER):
         (console.note if as_json else console.say)("Repaired the client")
     site = site_of_engine(system, "repair")
-    _refresh_own_publisher(site)
+    refresh_own_publisher(site, console.REPORTER)
     outcome = installing.repair(site, console.REPORTER)
     if as_json:
         _report_json(replace(outcome, changed=outcome.changed or mended))
@@ -374,25 +375,10 @@ def _site_to_uninstall(system: bool, *, leftovers: bool) -> Site:
 
 def _activate(site: Site, key: str, password: str) -> None:
     from veizik.device.licensee import Licensee
+    from veizik.device.seat import require_lease, take_seat
 
-    licensee = Licensee.current(site)
-    with licensee.connect() as client:
-        standing = licensee.device().activate(client, key, password, licensee.key_place(None))
-    lease = standing.require()
+    lease = require_lease(take_seat(Licensee.current(site), (key, password)), console.REPORTER)
     console.note(f"Activated on the {lease.plan} plan ({lease.owner}).")
-    for warning in filter(None, (standing.message, standing.expiry_notice)):
-        console.warn(warning)
-
-
-def _refresh_own_publisher(site: Site) -> None:
-    """Re-sign the metadata of the publisher that `quickstart` made, if that is due."""
-    if site.embedded.is_dir() and not running_client():
-        from veizik.vendor.quickstart import refresh_metadata_if_due
-
-        try:
-            refresh_metadata_if_due(site, console.REPORTER)
-        except VeizikError as error:  # The command may have no need of that publisher.
-            console.warn(f"This machine's own publisher was not refreshed. {error.message}")
 
 
 def _from_quickstart(site: Site, installed: Installed) -> bool:
