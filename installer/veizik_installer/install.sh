@@ -63,6 +63,8 @@ while [ $# -gt 0 ]; do
     shift
 done
 case $source in
+http://*@* | https://*@*)
+    fail 2 "The source's address holds a user name or password." "Put them in ~/.netrc instead." ;;
 '') fail 2 "This script does not know where it was downloaded from." \
     "Give the address: curl -fsSL ADDRESS/install.sh | sh -s -- --source ADDRESS" ;;
 github:* | https://* | http://*) ;;
@@ -104,7 +106,8 @@ echo '#!/bin/sh' >"$work/trial" && chmod +x "$work/trial"
 "$work/trial" 2>/dev/null || fail 1 "Programs can't run from $temporary (noexec)." "$elsewhere"
 
 printf 'Fetching %s from %s\n' "$product" "$source" >&2
-fetch || fail 6 "$file could not be fetched from $source." "Check the source, then try again."
+fetch || fail 6 "$file could not be fetched from $source." \
+    "Check the source. For a private GitHub repository, ask the publisher for a mirror or a bundle."
 digest=$(sha256sum <"$archive")
 [ "${digest%% *}" = "$sha256" ] || fail 4 "$file does not have the digest that this script names." \
     "Nothing was installed. Download the script again, and if that fails too, tell the publisher."

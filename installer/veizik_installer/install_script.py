@@ -45,10 +45,19 @@ def install_script(index: Index, root_sha256: str, source: str) -> bytes | None:
 def write_script(folder: Path, script: bytes, reporter: Reporter) -> None:
     """Write the script, setting aside any script of that name that a person wrote."""
     path = folder / SCRIPT_NAME
-    if path.is_file() and b"install-client --archive" not in path.read_bytes():
+    if path.is_file() and not _is_ours(path):
         reporter.warn(f"veizik did not write {path}, so it is now {SCRIPT_NAME}.old.")
         path.replace(f"{path}.old")
     write_atomically(path, script)
+
+
+def remove_script(folder: Path) -> None:
+    if (path := folder / SCRIPT_NAME).is_file() and _is_ours(path):
+        path.unlink()
+
+
+def _is_ours(script: Path) -> bool:
+    return b"install-client --archive" in script.read_bytes()
 
 
 def _quoted(text: str) -> str:

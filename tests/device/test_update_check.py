@@ -245,7 +245,7 @@ def test_a_running_version_is_stopped_even_after_an_update_has_replaced_it(site)
     site.renew()
     site.pull()
     assert site.refusal(running).message == "The publisher has withdrawn acme 1.0.0."
-    assert site.refusal(replace(running, version="2.0.0")) is None
+    assert site.refusal(replace(running, source=Release("2.0.0", "1.0.0"))) is None
     site.vendor.release("1.1.0")
     site.publisher.withdraw("1.0.0")
     installer.update(site.store)

@@ -113,7 +113,9 @@ def test_a_card_that_the_engine_cannot_reach_is_never_claimed(host):
     host.plug_in(L4)
     host.run()
     host.plug_in(L4, unreachable=True)
-    assert "invalid device" in host.run(code=1).err
+    moved = host.run()
+    assert moved.json()["devices"] == ["CPU"]
+    assert "invalid device" in moved.err and "so it runs on the CPU" in moved.err
     done = host.run()
     assert done.json()["devices"] == ["CPU"]
     assert "GPU 0 (L4) is not found by the engine" in done.err

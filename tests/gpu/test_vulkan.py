@@ -45,6 +45,8 @@ def plug_in(installed, tmp_path_factory):
     described = json.loads(gpu_packs.software_driver().read_text())
     library, card = folder / "libcard.so", folder / "card"
     headers = vulkan.require_tools().vulkan_header.parents[1]
+    # The sandbox lets the engine read a driver's folder, and this driver loads another.
+    real = {"VK_ADD_DRIVER_FILES": gpu_packs.software_driver()}
     paths = f'-DLAVAPIPE="{described["ICD"]["library_path"]}"', f'-DCARD="{card}"'
     source = Path(__file__).with_name("pretend_card.c")
     subprocess.run(
@@ -56,7 +58,7 @@ def plug_in(installed, tmp_path_factory):
         card.write_text(f"{kind} {free}")
         if not (driver := folder / f"{kind}.json").exists():
             driver.write_text(json.dumps(described))
-        return with_driver(installed, driver)
+        return with_driver(installed, driver, **real)
 
     return plug
 

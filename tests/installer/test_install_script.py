@@ -125,6 +125,11 @@ def test_vendors_own_script_is_never_lost(vendor):
     assert (vendor.release_folder / "install.sh.old").read_text() == "mine"
 
 
+def test_a_password_in_the_source_is_refused_and_not_shown(script, machine):
+    done = machine("sh", script, "--source", "https://jo:hunter2@127.0.0.1:1/x", code=2)
+    assert "~/.netrc" in done.stderr and "hunter2" not in done.stderr
+
+
 def test_changed_archive_is_refused(vendor, script, machine):
     flip_a_bit(next(vendor.release_folder.glob("*.tar.gz")))
     assert "does not have the digest" in machine("sh", script, code=4).stderr

@@ -63,7 +63,9 @@ class Site:
         """The command of that version, run by one of a machine's accounts."""
         cli = machine.account(name, version.program)
         cli.extra_env = {key: self._env[key] for key in ("HF_ENDPOINT", "NO_PROXY", "no_proxy")}
-        return User(self, name, cli)
+        user = User(self, name, cli)
+        user.reports = self.reports.pop(name)  # They are no part of the tour.
+        return user
 
     @contextmanager
     def service(self, version=None, state="service"):

@@ -17,7 +17,7 @@ from veizik_installer import web
 from veizik_installer.addresses import GITHUB_PREFIX, repository_of
 from veizik_installer.download import download
 from veizik_installer.index import SUMS_NAME, write_sums
-from veizik_installer.install_script import SCRIPT_NAME, write_script
+from veizik_installer.install_script import remove_script, write_script
 from veizik_installer.publish.github_releases import GitHubReleases
 from veizik_installer.publish.metadata import MetadataSet
 from veizik_installer.publish.shipment import Shipment
@@ -108,4 +108,4 @@ class _FolderDestination(Destination):
         if shipment.script:
             write_script(self._folder, shipment.script, self._reporter)
         elif any(STABLE in entry.channels for entry in shipment.index.clients):
-            (self._folder / SCRIPT_NAME).unlink(missing_ok=True)
+            remove_script(self._folder)

@@ -205,6 +205,7 @@ class GitHubReleases:
 def _is_ours(name: str) -> bool:
     """Return True for a file that veizik uploads, as opposed to one that a person attached."""
     return bool(
-        re.search(r"\.(vzpack|tar\.gz|(root|targets|snapshot|index|catalogue)\.json)$", name)
+        re.search(r"\.(vzpack|(root|targets|snapshot|index|catalogue)\.json)$", name)
+        or re.search(r"-client-\d+\.\d+\.\d+-\w+-\w+\.tar\.gz$", name)
         or re.fullmatch(r"timestamp\.json|install\.sh|[0-9a-f]{64}\.gguf(\.[0-9]+)?", name)
     )

@@ -122,7 +122,7 @@ def test_a_replica_is_out_of_service_until_it_has_the_new_keys(tmp_path, postgre
 
             for name in ("authority.json", "keys/signing.json"):
                 assert http.get(f"{url}/healthz").status_code == 503
-                with pytest.raises(UnreachableError, match="503"):
+                with pytest.raises(UnreachableError, match="has a fault"):
                     machine.renew(url)
                 shutil.copy(daemon.state / name, folder / name)
             assert http.get(f"{url}/healthz").status_code == 200

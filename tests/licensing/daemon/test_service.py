@@ -293,7 +293,7 @@ def test_a_database_outage_answers_503_and_the_daemon_recovers(tmp_path, postgre
             f"SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE datname = '{name}'"
         )
         assert http.get(f"{daemon.url}/healthz").status_code == 503
-        with pytest.raises(UnreachableError, match="503"):
+        with pytest.raises(UnreachableError, match="has a fault"):
             machine.renew()
         postgres_server.run(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
         assert machine.renew().state == "active"
@@ -357,7 +357,7 @@ def test_a_database_that_cannot_grow_is_unhealthy_and_the_machines_fault(simple,
     full = ((simple.state / "licences.sqlite-wal").stat().st_size + 5000, resource.RLIM_INFINITY)
     with daemon_process(simple.state) as process:
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, full)
-        with pytest.raises(UnreachableError, match="503"):
+        with pytest.raises(UnreachableError, match="has a fault"):
             machine.renew(process.url)
         assert http.get(f"{process.url}/healthz").status_code == 503
 

@@ -11,8 +11,9 @@ from veizik.cli import console
 from veizik.cli.chat.plain import plain_output
 from veizik.cli.chat.slash_commands import Commands, parse
 from veizik.cli.shared.text_input import stdin_lines
+from veizik.guard.weights import WeightsChangedError
 from veizik.site import Site
-from veizik_base.errors import IntegrityError, VeizikError
+from veizik_base.errors import VeizikError
 
 
 class Loop:
@@ -27,7 +28,7 @@ class Loop:
                 return
 
     def read_typed(self, site: Site, *, save: bool) -> None:
-        """Read and answer until the user leaves, or an answer fails a check of the files."""
+        """Read and answer until the user leaves, or the weights change under an answer."""
         from veizik.cli.chat.input import LineEditor
 
         plain = not sys.stdout.isatty() or os.environ.get("TERM", "dumb") == "dumb"
@@ -43,7 +44,7 @@ class Loop:
                         console.note()
                 except VeizikError as error:
                     command, _ = parse(line or "") or ("", "")
-                    if isinstance(error, IntegrityError) and command in ("", "/retry"):
+                    if isinstance(error, WeightsChangedError) and command in ("", "/retry"):
                         raise
                     console.failure(error)
                     console.note()

@@ -16,7 +16,7 @@ from veizik_installer.store import Installed
 
 def check_administration(site: Site, installed: Installed | None) -> Iterator[Check]:
     """Yield nothing on a machine that has no policy, no system install and no misspelt name."""
-    with suppress(VeizikError):  # The checks of the engine and the settings report this.
+    with suppress(VeizikError, OSError):  # The checks of the engine and the settings report this.
         config = site.config
         for detail in known_models(site).names.idle_tables(config) if config.models else ():
             remedy = "Check the spelling with `veizik models`, unless that is a model to come."
