@@ -12,7 +12,7 @@ from veizik_base.platform.machine import platform_name
 from veizik_installer import machine
 from veizik_installer.backends import BACKENDS, idle_nvidia
 from veizik_installer.index import Index, IndexEntry
-from veizik_installer.store import Installed
+from veizik_installer.slots import VersionId, Withdrawals
 from veizik_manifests.manifest import PackId
 
 _LOG = logging.getLogger(__name__)
@@ -106,10 +106,10 @@ def newest_client(index: Index) -> IndexEntry | None:
     return max(runnable, key=lambda it: machine.version_key(it.pack.version), default=None)
 
 
-def replaces(choice: Choice, installed: Installed) -> bool:
-    """Return whether `update` would install the choice: it is newer, or the other is withdrawn."""
-    offered, current = choice.entry.pack.version, installed.pack.version
-    return installed.withdrawn or machine.version_key(offered) > machine.version_key(current)
+def replaces(offered: VersionId, current: VersionId, withdrawals: Withdrawals) -> bool:
+    """Return whether `update` would install `offered`: it is newer, or `current` is withdrawn."""
+    newer = machine.version_key(offered.version) > machine.version_key(current.version)
+    return newer or bool(withdrawals.reason(current))
 
 
 def _matching(index: Index, version: str | None, backend: str | None) -> list[IndexEntry]:

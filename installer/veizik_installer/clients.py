@@ -7,7 +7,7 @@ the record names the new client, its files are whole and it has started.
 import os
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ from veizik_base.hints import InstallCommand, ask_vendor, run
 from veizik_base.platform.files import link_atomically
 from veizik_base.platform.machine import platform_name
 from veizik_base.report import Reporter
-from veizik_installer.choose import newest_client
+from veizik_installer.choose import newest_client, replaces
 from veizik_installer.index import Index, IndexEntry
 from veizik_installer.installer import Installer, changing, finish_rollback
 from veizik_installer.machine import version_key
@@ -35,6 +35,8 @@ from veizik_installer.slots import CLIENT_KEY, Slot
 from veizik_installer.store import CLIENT_PROGRAM, AcceptedPack, Installed, Origin, Store
 from veizik_manifests.digests import digest_file
 
+# The first imports every listed command, and the second the code that updates and rolls back.
+START_CHECKS = (("--version",), ("install-client", "--help"))
 _START_SECONDS = 120
 _SCRIPT_AGAIN = "Get the publisher's newest install.sh, and run it."
 
@@ -99,7 +101,7 @@ class Clients:
             return change
 
     def update(self, channel: str | None) -> ClientChange | None:
-        """Switch to the newest client of `channel`, or of the followed channel, unless in use."""
+        """Switch to the newest client of `channel`, or of the followed channel, if it is due."""
         with changing(self.store, self._reporter, keep_downloads=True):
             installer = self._installer()
             with installer.connect() as (release, index):
@@ -108,7 +110,9 @@ class Clients:
                 entry = newest_client(index.in_channel(channel or record.channel))
                 if current and (reason := record.withdrawals.reason(current.id)):
                     self._reporter.warn(reason + ("" if entry else " Nothing replaces it."))
-                if entry is None or entry.accepted == current:
+                if entry is None or (
+                    current and not replaces(entry.accepted.id, current.id, record.withdrawals)
+                ):
                     return None
                 if not installer.is_intact(entry.accepted) and not installer.restore(
                     entry.accepted
@@ -143,34 +147,58 @@ class Clients:
         """Restore the client's files from its archive or the source. Return whether it had to."""
         with changing(self.store, self._reporter, keep_downloads=True):
             installer = self._installer()
-            # The engine's repair makes a lost record anew, and the link then names the client.
-            if not (installer.saved and (current := installer.saved.client.current)):
+            if unrecorded := self.publisher.has_unrecorded_client(installer.saved):
+                with installer.connect():  # The index says which client the link leads to.
+                    # The engine's repair saves a lost record, once it has put the engine back.
+                    if not self.publisher.packs.exists():
+                        installer.save()
+            elif not (installer.saved and installer.saved.client.current):
                 return False
-            if installer.is_intact(current):
-                return False
-            if not installer.restore(current):
+            if not (wanted := installer.record.client.in_use):
+                raise UnavailableError(
+                    "The publisher offers no client for this machine.",
+                    ask_vendor("Tell the publisher."),
+                )
+            intact = installer.is_intact(wanted)
+            if not intact and not installer.restore(wanted):
                 with installer.connect() as (release, index):
-                    installer.record.withdrawals.refuse(current.id, run(InstallCommand("update")))
-                    installer.fetch(
-                        next(it for it in index.clients if it.id == current.id), release
-                    )
-            return True
+                    installer.record.withdrawals.refuse(wanted.id, run(InstallCommand("update")))
+                    installer.fetch(next(it for it in index.clients if it.id == wanted.id), release)
+            if self.publisher.has_unrecorded_client(installer.record):
+                self._switch(installer, wanted)
+            return unrecorded or not intact
 
-    def uninstall(self) -> list[str]:
-        """Remove the commands and every client that is not in use, and return their versions."""
+    def uninstall(self, likely: Iterable[Path]) -> list[str]:
+        """Remove the commands and every client that is not in use, and return their versions.
+
+        `likely` is where to look for commands besides, since a record can be lost.
+        """
         with changing(self.store, self._reporter):
-            record = None
+            record, linked, own = None, self.publisher.linked_client(), self.publisher.command
             with suppress(IntegrityError):
                 record = self.publisher.read()
-            for command in map(Path, record.commands if record else ()):
-                if command.is_symlink() and command.readlink() == self.publisher.command:
-                    command.unlink()
+            recorded = record.commands if record else ()
+            commands = [
+                it
+                for it in (*map(Path, recorded), *likely)
+                if it.is_symlink() and it.readlink() == own
+            ]
+            for command in commands:
+                command.unlink(missing_ok=True)
+            if linked and not (recorded or commands):
+                self._reporter.warn(
+                    f"No record says where the `veizik` link to {own} is. Delete it."
+                )
             self.publisher.client_link.unlink(missing_ok=True)
-            if record is None:
-                return []
-            disk.remove(self.publisher.archives)  # This makes room for the record on a full disk.
-            self.publisher.write(replace(record, client=Slot(), commands=()))
-            return [it.pack.version for it in (record.client.current, record.client.previous) if it]
+            slot = record.client if record else Slot()
+            if record:
+                disk.remove(
+                    self.publisher.archives
+                )  # This makes room for the record on a full disk.
+                self.publisher.write(replace(record, client=Slot(), commands=()))
+            if linked and not slot.current:
+                return [linked.name.partition("-client-")[0]]
+            return [it.pack.version for it in (slot.current, slot.previous) if it]
 
     def _installer(self) -> Installer:
         return Installer(self.store, self.origin, self._reporter)
@@ -195,8 +223,12 @@ class Clients:
         )
 
     def _require_start(self, accepted: AcceptedPack) -> None:
-        """Raise MachineError unless the client starts. `--version` imports every command."""
-        command = [str(self.publisher.pack_folder(accepted) / CLIENT_PROGRAM), "--version"]
+        """Raise MachineError unless the client can load its commands and the code that updates."""
+        for arguments in START_CHECKS:
+            self._require_success(accepted, arguments)
+
+    def _require_success(self, accepted: AcceptedPack, arguments: Iterable[str]) -> None:
+        command = [str(self.publisher.pack_folder(accepted) / CLIENT_PROGRAM), *arguments]
         try:
             done = subprocess.run(command, input=b"", capture_output=True, timeout=_START_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as cause:
@@ -204,8 +236,9 @@ class Clients:
         else:
             if done.returncode == 0:
                 return
-            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            reason = last[:300] or f"exit code {done.returncode}"
+            # veizik's own errors end with a line of advice, which follows the cause.
+            last = " ".join(done.stderr.decode(errors="replace").strip().splitlines()[-2:])
+            reason = last[-300:] or f"exit code {done.returncode}"
         raise MachineError(
             f"{accepted.id.label.capitalize()} does not start here, so it is not used: {reason}",
             ask_vendor("Tell the publisher."),

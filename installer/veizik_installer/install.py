@@ -102,7 +102,7 @@ def update(store: Store, reporter: Reporter = SILENT) -> InstallResult:
                 reporter.note(Hint(f"Engine {installer.held_version()} is held. ", LET_GO))
             else:
                 choice = choose(index.in_channel(installed.channel), prefer=current.backend)
-                if replaces(choice, installed):
+                if replaces(choice.entry.accepted.id, installed.accepted.id, installed.withdrawals):
                     return installer.install(choice, release, index)
                 for warning in choice.warnings:
                     reporter.warn(warning)

@@ -299,6 +299,9 @@ class Installer:
         folder.parent.mkdir(parents=True, exist_ok=True)
         fresh, aside = (folder.with_name(f".{os.urandom(6).hex()}") for _ in range(2))
         unpack(self._publisher.archive(accepted.sha256), accepted, fresh, self._reporter)
+        if folder == self._publisher.linked_client():
+            _overwrite(folder, fresh)
+            return
         try:
             with suppress(FileNotFoundError):
                 folder.rename(aside)  # It is damaged, but an engine may be running from it.
@@ -316,6 +319,20 @@ class Installer:
                 "from it.",
                 "Set VEIZIK_HOME to a folder on another file system, then install again.",
             )
+
+
+def _overwrite(path: Path, fresh: Path) -> None:
+    """Make `path` equal to `fresh` one file at a time, so that no sound file is ever missing."""
+    if fresh.is_dir() and path.is_dir() and not path.is_symlink():
+        path.chmod(fresh.stat().st_mode)
+        for name in {it.name for it in (*fresh.iterdir(), *path.iterdir())}:
+            _overwrite(path / name, fresh / name)
+        sync(path)
+        return
+    if path.is_dir() or not fresh.is_file():
+        disk.remove(path)
+    if fresh.exists():
+        fresh.replace(path)
 
 
 def _with_index(record: PublisherRecord | None, index: Index, origin: Origin) -> PublisherRecord:

@@ -235,6 +235,11 @@ class PublisherFolder:
             return self.path / self.client_link.readlink()
         return None
 
+    def has_unrecorded_client(self, record: PublisherRecord | None) -> bool:
+        """Return whether the link leads to a client that `record` does not name."""
+        named = map(self.pack_folder, record.client.kept if record else ())
+        return self.linked_client() not in (None, *named)
+
     def following_link(
         self, record: PublisherRecord, known: Iterable[AcceptedPack]
     ) -> PublisherRecord:

@@ -66,7 +66,11 @@ def check(store: Store, reporter: Reporter = SILENT) -> Updates:
     offered = index.in_channel(installed.channel)
     with suppress(UnavailableError, MachineError):  # No engine is on offer, or none runs here.
         choice = choose(offered, prefer=current.backend)
-        engine = choice.entry if replaces(choice, installed) else None
+        engine = (
+            choice.entry
+            if replaces(choice.entry.accepted.id, installed.accepted.id, installed.withdrawals)
+            else None
+        )
     client = newest_client(offered)
     return Updates(
         installed=installed,

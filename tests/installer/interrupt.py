@@ -63,7 +63,11 @@ def main(fault, name, home, copies, source, root):
     def rollback_client(store):
         Clients(store, Origin(source, root), SILENT).rollback(lambda _: told(store).touch())
 
-    own = {it.__name__: it for it in (install, rollback, update_client, rollback_client)}
+    def repair_client(store):
+        Clients(store, Origin(source, root), SILENT).repair()
+
+    commands = (install, rollback, update_client, rollback_client, repair_client)
+    own = {it.__name__: it for it in commands}
     command = own.get(name) or getattr(installer, name)
     for point in itertools.count():
         copy = shutil.copytree(home, Path(copies, str(point)), symlinks=True)

@@ -1,11 +1,13 @@
 """A client is installed, updated, rolled back, checked and removed, and always stays whole."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +18,7 @@ from veizik.device import clients as device_clients
 from veizik.device import update_check
 from veizik.site import installed_client
 from veizik.site.client import Client
-from veizik_base.errors import IntegrityError, UnavailableError, UsageError
+from veizik_base.errors import IntegrityError, MachineError, UnavailableError, UsageError
 from veizik_base.platform.processes import users_of
 from veizik_installer import install as installer
 from veizik_installer.clients import Clients
@@ -125,9 +127,96 @@ def test_a_withdrawn_client_is_replaced_and_not_kept(vendor, clients):
 
 def test_a_lost_record_does_not_cost_the_client(clients):
     (clients.publisher.path / "installed.json").write_text("{")
-    assert not clients.repair()
+    (clients.publisher.client_link / "notes.txt").unlink()
+    assert clients.repair()
     installer.repair(clients.store)
     assert whole_version(clients) == "1.0.0"
+
+
+def test_a_link_to_an_unknown_client_is_led_back(clients):
+    clients.publisher.client_link.unlink()
+    clients.publisher.client_link.symlink_to("clients/unknown")
+    assert clients.repair()
+    assert whole_version(clients) == "1.0.0"
+
+
+def lose_record(clients, how):
+    path = clients.publisher.path / "installed.json"
+    if how == "deleted":
+        path.unlink()
+    else:
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"client": {}, "commands": []}))
+
+
+@pytest.mark.parametrize("how", ["deleted", "rewritten"])
+def test_a_client_that_no_record_names_is_reported_and_mended(vendor, client, how):
+    clients = clients_of(vendor, Store(client.home.data))
+    (clients.installed().path / "notes.txt").write_text("changed")
+    lose_record(clients, how)
+    assert "No record vouches" in client("verify", code=4).err
+    checks = {it["name"]: it for it in client("doctor", "--json", code=1).json()}
+    assert checks["client"]["verdict"] == "failure"
+    client("repair")
+    assert (whole_version(clients), running_version(clients.store)) == ("1.0.0", "1.0.0")
+
+
+@pytest.mark.parametrize("how", ["deleted", "rewritten"])
+def test_uninstall_needs_no_record(vendor, client, how):
+    clients = clients_of(vendor, Store(client.home.data))
+    lose_record(clients, how)
+    assert "where the `veizik` link" in client("uninstall").err
+    assert unpacked(clients) == []
+
+
+def test_uninstall_finds_the_default_command_with_no_record(clients, command, monkeypatch):
+    monkeypatch.setattr(device_clients, "default_prefix", lambda _: command.parents[1])
+    lose_record(clients, "deleted")
+    site = SimpleNamespace(data=clients.store.folder, system=False)
+    assert device_clients.uninstall(site, RecordingReporter()) == ["1.0.0"]
+    assert not os.path.lexists(command)
+
+
+def test_the_command_is_there_wherever_a_repair_stops(vendor, clients, tmp_path):
+    (notes := clients.installed().path / "notes.txt").unlink()
+    (notes / "added").mkdir(parents=True)
+    copies, home = tmp_path / "copies", clients.store.folder.parent
+    arguments = ("kill", "repair_client", home, copies, vendor.release_folder, vendor.root)
+    subprocess.run([sys.executable, "-m", "tests.installer.interrupt", *arguments], check=True)
+    for copy in copies.iterdir():
+        stopped = clients_of(vendor, Store(copy / "data"))
+        assert stopped.publisher.command.read_text() == QUICK
+        stopped.repair()
+        assert whole_version(stopped) == "1.0.0"
+
+
+@pytest.mark.parametrize("module", ["tuf", "zstandard", "veizik.device.installing"])
+def test_a_client_that_could_not_update_is_not_used(vendor, clients, module):
+    release(
+        vendor, "1.1.0", LAUNCHER.replace("runpy.run", f'sys.modules["{module}"] = None\nrunpy.run')
+    )
+    with pytest.raises(MachineError, match=module):
+        clients.update(None)
+    assert whole_version(clients) == "1.0.0"
+
+
+def test_update_goes_to_no_older_client(vendor, clients, cli, monkeypatch):
+    release(vendor, "2.0.0", channel="beta")
+    assert clients.update("beta").version == "2.0.0"
+    assert clients.update(None) is None
+    for module in (device_clients, installed_client):
+        monkeypatch.setattr(module, "running_client", lambda: Client(clients.installed().path))
+    assert device_clients.pending(cli.home, clients.publisher.read()) is None
+
+
+def test_update_and_repair_need_no_engine(vendor, cli, command):
+    clients = clients_of(vendor, Store(cli.home.data))
+    clients.install(release(vendor, "1.0.0", LAUNCHER), command, None)
+    client = replace(cli, program=command)
+    release(vendor, "1.1.0", LAUNCHER)
+    assert client("update", "--json").json()["client"]["version"] == "1.1.0"
+    lose_record(clients, "deleted")
+    assert "No engine is installed yet" in client("repair").err
+    assert whole_version(clients) == "1.1.0"
 
 
 def test_repair_fetches_the_client_if_its_archive_is_gone(clients):
@@ -172,7 +261,7 @@ def test_update_goes_on_under_the_new_client_and_rollback_returns(vendor, client
     assert found["engine_size"] == vendor.released("1.0.1").stat().st_size
     done = client("update", "--json").json()
     assert (done["client"]["version_before"], done["engine_version"]) == ("1.0.0", "1.0.1")
-    assert log.read_text().splitlines() == ["--version", "update --json"]
+    assert log.read_text().splitlines() == ["--version", "install-client --help", "update --json"]
     version = client("version", "--json").json()
     assert (version["client_version"], version["client_path"]) == ("1.1.0", done["client"]["path"])
     assert client("rollback", "--client", "--json").json()["version"] == "1.0.0"

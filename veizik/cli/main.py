@@ -76,7 +76,7 @@ COMMANDS = {
     if not (name in _FOR_VENDORS and running_client())
 }
 # No help lists `install-client`, which is the install script's to run.
-_RUNNABLE = {**COMMANDS, "install-client": ("Engine", "engine.install:install_client")}
+_RUNNABLE = {**COMMANDS, "install-client": ("Engine", "engine.install_client:install_client")}
 _SHARED_FLAGS = ("--debug", "--events")
 # `run` answers unknown options itself, in the words that its contract fixes. It has no short
 # option, or a prompt such as "- the list" would be read as a bundle of them.

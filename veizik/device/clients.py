@@ -6,11 +6,12 @@ install by pip are never changed.
 """
 
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from veizik.site import Site, system, systemd
+from veizik.site import Site, home_folder, system, systemd
 from veizik.site.client import running_client
 from veizik.site.installed_client import find_client, hold_client, store_of
 from veizik_base import disk
@@ -19,9 +20,10 @@ from veizik_base.hints import Hint, InstallCommand, run
 from veizik_base.platform.accounts import is_anothers, share_new_files
 from veizik_base.report import Reporter
 from veizik_installer.addresses import normalise
+from veizik_installer.choose import replaces
 from veizik_installer.clients import ClientChange, Clients
 from veizik_installer.slots import CLIENT_KEY, VersionId
-from veizik_installer.store import Origin, PublisherFolder, PublisherRecord, Store
+from veizik_installer.store import CLIENT_PROGRAM, Origin, PublisherFolder, PublisherRecord, Store
 from veizik_installer.updates import ClientUpdate
 
 _BY_PIP = (
@@ -29,6 +31,10 @@ _BY_PIP = (
     "client that updates itself, or upgrade with `pip install --upgrade`."
 )
 _NOT_INSTALLED = "install.sh did not install this client. Update the program that it came with."
+
+
+def default_prefix(for_system: bool) -> Path:
+    return Path("/usr/local") if for_system else home_folder() / ".local"
 
 
 def install(
@@ -90,12 +96,24 @@ def repair(site: Site, reporter: Reporter) -> bool:
     return clients.repair() if clients else False
 
 
+def awaits_engine(site: Site) -> bool:
+    """Return whether there is a client and no engine, which a lost record does not prove."""
+    store = Store(site.data)
+    with suppress(IntegrityError, UnavailableError):
+        if store.origin():
+            store.licensor()  # It raises if the record is lost.
+        return store.installed() is None and find_client(site) is not None
+    return False
+
+
 def uninstall(site: Site, reporter: Reporter) -> list[str]:
     """Remove the clients in this site's store, and return their versions. See `delete_running`."""
     store, removed, running = Store(site.data), [], running_client()
     hold_client()
+    likely = [default_prefix(site.system) / CLIENT_PROGRAM]
+    likely += [Path(found)] if (found := shutil.which("veizik")) else []
     for publisher in (it for it in store.publishers() if it.clients.is_dir()):
-        removed += Clients(store, Origin("", publisher.path.name), reporter).uninstall()
+        removed += Clients(store, Origin("", publisher.path.name), reporter).uninstall(likely)
         for folder in disk.entries(publisher.clients):
             if running is None or folder.resolve() != running.path:
                 reporter.warn(_in_use(folder))
@@ -129,7 +147,9 @@ def pending(site: Site, record: PublisherRecord) -> ClientUpdate | None:
             return None
         mine = VersionId(CLIENT_KEY, client.version)
     withdrawn = bool(mine and record.withdrawals.reason(mine))
-    if not withdrawn and (offered is None or (mine and mine.version == offered.pack.version)):
+    if not withdrawn and (
+        offered is None or (mine and not replaces(offered.id, mine, record.withdrawals))
+    ):
         return None
     return ClientUpdate(
         installed=mine.version if mine else None,

@@ -1,8 +1,7 @@
-"""The commands `install`, `install-client`, `update`, `rollback`, `repair` and `uninstall`."""
+"""The commands `install`, `update`, `rollback`, `repair` and `uninstall`."""
 
 import os
 import shlex
-import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
@@ -17,10 +16,9 @@ from veizik.cli.shared.credentials import KeyOption, PasswordFlag, read_credenti
 from veizik.cli.shared.packs import Backend, read_channel, read_version
 from veizik.cli.shared.system import SystemFlag, site_of_engine, site_of_imports, site_to_change
 from veizik.own_publisher import refresh_own_publisher
-from veizik.site import Site, home_folder
+from veizik.site import Site
 from veizik.site.client import running_client
 from veizik_base.errors import UsageError, VeizikError
-from veizik_base.files import user_path
 from veizik_base.hints import Hint, InstallCommand, LicenceCommand, run
 from veizik_base.report import format_size
 from veizik_installer.store import CLIENT_PROGRAM, Installed, Store
@@ -139,41 +137,6 @@ def install(
         console.note(Hint("Next: ", LicenceCommand("activate"), rest), "dim")
 
 
-def install_client(
-    archive: Annotated[
-        Path, typer.Option(metavar="FILE", readable=False, help="This client's archive.")
-    ],
-    source: Annotated[str | None, typer.Option(help="Default: the built-in source.")] = None,
-    prefix: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", readable=False, help="The command goes in DIR/bin."),
-    ] = None,
-    system: SystemFlag = False,
-) -> None:
-    """Check this client against the signed index, and install it. install.sh runs this.
-
-    Example: `veizik install-client --archive FILE`
-    """
-    from veizik.device import clients
-    from veizik_base.platform.accounts import is_administrator
-
-    if system and not is_administrator():
-        raise UsageError("--system needs root.", "Run the script with sudo, or without --system.")
-    site = site_to_change(system, "install") if system else Site.own()
-    folder = user_path(prefix or ("/usr/local" if system else home_folder() / ".local")) / "bin"
-    command = folder / "veizik"
-    change = clients.install(site, archive, source, command, console.REPORTER)
-    console.say(f"Installed client {change.version} as {command}")
-    found = shutil.which("veizik")
-    if found is None or Path(found).resolve() != command.resolve():
-        cause = f"{found} comes first on your PATH" if found else f"{folder} is not on your PATH"
-        line = f'export PATH={shlex.quote(str(folder))}:"$PATH"'
-        console.warn(f"{cause}. Run this line, and add it to ~/.profile: {line}")
-    if Store(site.data if system else Site.locate().data).installed() is None:
-        step = "sudo veizik install MODEL --system" if system else "veizik install MODEL"
-        console.note(f"Next: `{step}`")
-
-
 def update(
     check: Annotated[
         bool, typer.Option("--check", help="Only say what is new, and learn what is withdrawn.")
@@ -201,11 +164,16 @@ def update(
         failure = error
     try:
         refresh_own_publisher(site := site_of_engine(system, "update"), console.REPORTER)
-        outcome = installing.update(site, console.REPORTER)
+        outcome = None if clients.awaits_engine(site) else installing.update(site, console.REPORTER)
     except VeizikError as error:
         if failure and failure.message != error.message:
             console.failure(failure)
         raise
+    if outcome is None:
+        if failure:
+            raise failure
+        _report_no_engine(as_json, bool(client), client)
+        return
     if not as_json:
         unchanged = "{} is held" if outcome.installed.held else "{} is up to date"
         _report(outcome, False, "Updated to {} in {}", unchanged)
@@ -300,6 +268,9 @@ def repair(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
         (console.note if as_json else console.say)("Repaired the client")
     site = site_of_engine(system, "repair")
     refresh_own_publisher(site, console.REPORTER)
+    if clients.awaits_engine(site):
+        _report_no_engine(as_json, mended)
+        return
     outcome = installing.repair(site, console.REPORTER)
     if as_json:
         _report_json(replace(outcome, changed=outcome.changed or mended))
@@ -393,6 +364,19 @@ def _report(outcome: "InstallResult", as_json: bool, changed: str, unchanged: st
     name = f"engine {installed.pack.version} ({installed.pack.backend})"
     text = (changed if outcome.changed else unchanged).format(name, installed.path)
     console.say(text[0].upper() + text[1:])
+
+
+def _report_no_engine(as_json: bool, changed: bool, client: "ClientChange | None" = None) -> None:
+    console.note(Hint("No engine is installed yet. ", run(InstallCommand("install MODEL"))))
+    if as_json:
+        keys = "engine_version backend engine_path source root_sha256 version_before channel"
+        known = {
+            "changed": changed,
+            "held": False,
+            "models": [],
+            "client": client and asdict(client),
+        }
+        console.say_json(dict.fromkeys(keys.split()) | known)
 
 
 def _report_json(

@@ -45,10 +45,12 @@ class Verification:
 
 
 def verify_client(site: Site, *, sha256: bool) -> ClientFiles | None:
-    """Check every file of the installed client. Return None if no record names a client."""
+    """Check every file of the installed client. Return None if none is installed."""
     if (found := find_client(site)) is None:
         return None
     store, record = found[0], found[1].read()
+    if found[1].has_unrecorded_client(record):
+        raise IntegrityError(f"No record vouches for the client in {found[1].client_link}.", REPAIR)
     if record is None or record.client.current is None:
         return None
     installed = store.describe(Origin("", record.root_sha256), record, record.client.current)
