@@ -22,7 +22,8 @@ installed, plug_in = test_vulkan.installed, test_vulkan.plug_in
 @pytest.fixture
 def laptop(plug_in, monkeypatch):
     user = plug_in(GIB, INTEGRATED)
-    monkeypatch.setenv("VK_DRIVER_FILES", str(user.extra_env["VK_DRIVER_FILES"]))
+    for name in ("VK_DRIVER_FILES", "VK_ADD_DRIVER_FILES"):
+        monkeypatch.setenv(name, str(user.extra_env[name]))
     yield user
     configure(user, "")
 
