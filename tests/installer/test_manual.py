@@ -1,12 +1,14 @@
 """Runs every command in docs/vendor/publishing.md with the real daemon, engine and client."""
 
 import hashlib
+import os
 import re
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from tests.installer.vendor import SCRIPT_TOOLS
@@ -104,6 +106,14 @@ def test_the_manual_takes_a_vendor_from_nothing_to_a_customers_run(world, reader
         versions = customer("version", "--json").json()
         assert (versions["client_version"], versions["engine_version"]) == ("1.1.0", "1.0.1")
         assert "Paris" in customer(*question).out
+
+        server = customer("serve", "--detach", "--port", 0, "--json").json()
+        try:
+            said = customer("uninstall").err
+            assert f"Stopped the server at {server['url']}" in said and "in use" not in said
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(server["pid"], signal.SIGKILL)
 
 
 def customer_after(line, home, github):

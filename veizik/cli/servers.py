@@ -74,6 +74,8 @@ def stop(
     Example: `veizik stop qwen35_9b`
     """
     keys, urls = servers.stop(Site.locate(), model, console.REPORTER)
+    if model is None and not urls:
+        console.REPORTER.note("No server is running.")
     if as_json:
         console.say_json({"models": keys, "servers": urls})
         return

@@ -136,9 +136,13 @@ class Controller:
                         _send(writer, control.WeightsChange(change.message, change.hint))
 
         async def hold() -> None:
-            with suppress(InterruptedError):
+            try:
                 await self._hold(request, pid, writer, lent)
-            await asyncio.Future()  # A suspended chat has lost its hold, but may yet ask.
+            except InterruptedError:
+                await asyncio.Future()  # A suspended chat has lost its hold, but may yet ask.
+            except (VeizikError, ApiError) as error:
+                # The connection ends with this, since `answer_checks` is still its reader.
+                _send(writer, Refusal(error.message))
 
         await unless_disconnected(hold(), answer_checks())
 

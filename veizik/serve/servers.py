@@ -64,8 +64,6 @@ def stop(site: Site, model: str | None, reporter: Reporter) -> tuple[list[str], 
         raise failure
     if model is not None and not models:
         reporter.note(f"{_known_model(site, model)} is not loaded.")
-    elif model is None and not urls:
-        reporter.note("No server is running.")
     return models, urls
 
 

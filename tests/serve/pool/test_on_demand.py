@@ -19,6 +19,7 @@ from tests.support.needs import wait_for
 from tests.support.processes import has_ended
 from tests.support.serving import HELLO, error_of, read_all, serving
 from veizik.engine import control
+from veizik_base.errors import VeizikError
 
 SETTINGS = """
 threads = 1
@@ -208,6 +209,16 @@ def test_a_mistake_in_the_settings_is_not_blamed_on_the_request(served, owner):
         assert f"one was not loaded. {settings}" in served.log
     finally:
         settings.write_text(SETTINGS)
+
+
+def test_a_refused_hold_leaves_no_traceback_in_the_log(served, owner):
+    with (
+        pytest.raises(VeizikError, match="nosuch"),
+        control.hold(owner.home, control.Hold("nosuch")),
+    ):
+        pass
+    assert served.post(model="one").status_code == 200
+    assert "Traceback" not in served.log
 
 
 def test_a_held_model_stays_until_its_holder_lets_go(served, owner):
