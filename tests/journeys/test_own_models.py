@@ -257,10 +257,10 @@ def test_a_model_needs_the_oldest_engine_that_runs_it(shop, tmp_path, monkeypatc
 
 
 def test_chat_refuses_alike_with_and_without_a_server_that_has_the_model(shop, tmp_path):
-    shop.sell("held", "1.0.0", shop.variant("held"))
-    user = shop.customer(tmp_path / "user", "held")
-    pull(user, "held")
-    ask = ("chat", "held", "Hi", "--max-tokens", 2)
+    shop.sell("lent", "1.0.0", shop.variant("lent"))
+    user = shop.customer(tmp_path / "user", "lent")
+    pull(user, "lent")
+    ask = ("chat", "lent", "Hi", "--max-tokens", 2)
     state = ("--state", shop.folder / "service")
     licensee = Licensee.of(user.home, Store(user.home.data).require())
     licence = licensee.records.standing().require().licence_id
@@ -277,12 +277,12 @@ def test_chat_refuses_alike_with_and_without_a_server_that_has_the_model(shop, t
     with serving(user, "--context", 512):
         assert "The running server answers" in user(*ask, "--debug").err
         cover("all")
-        assert "does not cover held" in refusal(74)
-        cover("held")
+        assert "does not cover lent" in refusal(74)
+        cover("lent")
         assert "The running server answers" in user(*ask, "--debug").err
-        shop.publish("model", "withdraw", "held", "1.0.0")
+        shop.publish("model", "withdraw", "lent", "1.0.0")
         user("update", "--check")
-        assert "withdrawn held 1.0.0" in refusal(6)
+        assert "withdrawn lent 1.0.0" in refusal(6)
 
 
 def test_a_public_split_model_with_two_types_fits_before_its_download(shop, tmp_path):

@@ -1,6 +1,7 @@
 """Today's code opens everything that a release stored, and goes on using it."""
 
 import json
+from operator import itemgetter
 
 import pytest
 
@@ -73,6 +74,8 @@ def assert_reports_as_before(user, *lines):
         before, after = user.reports[line], user.json(line)
         if line == "version":
             after["version"] = before["version"]  # An upgrade changes this value alone.
+        if line == "models":  # The publisher's own models now come first.
+            before, after = (sorted(rows, key=itemgetter("key")) for rows in (before, after))
         assert lost_values(before, after) == [], line
 
 
@@ -358,7 +361,9 @@ def test_a_system_install_keeps_its_engine_lease_and_weights(site, released, tmp
         for line in tour.HOME_REPORTS:
             alice.record(line)
 
+        reports = alice.reports
         root, alice = (site.account(machine, name, TODAY) for name in ("root", "alice"))
+        alice.reports = reports
         assert_reports_as_before(alice, *tour.HOME_REPORTS)
         assert all(alice(line).out for line in (runs[0], *runs[2:]))
         with site.service(TODAY):

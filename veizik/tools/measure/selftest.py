@@ -102,7 +102,7 @@ def selftest(verified: VerifiedModel, reporter: Reporter) -> dict[str, Any]:
         "engine": engine.manifest.engine,
         "engine_sha256": engine.sha256,
         # The name of an import is the user's own text.
-        "model": verified.model.key if verified.model in engine.catalogue.models else None,
+        "model": None if verified.model.imported else verified.model.key,
         "weights_type": weights.type,
         "weights_sha256": weights.sha256,
         "sandbox": list(server.child.sandbox),
