@@ -99,7 +99,7 @@ def test_the_tour_records_every_command_that_takes_json(old, released_tour):
 def test_json_keys_and_their_types_are_kept(released_tour, todays_tour):
     # Other tests add users to the released tour's site, who record nothing.
     recorded = {user: reports for user, reports in released_tour.reports.items() if reports}
-    assert lost_keys(recorded, todays_tour.reports) == []
+    assert lost_keys(recorded, dict(todays_tour.reports)) == []
 
 
 def test_failures_keep_their_exit_codes(released_tour, todays_tour):
