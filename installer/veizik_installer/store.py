@@ -279,6 +279,9 @@ class Store:
     def publisher(self, root_sha256: str) -> PublisherFolder:
         return PublisherFolder(self._publishers / root_sha256)
 
+    def has_client(self) -> bool:
+        return any(it.linked_client() for it in self.publishers())
+
     def publishers(self) -> list[PublisherFolder]:
         return [PublisherFolder(folder) for folder in sorted(self._publishers.glob("*/"))]
 

@@ -32,7 +32,7 @@ def find_client(site: Site) -> tuple[Store, PublisherFolder] | None:
     """
     store, client = Store(site.data), running_client()
     if client is None or site == Site.of_system():
-        origin = store.origin() if any(it.linked_client() for it in store.publishers()) else None
+        origin = store.origin() if store.has_client() else None
         if origin and (publisher := store.publisher(origin.root_sha256)).linked_client():
             return store, publisher
     if client and (own := store_of(client)):

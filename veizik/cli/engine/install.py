@@ -302,7 +302,7 @@ def uninstall(
     from veizik.library.deletion import Removal, no_pull_of, pulled_names, remove_all
 
     site = _site_to_uninstall(system, leftovers=weights or activation)
-    if not keep_client and _has_client(site):
+    if not keep_client and Store(site.data).has_client():
         from veizik.serve import servers
 
         # `veizik stop` is about to go, and a server would keep the client's files.
@@ -337,16 +337,12 @@ def uninstall(
         clients.delete_running(console.REPORTER)
 
 
-def _has_client(site: Site) -> bool:
-    return any(it.linked_client() for it in Store(site.data).publishers())
-
-
 def _site_to_uninstall(system: bool, *, leftovers: bool) -> Site:
     """Return the account's own folders. Even root removes the system's only with --system."""
     if system:
         return site_to_change(system, "uninstall")
     own = Site.own()
-    leftovers |= _has_client(own)
+    leftovers |= Store(own.data).has_client()
     if Site.locate().system and not (leftovers and own.data.exists()):
         from veizik.site.system import left_to_administrator
 
