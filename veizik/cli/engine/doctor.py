@@ -1,7 +1,10 @@
 """The commands `doctor` and `verify`."""
 
 import textwrap
+from contextlib import nullcontext
 from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -12,7 +15,18 @@ _STYLES = {"pass": "green", "warning": "yellow", "failure": "red"}
 _NAME_WIDTH = 20
 
 
-def doctor(system: SystemFlag = False, as_json: console.JsonFlag = False) -> None:
+def doctor(
+    report: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            readable=False,
+            help="Also write a file for support, with no secret and no prompt in it.",
+        ),
+    ] = None,
+    system: SystemFlag = False,
+    as_json: console.JsonFlag = False,
+) -> None:
     """Check the install, the licence and this machine, and say how to mend what is wrong.
 
     It changes nothing, and exits 1 if any check fails.
@@ -21,18 +35,24 @@ def doctor(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
     """
     from veizik.tools.doctor.examine import examine
 
-    checks = []
-    for check in examine(site_to_read(system)):
-        checks.append(check)
-        if not as_json:
-            lines = "\n".join(filter(None, (check.detail, console.advice(check.remedy))))
-            text = textwrap.indent(lines, " " * (9 + _NAME_WIDTH)).lstrip()
-            console.say_marked(
-                f"{check.verdict:9}", _STYLES[check.verdict], f"{check.name:{_NAME_WIDTH}}{text}"
-            )
-    if as_json:
-        console.say_json([asdict(it) | {"remedy": console.advice(it.remedy)} for it in checks])
-    if any(check.verdict == "failure" for check in checks):
+    site, checks = site_to_read(system), []
+    with console.apart_from(report) if report else nullcontext():
+        for check in examine(site):
+            remedy = console.advice(check.remedy)
+            checks.append(asdict(check) | {"remedy": remedy})
+            if not as_json:
+                lines = "\n".join(filter(None, (check.detail, remedy)))
+                text = textwrap.indent(lines, " " * (9 + _NAME_WIDTH)).lstrip()
+                mark, style = f"{check.verdict:9}", _STYLES[check.verdict]
+                console.say_marked(mark, style, f"{check.name:{_NAME_WIDTH}}{text}")
+        if as_json:
+            console.say_json(checks)
+    if report:
+        from veizik.tools.doctor.report import write_report
+
+        write_report(site, checks, report)
+        console.note(f"Wrote {report}. You can read it before you send it to support.")
+    if any(check["verdict"] == "failure" for check in checks):
         raise typer.Exit(1)
 
 
