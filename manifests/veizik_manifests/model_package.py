@@ -11,10 +11,11 @@ from msgspec import Meta, field
 
 from veizik_base.hints import ask_vendor
 from veizik_base.schema import JsonReader, Schema, matching
-from veizik_manifests.catalogue import File, ModelKey
+from veizik_manifests.catalogue import File, ListedFile, ModelKey
 from veizik_manifests.envelope import EnvelopeType
 from veizik_manifests.keys import PrivateKey, PublicKey
 from veizik_manifests.manifest import VERSION
+from veizik_manifests.tree import is_plain_path
 
 MAX_PACKAGE_BYTES = 16 << 20
 
@@ -37,6 +38,32 @@ class PackagedWeights(Schema, frozen=True):
     header: str = ""  # the GGUF header for `fit`, as JSON text so that a start need not parse it
 
 
+class Base(Schema, frozen=True):
+    """The model that an adapter was trained on. The adapter's own record pins its weights."""
+
+    key: str
+    version: str = ""  # This and the next two are set for a vendor's own model.
+    private: bool = False
+    entry: dict[str, Any] = field(default_factory=dict)  # the index's, which locates its files
+    thinking: bool | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)
+
+
+class BaseWeights(Schema, frozen=True):
+    """One form of an adapter's base. Its files are on the Hub, or else in the base's release."""
+
+    files: Annotated[tuple[ListedFile, ...], Meta(min_length=1)]
+    role: str
+    type: str
+    mtp: bool = False
+    header: str = ""
+    snapshot: tuple[str, str] | None = None  # the repository and the revision
+
+    def __post_init__(self) -> None:
+        if not all((*map(is_plain_path, self.snapshot or ()), *(it.sha256 for it in self.files))):
+            raise ValueError("the base's files are not pinned")
+
+
 class ModelPackage(Schema, frozen=True, kw_only=True):
     key: ModelKey
     version: Version
@@ -49,6 +76,8 @@ class ModelPackage(Schema, frozen=True, kw_only=True):
     options: tuple[str, ...] = ()
     shape: dict[str, Any] = field(default_factory=dict)
     weights: Annotated[tuple[PackagedWeights, ...], Meta(min_length=1)]
+    base: Base | None = None  # if `weights` is an adapter
+    base_weights: tuple[BaseWeights, ...] = ()
 
     def sign(self, key: PrivateKey) -> bytes:
         return _ENVELOPE.sign(self.to_json(), key)

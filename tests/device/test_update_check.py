@@ -41,7 +41,7 @@ PAGE = Path(__file__).parents[2] / "docs/reference/device-data.md"
 
 def withdrawn(home, running, model):
     try:
-        require_not_withdrawn(home, running, *((model.key, model.version) if model else ()))
+        require_not_withdrawn(home, running, *([(model.key, model.version)] if model else ()))
     except UnavailableError as error:
         return error
     return None
@@ -183,7 +183,7 @@ def test_the_files_of_format_1_are_read(site, kind):
     with pytest.raises(
         UnavailableError, match="acme 1.0.0" if "models" in kind else "engine 1.0.0"
     ):
-        require_not_withdrawn(site.home, running, "acme", "1.0.0")
+        require_not_withdrawn(site.home, running, ("acme", "1.0.0"))
 
 
 @pytest.mark.parametrize("fault", ["down", "forged"])

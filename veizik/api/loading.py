@@ -118,7 +118,7 @@ def _check_arguments(
         if options.get(name) is not None:
             raise UsageError(
                 f"{name} would load weights that have not been checked.",
-                "Pass weights=PATH. Merge an adapter into its model, and `veizik import` that.",
+                "Pass weights=PATH. For an adapter: veizik import NAME PATH --base MODEL",
             )
     for name, most in _LIMITS.items():
         value = options.get(name)
@@ -180,6 +180,8 @@ def _construct(
         batch = min(placement.micro_batch, requested.context)
         chosen |= {"n_batch": batch, "n_ubatch": batch, "embedding": True}
         chosen["pooling_type"] = POOLING_TYPES[pooling]
+    for adapter in verified.weights.adapter_files:
+        chosen["lora_path"] = str(adapter.open_path)
     for_model: dict[str, object] = {"use_extra_bufts": placement.repack}
     # Left to itself, the engine takes every GPU, even one that is hidden or that it can't run on.
     if all(options.get(name) is None for name in _DEVICE_OPTIONS):

@@ -155,6 +155,9 @@ class Engine:
                 raise MachineError("its engine is not the one that this chat checked.")
             if held.model != licensed.model.key or mode not in (None, held.mode):
                 raise MachineError(f"it offers {held.model} in mode {held.mode}.")
+            adapter = licensed.model.adapter
+            if held.adapter_sha256 != (adapter.sha256 if adapter else ""):
+                raise MachineError("it has another adapter under that name.")
             if held.weights_sha256 != self._weights:
                 self.header = header_of(licensed, held.weights_sha256)
                 self._weights = held.weights_sha256

@@ -51,7 +51,7 @@ class LeaseWatcher:
 
     def require_running(self, model: Model) -> None:
         """Do as `require` does, and raise UnavailableError if the engine or model is withdrawn."""
-        require_not_withdrawn(self._site, self._running, model.key, model.version)
+        require_not_withdrawn(self._site, self._running, *model.versions)
         self.require()
 
     def watch(self, on_change: Callable[[VeizikError | None], None] = lambda error: None) -> None:

@@ -29,6 +29,7 @@ class LoadedEngine(Schema, frozen=True):
     weights_sha256: str
     weights_type: str
     engine_sha256: str
+    adapter_sha256: str = ""
 
 
 class Client:

@@ -110,6 +110,8 @@ def give_weights(child: Child, weights: Weights) -> list[str]:
     flags = ["--model", str(child.give(by_name(weights.model_files)))]
     if weights.projector:
         flags += ["--mmproj", str(child.give(by_name(weights.projector_files)))]
+    if weights.adapter:  # The engine would split the file's own name at a comma.
+        flags += ["--lora", str(child.give({"adapter.gguf": weights.adapter_files[0].open_path}))]
     return flags
 
 

@@ -192,6 +192,7 @@ class Server(Client):
             placement=self.placement.description,
             vision=weights.projector is not None,
             weights_sha256=weights.model.sha256,
+            adapter_sha256=weights.adapter.sha256 if weights.adapter else "",
             weights_type=weights.model.type,
             engine_sha256=verified.engine.sha256,
         )

@@ -40,7 +40,7 @@ def verified_model(site: Site, request: ModelRequest, reporter: Reporter = SILEN
         from veizik_base.platform.syslog import log_start
 
         key, version = verified.model.key, verified.engine.installed.pack.version
-        log_start(allowed=True, model=key, sha256=verified.weights.model.sha256, engine=version)
+        log_start(allowed=True, model=key, sha256=verified.weights.sha256, engine=version)
     return verified
 
 
@@ -62,7 +62,7 @@ def _prepare_lease(selection: Selection, reporter: Reporter) -> None:
         )
     # This comes first, so that a device whose model is withdrawn still checks for updates.
     obtain_lease(site, installed, selection.licensed_as, reporter)
-    require_not_withdrawn(site, installed, model.key, model.version)
+    require_not_withdrawn(site, installed, *model.versions)
     UpdateCheck(site, installed.root_sha256).mention_updates(installed, reporter)
     selection.stopwatch.lap("check_lease")
 

@@ -139,7 +139,7 @@ def reset(site: Site, model: str, machine: Machine, mode: str | None) -> list[st
 def _conditions(verified: VerifiedModel, usual: Placement) -> _Conditions:
     return _Conditions(
         engine_sha256=verified.engine.sha256,
-        weights_sha256=verified.weights.model.sha256,
+        weights_sha256=verified.weights.sha256,
         gpu=",".join(gpu.identity for gpu in usual.gpus) or None,
         unified_memory=verified.config.unified_memory,
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from veizik.model.catalogue import NO_IMPORTS
 from veizik.model.lookup import KnownModels
-from veizik.model.model import Local, Model, Repository, Variant
+from veizik.model.model import ADAPTER, Local, Model, Repository, Variant
 from veizik.model.modes import DEFAULT_MODE, Mode
 from veizik.site.folders import POLICY_FILE
 from veizik_base.errors import InputError, IntegrityError
@@ -33,6 +33,11 @@ class Refusals:
             return InputError(absent, run(self._pull))
         if not model.imported:
             return InputError(absent, run(self._pull_mode, ", or name them with --weights."))
+        if model.base:
+            return InputError(
+                f"The weights of {model.base.key} that {key} was imported over are no longer here.",
+                f"Pull or import {model.base.key} again, and then: {model.import_command}",
+            )
         first = model.variants[0]
         parts = [path for each in model.variants for path in each.paths] if first.split else []
         gone = next((path for path in parts if not os.path.isfile(path)), first.path)  # noqa: PTH113
@@ -42,6 +47,12 @@ class Refusals:
             "If Ollama or LM Studio has replaced them, run `veizik import --from` again."
             if model.origin
             else f"Name their new place with --weights, or `veizik import {key} PATH`.",
+        )
+
+    def no_adapter(self, adapter: Variant) -> InputError:
+        return InputError(
+            f"The adapter of {self._key} is not at {adapter.path}.",
+            "Import it again." if self._model.imported else run(self._pull),
         )
 
     def no_projector(self, *, given: bool) -> InputError:
@@ -65,6 +76,9 @@ class Refusals:
         if isinstance(model.source, Repository) and not given:
             message = f"{path} does not match what was pulled as {key}."
             return IntegrityError(message, run(self._pull, " to repair it."))
+        if local and model.base and variant.role != ADAPTER:
+            message = f"{path} is not the file of {model.base.key} that {key} was imported over."
+            return IntegrityError(message, f"Restore it, or else: {model.import_command}")
         if local:
             hint = trust if given else f"If you trust these: {model.import_command}"
             return IntegrityError(f"{path} does not match what was imported as {key}.", hint)

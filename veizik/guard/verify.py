@@ -131,7 +131,7 @@ def require_licensed(selection: Selection) -> None:
     site, installed = selection.site, selection.engine.installed
     standing = lease_records(site, installed).standing(remember=False)
     require_cover(standing, selection.licensed_as)
-    require_not_withdrawn(site, installed, selection.model.key, selection.model.version)
+    require_not_withdrawn(site, installed, *selection.model.versions)
 
 
 def verify(selection: Selection) -> VerifiedModel:

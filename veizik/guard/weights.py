@@ -3,6 +3,7 @@
 The engine is given the open files and not their paths, so renaming or deleting one changes nothing.
 """
 
+import hashlib
 import logging
 import os
 import threading
@@ -22,7 +23,7 @@ from veizik.guard.refusals import Refusals
 from veizik.model.choice import Choice, choose_projector, choose_to_run
 from veizik.model.gguf_header import Header, join_headers, read_header
 from veizik.model.lookup import KnownModels
-from veizik.model.model import CHECKPOINT, Converted, Model, Variant, with_role
+from veizik.model.model import ADAPTER, CHECKPOINT, Converted, Model, Variant, with_role
 from veizik.model.modes import Mode, mode_for
 from veizik.model.scan import scan
 from veizik_base.errors import IntegrityError, reading
@@ -169,9 +170,16 @@ class Held(Struct, frozen=True):
 
 class Weights(Held, frozen=True):
     model: Variant
-    header: Header
+    header: Header  # with the adapter's tensors, which take memory too
     projector: Variant | None
+    adapter: Variant | None
     local: bool  # vouched for by an import, and not by a signed catalogue
+
+    @property
+    def sha256(self) -> str:
+        """A digest of the weights that decide a text: the model's own, unless it has an adapter."""
+        both = self.adapter and f"{self.model.sha256} {self.adapter.sha256}".encode()
+        return hashlib.sha256(both).hexdigest() if both else self.model.sha256
 
     @property
     def model_files(self) -> tuple[HeldFile, ...]:
@@ -179,7 +187,11 @@ class Weights(Held, frozen=True):
 
     @property
     def projector_files(self) -> tuple[HeldFile, ...]:
-        return self.files[len(self.model.files) :]
+        return self.files[len(self.model.files) : -1 if self.adapter else None]
+
+    @property
+    def adapter_files(self) -> tuple[HeldFile, ...]:
+        return self.files[-1:] if self.adapter else ()
 
 
 class WeightsCheck:
@@ -208,6 +220,10 @@ class WeightsCheck:
         choices = {"model": choice}
         if self._vision != "no" and (projector := choose_projector(found.variants, converted)):
             choices["projector"] = projector
+        if adapter := found.adapter or self.model.adapter:
+            if not adapter.present:
+                raise self._refuse.no_adapter(adapter)
+            choices[ADAPTER] = Choice(adapter)
         return choices
 
     def verify(self) -> Weights:
@@ -215,7 +231,8 @@ class WeightsCheck:
         choices = self.choices()
         held = {role: self._check(role, choice) for role, choice in choices.items()}
         checked = {role: choice.variant for role, choice in choices.items()}
-        header = self.header(checked["model"], held["model"])
+        roles = [role for role in checked if role != "projector"]
+        header = join_headers([self.header(checked[role], held[role]) for role in roles])
         local = self._is_local(choices["model"].original)
         if self._vision == "required" and "projector" not in checked:
             raise self._refuse.no_projector(given=self.given is not None)
@@ -223,7 +240,9 @@ class WeightsCheck:
             _LOG.debug("The %s runs on the %s weights in %s.", role, variant.type, variant.path)
         real = {role: _with_real_path(variant) for role, variant in checked.items()}
         files = tuple(file for each in held.values() for file in each.files)
-        return Weights(files, real["model"], header, real.get("projector"), local)
+        return Weights(
+            files, real["model"], header, real.get("projector"), real.get(ADAPTER), local
+        )
 
     def hold(self, original: Variant) -> Held:
         """Open and check a variant's files. Raise IntegrityError unless they are as pinned."""
@@ -273,7 +292,9 @@ class WeightsCheck:
         if given is None:
             return model
         files, folders = scan(given)
-        trusted = [*model.variants, *(model.replaces.variants if model.replaces else ())]
+        # The weights under another adapter, or under none, would be another model.
+        namesake = model.replaces if model.replaces and not model.replaces.adapter else None
+        trusted = [*model.variants, *(namesake.variants if namesake and not model.adapter else ())]
         if given.is_file():  # Users see converted files in `models`.
             originals = {each.sha256 for each in trusted}
             trusted += [it for it in self.store.converted(model.key) if it.original in originals]
@@ -285,6 +306,8 @@ class WeightsCheck:
         # A fine-tune has the size of its base, so a file that matches both is told by its digest.
         paths = [each.path for each in found]
         found = [it for it in found if paths.count(it.path) == 1 or self._matches(it)]
+        if with_role(ADAPTER, found) and not with_role("model", found):
+            found += [each for each in model.variants if each.role != ADAPTER]
         if not with_role("model", found):
             raise self._refuse.unknown(given, files + folders)
         signed = not any(map(self._is_local, found))

@@ -41,11 +41,11 @@ def update_check_folder(site: Site, root_sha256: str) -> Path:
     return site.licence_state / "news" / root_sha256
 
 
-def require_not_withdrawn(site: Site, running: Installed, key: str = "", version: str = "") -> None:
-    """Raise UnavailableError if the engine, or this version of the model `key`, is withdrawn.
+def require_not_withdrawn(site: Site, running: Installed, *models: tuple[str, str]) -> None:
+    """Raise UnavailableError if the engine, or a model given by key and version, is withdrawn.
 
     It reads the publisher's record anew, since `running` may have been replaced, and then what an
-    update check could not write to that record. A model with no version can't be withdrawn.
+    update check could not write to that record.
     """
     record: PublisherRecord = running
     latest = None
@@ -53,7 +53,7 @@ def require_not_withdrawn(site: Site, running: Installed, key: str = "", version
         record = Store(site.data).publisher(running.root_sha256).read() or running
     with suppress(VeizikError):
         latest = _LATEST.read(update_check_folder(site, running.root_sha256) / "latest.json")
-    for each in (running.accepted.id, *([running.model_id(key, version)] if version else [])):
+    for each in (running.accepted.id, *(running.model_id(*model) for model in models)):
         record.withdrawals.refuse(each, run(InstallCommand("update"), ", then start it again."))
         if latest:
             latest.unrecorded.withdrawals.refuse(each, _ask_owner(site))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from veizik.library.sharing import needed_by
 from veizik.model.model import Local, Variant
 from veizik.model.store import WeightsStore
 from veizik.site import Site
@@ -68,7 +69,7 @@ class Removal:
 class Remover:
     """Deletes files, and keeps account in `removal`. An imported file always stays.
 
-    With `removing`, the downloads of the other models stay too.
+    With `removing`, the files that other models need stay too.
     """
 
     def __init__(
@@ -76,10 +77,9 @@ class Remover:
     ) -> None:
         self._store, self._reporter, self.removal = store, reporter, Removal()
         imports = [each for each in store.readable_imports() if isinstance(each.source, Local)]
-        kept = [variant for each in imports for variant in each.variants]
+        kept = [it for each in imports for it in each.variants if it not in each.borrowed]
         for key in store.recorded() if removing else ():
-            with suppress(IntegrityError):
-                kept += store.pulled(key) if key != removing else ()
+            kept += needed_by(store, key) if key != removing else ()
         self._kept = {path.resolve() for each in kept for path in each.paths}
 
     def remove(self, key: str, others: Iterable[Variant] = ()) -> None:
@@ -108,7 +108,10 @@ class Remover:
 
     def delete(self, variant: Variant) -> None:
         for path, file in variant.placed:
-            if path.resolve() in self._kept:
+            if path.is_relative_to(self._store.records_folder("")):  # a converted adapter
+                self._count(path.parent, disk.size_of(path))
+                path.unlink(missing_ok=True)
+            elif path.resolve() in self._kept:
                 self._leave(path, _NEEDED)
             elif path.is_relative_to(self._store.packaged_folder):
                 self.delete_packaged([path])

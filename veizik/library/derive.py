@@ -3,6 +3,7 @@
 import logging
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from veizik.model.gguf_header import read_header
 from veizik.model.model import CHECKPOINT, Converted, Variant
 from veizik.model.store import CONVERTER_VERSION
 from veizik_base.disk import FullError
+from veizik_base.errors import IntegrityError
 from veizik_base.platform.files import sync
 from veizik_base.platform.locks import locked
 from veizik_base.platform.open_files import link_all
@@ -43,6 +45,9 @@ def derive(
         earlier = made_before.get((original.sha256, role, kind))
         if earlier and earlier.converter == CONVERTER_VERSION:
             return  # Another process made it while this one waited.
+        if twin := _made_for_another(check, original, role, kind):
+            store.save_converted(key, twin)
+            return
         for abandoned in folder.glob(".making-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=".making-", dir=folder) as scratch:
@@ -70,6 +75,20 @@ def derive(
         store.save_converted(key, made)
         if earlier and earlier.path != path:
             Remover(store).delete(earlier)
+
+
+def _made_for_another(
+    check: WeightsCheck, original: Variant, role: str, kind: str
+) -> Converted | None:
+    """Return the same conversion if another model has it, as an adapter's base may."""
+    store = check.store
+    for key in (key for key in store.recorded() if not store.is_shared(key)):
+        with suppress(IntegrityError):
+            for it in store.converted(key):
+                same = (it.original, it.role, it.type) == (original.sha256, role, kind)
+                if same and check.digests.matches(*it.placed[0]):
+                    return it
+    return None
 
 
 def _open(original: Variant, held: Held, scratch: Path) -> Checkpoint | Path:

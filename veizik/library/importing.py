@@ -21,7 +21,7 @@ from veizik.model.gguf_header import (
 )
 from veizik.model.kinds import CHAT, DOCUMENT_OFFSET, kind_of
 from veizik.model.lookup import KnownModels, with_namesake
-from veizik.model.model import CHECKPOINT, SHAPE_KEYS, Import, Local, Model, Variant
+from veizik.model.model import CHECKPOINT, ROLES, SHAPE_KEYS, Import, Local, Model, Variant
 from veizik.model.scan import scan
 from veizik_base.errors import InputError, NotAllowedError, UsageError
 from veizik_base.hints import Hint
@@ -144,7 +144,9 @@ def free_name(known: KnownModels, source: Import) -> str:
 
 def as_model(key: str, found: Sequence[Found], source: Import) -> Model:
     model = next(each for each in found if each.variant.role == "model")
-    variants = tuple(sorted((each.variant for each in found), key=lambda each: each.role))
+    variants = tuple(
+        sorted((each.variant for each in found), key=lambda each: ROLES.index(each.role))
+    )
     shape = dict(model.shape)
     if model.header:
         shape["max_position_embeddings"] = model.header.number("context_length")
@@ -160,10 +162,12 @@ def as_model(key: str, found: Sequence[Found], source: Import) -> Model:
 
 
 def _require_language_model(header: Header, name: object) -> None:
+    if "adapter.type" in header.metadata:
+        raise InputError(f"{name} is a LoRA adapter, not a whole model.", "Add --base MODEL.")
     embeddings = header.tensors.get("token_embd.weight")
     if not embeddings or not embeddings.shape:
         raise InputError(
-            f"{name} holds no language model.", "Name a model's file, not an adapter or vocabulary."
+            f"{name} holds no language model.", "Name a model's file, not a vocabulary."
         )
 
 

@@ -85,7 +85,16 @@ def packaged_model(package: ModelPackage) -> Model:
         )
         for it in package.weights
     )
-    return Model(
+    borrowed = tuple(
+        Variant(
+            tuple(pin for file in it.files if (pin := file.pinned)),
+            *(it.type, it.role, it.mtp),
+            snapshot=it.snapshot and Snapshot(*it.snapshot),
+            header=it.header,
+        )
+        for it in package.base_weights
+    )
+    model = Model(
         key=package.key,
         name=package.name,
         kind=package.kind,
@@ -94,8 +103,9 @@ def packaged_model(package: ModelPackage) -> Model:
         options=package.options,
         shape=package.shape,
         source=(Service if package.private else Release)(package.version, package.min_engine),
-        variants=variants,
+        variants=borrowed + variants,
     )
+    return model.over(package.base)
 
 
 def find_model(models: Iterable[Model], name: str) -> Model:

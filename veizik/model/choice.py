@@ -9,7 +9,16 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from veizik.model.model import CHECKPOINT, Converted, Local, Model, Release, Variant, with_role
+from veizik.model.model import (
+    ADAPTER,
+    CHECKPOINT,
+    Converted,
+    Local,
+    Model,
+    Release,
+    Variant,
+    with_role,
+)
 from veizik.model.modes import Mode, mode_for
 
 # Quantising weights that already have few bits loses far more than the new type alone would.
@@ -42,7 +51,7 @@ def choose_to_run(
     if mode is None and present:
         if users_own and len(originals) == 1 and originals[0].type != CHECKPOINT:
             return Choice(originals[0])
-        if isinstance(model.source, Release):
+        if isinstance(model.source, Release) and present[0].type != CHECKPOINT:
             return Choice(_nearest(wanted, present))
     return choose(wanted, originals, converted)
 
@@ -93,6 +102,7 @@ def downloads(model: Model, mode: Mode | None) -> list[Variant]:
 
     That is the mode's own type, or else the smallest variant to convert to it, or else the nearest
     type. A projector follows it, unless it is a checkpoint, which holds the projector too.
+    An adapter comes last.
     """
     if model.imported:
         return [] if isinstance(model.source, Local) else list(model.variants)
@@ -105,9 +115,9 @@ def downloads(model: Model, mode: Mode | None) -> list[Variant]:
         chosen = min(own, key=lambda each: _preference(wanted, each))
     elif sources := [each for each in offered if convertible(each) and not as_signed]:
         chosen = min(sources, key=lambda each: each.size)
-    if chosen.type == CHECKPOINT or not model.sees:
-        return [chosen]
-    return [chosen, *with_role("projector", model.variants)[:1]]
+    sees = model.sees and chosen.type != CHECKPOINT
+    projector = with_role("projector", model.variants)[:1] if sees else []
+    return [chosen, *projector, *with_role(ADAPTER, model.variants)]
 
 
 def convertible(variant: Variant) -> bool:

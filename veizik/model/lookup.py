@@ -140,6 +140,7 @@ def with_namesake(imported: Model, namesake: Model | None) -> Model:
         and all(namesake.shape.get(key) == imported.shape.get(key) for key in SHAPE_KEYS)
     ):
         model = replace(namesake, source=model.source, variants=model.variants, replaces=namesake)
+        model = replace(model, base=imported.base)
     elif namesake:
         aliases = (namesake.name, *namesake.aliases)
         model = replace(model, name=f"{model.key} (other shapes)", aliases=aliases)

@@ -20,18 +20,21 @@ from veizik.model.kinds import CHAT
 from veizik_base.schema import canonical_json
 from veizik_installer.weights.cache import Snapshot
 from veizik_manifests.catalogue import File
+from veizik_manifests.model_package import Base
 
 CHECKPOINT = "checkpoint"
+ADAPTER = "adapter"
+ROLES = ("model", "projector", ADAPTER)
 # These dimensions tell one model from another, and both a config.json and a GGUF file have them.
 SHAPE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
 
 class Variant(Struct, frozen=True):
-    """One form of a model or of its projector: a GGUF file, a split one, or a checkpoint."""
+    """One form of a model, its projector or its adapter: GGUF files, or a checkpoint."""
 
     files: tuple[File, ...]
     type: str  # a GGUF number format, or CHECKPOINT
-    role: str = "model"  # or "projector"
+    role: str = "model"  # one of ROLES
     mtp: bool = False  # whether it has the multi-token prediction layer
     path: Path | None = None  # the first part or the checkpoint's folder, once that is known
     snapshot: Snapshot | None = None  # its place on the Hub
@@ -137,12 +140,22 @@ class Model(Struct, frozen=True):
     sampling: Mapping[str, Any] = field(default_factory=dict)  # under "thinking" and "plain"
     shape: Mapping[str, Any] = field(default_factory=dict)  # named as in config.json
     source: Source = Hub()
-    variants: tuple[Variant, ...] = ()
+    variants: tuple[Variant, ...] = ()  # in the order of ROLES
+    base: Base | None = None  # the model whose variants these are, apart from the adapter
     replaces: Model | None = None  # the catalogue's model whose name and shapes an import has
 
     @property
     def names(self) -> list[str]:
         return [name.casefold() for name in (self.key, self.name, *self.aliases)]
+
+    @property
+    def adapter(self) -> Variant | None:
+        return next(iter(with_role(ADAPTER, self.variants)), None)
+
+    @property
+    def borrowed(self) -> list[Variant]:
+        """The variants whose files an adapter shares with its base."""
+        return [each for each in self.variants if each.role != ADAPTER] if self.base else []
 
     @property
     def imported(self) -> bool:
@@ -167,6 +180,11 @@ class Model(Struct, frozen=True):
         return self.release.version if self.release else ""
 
     @property
+    def versions(self) -> list[tuple[str, str]]:
+        """The keys and versions whose withdrawal stops the model: its own and its base's."""
+        return [(it.key, it.version) for it in (self, self.base) if it and it.version]
+
+    @property
     def borrows_name(self) -> bool:
         """Whether this import has a catalogue model's name, but not its shapes."""
         return self.imported and not self.replaces and self.name != self.key
@@ -175,9 +193,18 @@ class Model(Struct, frozen=True):
     def sees(self) -> bool:
         return "--image" in self.options
 
+    def over(self, base: Base | None) -> Model:
+        """Return a copy that has this base, and that thinks and samples as the base does."""
+        if base is None:
+            return self
+        return replace(self, base=base, thinking=base.thinking, sampling=base.sampling)
+
     @property
     def import_command(self) -> str:
         """The command that imports all the variants again, since an import replaces the last."""
+        if self.adapter:
+            words = (str(self.adapter.path), "--base", self.base.key if self.base else "MODEL")
+            return shlex.join(["veizik", "import", self.key, *words])
         models = [str(each.path) for each in with_role("model", self.variants)]
         projectors = with_role("projector", self.variants)
         option = ["--projector", str(projectors[0].path)] if projectors else []

@@ -29,6 +29,7 @@ from veizik_installer.weights.cache import Snapshot
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_manifests.catalogue import File
 from veizik_manifests.digests import Digests
+from veizik_manifests.model_package import Base
 
 # Raise this whenever the same weights would convert to other bytes, so that they are made again.
 CONVERTER_VERSION = 1
@@ -66,9 +67,10 @@ class _Import(Schema, frozen=True, kw_only=True):
     origin: str = ""
     revision: str = ""  # the Hub's commit, if `pull` fetched it
     kind: str = ""
+    base: Base | None = None
 
 
-_IMPORT = RecordFormat(_Import, 2)
+_IMPORT = RecordFormat(_Import, 3)
 _PULLED = RecordFormat(_Placed, 2)
 _CONVERSION = RecordFormat(_Conversion, 2)
 _HEADER = RecordFormat(Header)
@@ -164,7 +166,8 @@ class WeightsStore:
                 path = each.snapshot.find(each.files[0], any_revision=each.type != CHECKPOINT)
                 yield each.with_first_file(path)
             elif isinstance(listed.source, Release):
-                folder = self._holder(listed.key).packaged_folder / listed.key
+                owner = listed.base.key if listed.base and each in listed.borrowed else listed.key
+                folder = self._holder(listed.key).packaged_folder / owner
                 yield replace(each, path=folder / each.sha256 / each.files[0].name)
 
     def here(self, model: Model) -> list[Variant]:
@@ -187,7 +190,7 @@ class WeightsStore:
                 shape=record.shape,
                 source=Repository(record.origin, revision=record.revision) if snapshot else source,
                 variants=variants,
-            )
+            ).over(record.base)
         return None
 
     def readable_imports(self) -> Iterator[Model]:
@@ -204,6 +207,7 @@ class WeightsStore:
             origin=model.origin,
             revision=model.source.revision if isinstance(model.source, Repository) else "",
             kind=model.kind,
+            base=model.base,
         )
         _IMPORT.write(self.records_folder(model.key) / "import.json", record)
 

@@ -163,11 +163,11 @@ def _check_earlier(earlier: SavedRun, verified: VerifiedModel, reporter: Reporte
 
     Raise UsageError if it was made with other weights.
     """
-    found = verified.weights.model
+    found = verified.weights
     if earlier.weights_sha256 != found.sha256:
         raise UsageError(
             f"The checkpoint was made with other weights: SHA-256 {earlier.weights_sha256[:16]}, "
-            f"where {found.path} has {found.sha256[:16]}.",
+            f"where {(found.adapter or found.model).path} has {found.sha256[:16]}.",
             "Name the first weights with --weights, or leave out --resume to start again.",
         )
     if earlier.settings.has_media:
@@ -269,7 +269,7 @@ def _prepare_folder(
     saved = earlier or SavedRun(
         model=verified.model.key,
         mode=verified.mode.name,
-        weights_sha256=verified.weights.model.sha256,
+        weights_sha256=verified.weights.sha256,
         engine_sha256=verified.engine.sha256,
         settings=settings,
         threads=placement.threads,
@@ -315,6 +315,7 @@ def _record(
         "weights": {
             **weights.model.summary(),
             "projector_sha256": weights.projector.sha256 if weights.projector else None,
+            "adapter_sha256": weights.adapter.sha256 if weights.adapter else None,
             "local": weights.local,
         },
         "weights_check": verified.config.weights_check,

@@ -113,7 +113,7 @@ class EngineInfo:
             weights=verified.weights,
             caches=caches,
             model=verified.model,
-            fingerprint=f"fp_{verified.engine.sha256[:8]}{verified.weights.model.sha256[:8]}",
+            fingerprint=f"fp_{verified.engine.sha256[:8]}{verified.weights.sha256[:8]}",
             context=context,
             stops_at_context=own_limit == context,
             token_counts=TokenCountCache(

@@ -167,10 +167,13 @@ def import_(
     ] = None,
     path: Annotated[
         Path | None,
-        typer.Argument(readable=False, help="A GGUF file, or a checkpoint or GGUF folder."),
+        typer.Argument(readable=False, help="A GGUF file, or a checkpoint, GGUF or PEFT folder."),
     ] = None,
     projector: Annotated[
         Path | None, typer.Option(readable=False, help="The model's mmproj file, for images.")
+    ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="PATH is a LoRA adapter for this model.")
     ] = None,
     program: Annotated[
         Literal["ollama", "lmstudio"] | None,
@@ -190,7 +193,14 @@ def import_(
     from veizik.library.other_programs import import_from
 
     site, reporter = site_of_imports(system, "import NAME PATH"), console.REPORTER
-    if program and not path and not projector:
+    if base is not None and (program or projector):
+        raise UsageError("--base takes no --from or --projector.", "It uses the base's projector.")
+    if base is not None and name is not None and path:
+        from veizik.library.adapters import import_adapter
+
+        known = KnownModels(check_engine(site).catalogue, site)
+        imported = [import_adapter(known, name, user_path(path), base, reporter)]
+    elif program and not path and not projector:
         known, folder = KnownModels(check_engine(site).catalogue, site), name and user_path(name)
         imported = import_from(known, program, folder or None, reporter)
     elif not program and name is not None and path:

@@ -12,7 +12,14 @@ from veizik.library.convert import bert
 from veizik.library.convert.config import USE_OTHER_CONVERTER, Config
 from veizik.library.convert.inputs import check_present, read_json, reader_of
 from veizik.library.convert.layout import Tensor, model_layout, projector_layout
-from veizik.library.convert.shards import StoredTensor, find_shards, read_shard
+from veizik.library.convert.shards import (
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    StoredTensor,
+    find_shards,
+    plain_name,
+    read_shard,
+)
 from veizik_base.errors import InputError, reading
 
 _NEEDED = ("config.json", "tokenizer.json", "tokenizer_config.json")
@@ -109,13 +116,16 @@ def _check_folder(folder: Path) -> None:
     if not folder.is_dir():
         fault = "is not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {fault}.", name_one)
-    if os.path.lexists(folder / "config.json"):
-        return
-    if (folder / "adapter_config.json").exists():
+    whole = os.path.lexists(folder / "config.json")
+    adapter = (PEFT_WEIGHTS, "adapter_model.bin") if whole else (PEFT_CONFIG, PEFT_WEIGHTS)
+    if any(os.path.lexists(folder / name) for name in adapter):
         raise InputError(
-            f"{folder} holds a LoRA adapter, not a whole model.",
-            "Merge the adapter into its base model and convert the result.",
+            f"{folder} holds a LoRA adapter{' beside a model' * whole}.",
+            "To use the adapter, add --base MODEL to `veizik import` or `veizik publish model add`."
+            + " To use the model alone, move the adapter's files out." * whole,
         )
+    if whole:
+        return
     if inner := next(folder.glob("snapshots/*/config.json"), None):
         name_one = f"Name one snapshot, such as {inner.parent}."
     raise InputError(f"{folder} is not a checkpoint: it has no config.json.", name_one)
@@ -125,19 +135,13 @@ def _read_shards(shards: Iterable[Path]) -> dict[str, StoredTensor]:
     stored: dict[str, StoredTensor] = {}
     for shard in shards:
         for name, tensor in read_shard(shard).items():
-            plain = _plain_name(name)
+            plain = plain_name(name)
             if plain in stored:
                 raise InputError(
                     f"{name[:200]} is in both {stored[plain].path} and {shard}.", _MIXED_FILES_HINT
                 )
             stored[plain] = tensor
     return stored
-
-
-def _plain_name(name: str) -> str:
-    """Strip the prefixes of a tensor's name that differ between transformers' classes."""
-    name = name.replace("language_model.", "")
-    return name.removeprefix("model.") if name.startswith(("model.visual.", "model.mtp.")) else name
 
 
 def _match(

@@ -183,7 +183,7 @@ def _linear_attention(block: Scope, shape: Shape) -> Iterator[Tensor]:
     gate = scope.weight("attn_gate", "in_proj_z", values, width, rows=by_value)
     beta = scope.weight("ssm_beta", "in_proj_b", heads, width, rows=by_head)
     alpha = scope.weight("ssm_alpha", "in_proj_a", heads, width, rows=by_head)
-    if "num_experts" in shape:
+    if "num_experts" in shape or shape.get("separate_projections"):
         yield from (qkv, gate, beta, alpha)
     else:
         # The engine's dense model multiplies once where two weights share an input.

@@ -10,6 +10,7 @@ from veizik.library.convert.checkpoint import Checkpoint
 from veizik.library.convert.config import Config
 from veizik.library.convert.inputs import Number, reader_of
 from veizik.library.convert.layout import Shape, is_linear
+from veizik.model.gguf_header import Header, Tensor
 from veizik_base.schema import Schema
 
 # A value's Python type gives its GGUF type, so a float must be written as one.
@@ -80,6 +81,35 @@ def describe_model(config: Config, mtp_layers: int) -> Metadata:
         "general.architecture": config.architecture,
         "general.type": "model",
         **{f"{config.architecture}.{key}": value for key, value in values.items()},
+    }
+
+
+def header_of(checkpoint: Checkpoint) -> Header:
+    """Return the dimensions that a checkpoint's GGUF file will have. No tensor has a size yet."""
+    config = checkpoint.config
+    values: Metadata = {"general.architecture": config.architecture}
+    if config.architecture != "bert":
+        values = describe_model(config, checkpoint.mtp_layers)
+    return Header(values, {it.name: Tensor(it.shape[::-1], 0, 0) for it in checkpoint.model})
+
+
+def shape_of(header: Header) -> Shape:
+    """Return as much of a GGUF file's shape as its layout depends on."""
+    shape = {source: header.number(key) for key, source in _COUNTS.items()}
+    if not shape["num_experts"]:
+        del shape["num_experts"]
+    for key in ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads"):
+        shape[key] = shape[key] or 1
+    heads, value_heads = shape["num_attention_heads"], shape["linear_num_value_heads"]
+    return shape | {
+        "num_hidden_layers": header.number("block_count") - header.number("nextn_predict_layers"),
+        "vocab_size": header.tensors["token_embd.weight"].shape[-1],
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "num_key_value_heads": shape["num_key_value_heads"] or heads,
+        "head_dim": shape["head_dim"] or shape["hidden_size"] // heads,
+        "full_attention_interval": shape["full_attention_interval"] or 4,
+        "linear_value_head_dim": header.number("ssm.inner_size") // value_heads,
+        "separate_projections": not any(".attn_qkv_gate." in name for name in header.tensors),
     }
 
 

@@ -13,6 +13,7 @@ from veizik.library.convert.inputs import FETCH_AGAIN, check_present, read_json,
 from veizik_base.errors import InputError, reading
 from veizik_base.schema import JsonReader, Schema
 
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"(model.*-)\d{5}-of-(\d{5})\.safetensors")
@@ -44,6 +45,12 @@ class StoredTensor:
     @property
     def item_size(self) -> int:
         return _ITEM_SIZES[self.type]
+
+
+def plain_name(name: str) -> str:
+    """Strip the prefixes of a tensor's name that differ between transformers' classes."""
+    name = name.replace("language_model.", "")
+    return name.removeprefix("model.") if name.startswith(("model.visual.", "model.mtp.")) else name
 
 
 def find_shards(folder: Path) -> tuple[Path | None, tuple[Path, ...]]:

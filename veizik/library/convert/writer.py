@@ -138,7 +138,7 @@ def _batches(tensor: Tensor, stored: Mapping[str, StoredTensor]) -> Iterator[_Ba
         runs: list[range] = []
         rows, addend = 0, None
         if part.plus_difference:
-            first, second = decode(_read_rows(stored[part.plus_difference], [range(2)], width))
+            first, second = decode(read_rows(stored[part.plus_difference], [range(2)], width))
             addend = second - first
         for whole in part.rows or [range(prod(part.shape) // width)]:
             for run in (whole[at : at + most] for at in range(0, len(whole), most)):
@@ -162,7 +162,7 @@ def _write_batch(descriptor: int, start: int, tensor: Tensor, kind: Type, batch:
 
 
 def _convert(tensor: Tensor, kind: Type, batch: _Batch) -> NDArray[Any]:
-    rows = _read_rows(batch.source, batch.runs, tensor.shape[-1])
+    rows = read_rows(batch.source, batch.runs, tensor.shape[-1])
     if tensor.columns:
         rows = np.concatenate([rows[:, run.start : run.stop] for run in tensor.columns], axis=1)
     if batch.source.type == kind.name and not tensor.change and batch.addend is None:
@@ -185,7 +185,7 @@ def _convert(tensor: Tensor, kind: Type, batch: _Batch) -> NDArray[Any]:
         ) from cause
 
 
-def _read_rows(source: StoredTensor, runs: Sequence[range], width: int) -> NDArray[Any]:
+def read_rows(source: StoredTensor, runs: Sequence[range], width: int) -> NDArray[Any]:
     # mmap is avoided: its pages count against the process, and a file that shrinks would kill it.
     rows = np.empty((sum(map(len, runs)), width), STORAGE[source.type])
     filled = 0

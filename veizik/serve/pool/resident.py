@@ -107,9 +107,7 @@ class Resident:
         """Find out whether the publisher has withdrawn the running engine or its model."""
         verified, model = self.server.verified, self.server.verified.model
         try:
-            require_not_withdrawn(
-                verified.site, verified.engine.installed, model.key, model.version
-            )
+            require_not_withdrawn(verified.site, verified.engine.installed, *model.versions)
             self.withdrawal = None
         except UnavailableError as error:
             if not self.withdrawal:

@@ -1,0 +1,30 @@
+"""Finds the files that a model needs, since an adapter shares its base's files."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from veizik.model.catalogue import packaged_model
+from veizik.model.model import Variant
+from veizik.model.store import WeightsStore
+from veizik_base.errors import IntegrityError
+from veizik_installer.store import Store
+from veizik_installer.verify import verify_model
+
+
+def needed_by(store: WeightsStore, key: str) -> Iterator[Variant]:
+    """Yield a model's downloads, its converted files and its base's files.
+
+    A damaged record yields nothing, since removing is the cure for it.
+    """
+    with suppress(IntegrityError):
+        yield from store.pulled(key)
+    with suppress(IntegrityError):
+        yield from store.converted(key)
+    with suppress(IntegrityError):
+        yield from imported.borrowed if (imported := store.imported(key)) else ()
+    for publisher in Store(store.site.data).publishers():
+        with suppress(IntegrityError):
+            slot = record.slot(key) if (record := publisher.read()) else None
+            for pulled in filter(None, (slot.current, slot.previous) if slot else ()):
+                package = verify_model(publisher.catalogue(pulled), pulled)
+                yield from store.usual_places(packaged_model(package))
