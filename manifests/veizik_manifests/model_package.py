@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta, field
 
 from veizik_base.hints import ask_vendor
-from veizik_base.schema import JsonReader, Schema, matching
+from veizik_base.schema import MODEL_KEY, JsonReader, Schema, matching
 from veizik_manifests.catalogue import File, ListedFile, ModelKey
 from veizik_manifests.envelope import EnvelopeType
 from veizik_manifests.keys import PrivateKey, PublicKey
@@ -41,7 +41,7 @@ class PackagedWeights(Schema, frozen=True):
 class Base(Schema, frozen=True):
     """The model that an adapter was trained on. The adapter's own record pins its weights."""
 
-    key: str
+    key: Annotated[str, matching(rf"{MODEL_KEY.pattern}(:{MODEL_KEY.pattern})?", "a model's key")]
     version: str = ""  # This and the next two are set for a vendor's own model.
     private: bool = False
     entry: dict[str, Any] = field(default_factory=dict)  # the index's, which locates its files

@@ -97,9 +97,9 @@ def _from_record(accepted: AcceptedModel) -> Model:
 
 def require_runnable(installed: Installed, model: Model) -> None:
     """Raise UnavailableError if a vendor's own model is withdrawn, or needs a newer engine."""
-    if model.release:
-        installed.require_model(model.key, model.version)
-        require_new_enough(installed, model)
+    for key, version in model.versions:
+        installed.require_model(key, version)
+    require_new_enough(installed, model)
 
 
 def require_new_enough(installed: Installed, model: Model) -> None:

@@ -5,9 +5,10 @@ before it keeps its files, for a rollback.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from veizik.device.lease import obtain_lease
 from veizik.guard.engine import check_engine, require_new_enough, require_runnable
@@ -15,10 +16,11 @@ from veizik.guard.weights import WeightsCheck
 from veizik.library.deletion import Remover, pulling
 from veizik.library.folder import WeightsFolder
 from veizik.library.prepare import prepare_weights
+from veizik.library.sharing import release_of
 from veizik.model.catalogue import packaged_model
 from veizik.model.choice import downloads
 from veizik.model.lookup import KnownModels
-from veizik.model.model import Model, Variant, with_role
+from veizik.model.model import ADAPTER, Model, Variant, with_role
 from veizik.model.modes import MODES, Mode, mode_for
 from veizik.model.store import WeightsStore
 from veizik.site import Site
@@ -42,6 +44,7 @@ from veizik_installer.parts import released_weights
 from veizik_installer.sources import open_source
 from veizik_installer.store import Installed, Store
 from veizik_installer.verify import verify_model
+from veizik_installer.weights import hub
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_licensing.lease import PrivateName
 from veizik_manifests.catalogue import File
@@ -160,8 +163,9 @@ class Packages:
                 )
             model = self._model(installed, target)
             require_runnable(installed, model)
-            files = [file for each in self._present(model) for file in each.placed]
-            if not files or not all(self._digests.matches(*file) for file in files):
+            kept = self._present(model)
+            kept += with_role(ADAPTER, model.variants) if kept else []
+            if not kept or not all(self._digests.is_sound(*it) for v in kept for it in v.placed):
                 raise IntegrityError(
                     f"The kept weights of {target.label} are damaged or gone.",
                     f"{slot.current.label} stays in use.",
@@ -171,11 +175,15 @@ class Packages:
         report(ModelChange(key=key, version=model.version, version_before=slot.current.version))
         finish_rollback(self._store, installed.root_sha256, key, self._reporter)
 
-    def forget_removed(self) -> None:
-        """Stop following the models whose weights have all been removed."""
+    def forget_removed(self, removed: str, left: Collection[Path]) -> None:
+        """Stop following the models whose weights have all gone.
+
+        The files of the model `removed` that are `left` stay only for the sake of other models.
+        """
         installed = self._store.installed()
         for key in installed.model_versions if installed else ():
-            if not self._weights.packaged_files(key) and self._may_change_records():
+            files = {*self._weights.packaged_files(key)}.difference(left if key == removed else ())
+            if not files and self._may_change_records():
                 updates.forget_model(self._store, key, self._reporter)
 
     def _may_change_records(self) -> bool:
@@ -211,8 +219,8 @@ class Packages:
     def _successors(self, old: Model, new: Model) -> list[Variant]:
         """Return the new version's weights of each type that is here, or else its default ones."""
         same = {(each.type, each.mtp): each for each in with_role("model", new.variants)}
-        default, *projector = _downloads(new, None)
-        return [same.get((each.type, each.mtp), default) for each in self._present(old)] + projector
+        default, *others = _downloads(new, None)
+        return [same.get((each.type, each.mtp), default) for each in self._present(old)] + others
 
     def _convert_again(self, old: Model, new: Model) -> None:
         """Make the new version's files for the modes in use, since no other account can."""
@@ -236,6 +244,28 @@ class Packages:
         model = self._model(installed, target)
         installed.refuse_withdrawn(target.id)
         require_new_enough(installed, model)
+        # The adapter is first, so that a customer with no licence for it downloads nothing.
+        borrowed = [each for each in dict.fromkeys(wanted) if each in model.borrowed]
+        self._download(installed, target, [it for it in wanted if it not in borrowed], folder)
+        for each in borrowed:
+            if each.snapshot:
+                copy_of = folder.find if folder else None
+                paths = hub.fetch(
+                    each.snapshot, each.placed, self._digests, self._reporter, copy_of
+                )
+                self._weights.save_pulled(model.key, each.with_first_file(paths[0]))
+            else:
+                installed.refuse_withdrawn((base := release_of(model, each, target)).id)
+                with disk.changing(self._weights.packaged_folder / base.key, self._reporter):
+                    self._download(installed, base, [each], folder)
+
+    def _download(
+        self,
+        installed: Installed,
+        target: AcceptedModel,
+        wanted: Sequence[Variant],
+        folder: WeightsFolder | None,
+    ) -> None:
         files = dict.fromkeys(file for each in wanted for file in each.placed)
         absent = [(path, pin) for path, pin in files if not self._digests.is_sound(path, pin)]
         if absent:
@@ -295,7 +325,7 @@ class Packages:
             for accepted in record.slot(key).kept if record else ():
                 model = packaged_model(verify_model(publisher.catalogue(accepted), accepted))
                 needed |= {each.sha256 for each in model.variants}
-        converted, remover = self._weights.all_converted(key), Remover(self._weights)
+        converted, remover = self._weights.all_converted(key), Remover(self._weights, key)
         for folder in sorted((self._weights.packaged_folder / key).glob("*/")):
             if folder.name in needed:
                 continue

@@ -57,4 +57,4 @@ def _removing(known: KnownModels, key: str, options: str, reporter: Reporter) ->
         if (listed := known.catalogue.named(key)) and listed.release:
             from veizik.library.packages import Packages
 
-            Packages(store.site, reporter).forget_removed()
+            Packages(store.site, reporter).forget_removed(key, remover.removal.left)

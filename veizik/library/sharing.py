@@ -1,14 +1,23 @@
-"""Finds the files that a model needs, since an adapter shares its base's files."""
+"""Tracks the files that an adapter shares with its base: who needs them, and who holds them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
 from veizik.model.catalogue import packaged_model
-from veizik.model.model import Variant
+from veizik.model.model import Model, Variant
 from veizik.model.store import WeightsStore
 from veizik_base.errors import IntegrityError
+from veizik_base.schema import JsonReader
+from veizik_installer.model_records import AcceptedModel
 from veizik_installer.store import Store
 from veizik_installer.verify import verify_model
+
+
+def release_of(model: Model, variant: Variant, own: AcceptedModel) -> AcceptedModel:
+    """Return the version of a vendor's model that holds a variant: `own`, or else its base."""
+    if not model.base or variant not in model.borrowed:
+        return own
+    return JsonReader(f"The catalogue of {own.label}").convert(model.base.entry, AcceptedModel)
 
 
 def needed_by(store: WeightsStore, key: str) -> Iterator[Variant]:

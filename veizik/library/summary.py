@@ -42,6 +42,7 @@ class ModelInfo:
     download_bytes: int | None
     origin: str | None
     revision: str | None
+    base: str | None  # the model under an adapter
 
 
 class Summaries:
@@ -86,6 +87,7 @@ class Summaries:
             download_bytes=_download_size(model, None),
             origin=model.origin or None,
             revision=source.revision if isinstance(source, Repository) else None,
+            base=model.base.key if model.base else None,
         )
 
     def covered(self, model: Model) -> bool | None:
@@ -95,9 +97,10 @@ class Summaries:
 
     def withdrawal(self, model: Model) -> str:
         """Return why the model's version may not run, or "" if it may."""
-        if not (model.release and (installed := self._installed)):
+        if not (installed := self._installed):
             return ""
-        return installed.withdrawals.reason(installed.model_id(model.key, model.version))
+        reasons = (installed.withdrawals.reason(installed.model_id(*it)) for it in model.versions)
+        return next(filter(None, reasons), "")
 
 
 def details(model: Model, known: KnownModels) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A script that runs llama.cpp's converter and transformers: `oracles.py LLAMA_CPP JOBS`.
+"""A script that runs llama.cpp's converter, transformers and peft: `oracles.py LLAMA_CPP JOBS`.
 
 They need a process of their own, because the converter brings its own copy of `gguf`. One process
 does all the jobs, because their imports take longer than the work.
@@ -22,7 +22,7 @@ def convert(folder, output, type, flags=(), splitter=None):
     qwen.Qwen3_5TextModel.no_mtp = qwen.Qwen3_5MoeTextModel.no_mtp = False
 
 
-def generate(folder, output, prompt, count, save_to=None):
+def load(folder):
     import torch
     import transformers
 
@@ -33,6 +33,28 @@ def generate(folder, output, prompt, count, save_to=None):
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not loading["missing_keys"], loading
+    return model
+
+
+def adapt(folder, output, tokens, config):
+    """Save a random adapter, and the last token's log probabilities with and without it."""
+    import peft
+    import torch
+
+    torch.manual_seed(0)
+    model = peft.get_peft_model(load(folder), peft.LoraConfig(init_lora_weights=False, **config))
+    model.eval().save_pretrained(output, save_embedding_layers=False)
+    with torch.no_grad():
+        adapted = model(torch.tensor([tokens])).logits[0, -1].log_softmax(0).tolist()
+        with model.disable_adapter():
+            plain = model(torch.tensor([tokens])).logits[0, -1].log_softmax(0).tolist()
+    Path(output, "oracle.json").write_text(json.dumps({"adapted": adapted, "plain": plain}))
+
+
+def generate(folder, output, prompt, count, save_to=None):
+    import transformers
+
+    model = load(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     given = tokenizer(prompt, return_tensors="pt")
     tokens = model.generate(**given, max_new_tokens=count, do_sample=False)[0, -count:]
@@ -46,4 +68,4 @@ if __name__ == "__main__":
     source, jobs = sys.argv[1:]
     sys.path[:1] = [source, f"{source}/gguf-py"]
     for job in json.loads(jobs):
-        {"convert": convert, "generate": generate}[job.pop("do")](**job)
+        {"convert": convert, "generate": generate, "adapt": adapt}[job.pop("do")](**job)

@@ -89,6 +89,7 @@ def show(model: ModelName, as_json: console.JsonFlag = False) -> None:
         ("From", _source(row)),
         ("Origin", row["origin"]),
         ("Revision", row["revision"]),
+        ("Adapter over", row["base"]),
         ("Architecture", row["architecture"]),
         ("Licence", row["licence"]),
         ("Context", row["context"] and f"{_context(row)} tokens"),

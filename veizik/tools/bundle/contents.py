@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from veizik.device.downloads import private_file
+from veizik.library.sharing import release_of
 from veizik.model.choice import downloads
 from veizik.model.model import Model
 from veizik.model.modes import Mode
@@ -109,19 +110,20 @@ class Contents:
         self, model: Model, own: AcceptedModel | None, mode: Mode | None
     ) -> Iterator[Item]:
         """Yield what `pull` would fetch on a new machine. `own` is a publisher's own model."""
-        if not (wanted := downloads(self.weights.locate(model), mode)):
+        if not (wanted := downloads(model := self.weights.locate(model), mode)):
             raise UnavailableError(
                 f"The catalogue pins no weights for {model.key}.",
                 "Carry your own weights across, and run `veizik import` there.",
             )
         for variant in wanted:
+            release = release_of(model, variant, own) if own and not variant.snapshot else None
             for path, pin in variant.placed:
                 remote: Callable[[], Remote]
-                if own and not own.private:
-                    yield from self._as_released(own, path, pin)
+                if release and not release.private:
+                    yield from self._as_released(release, path, pin)
                     continue
-                if own:
-                    named = (own.key, own.version, pin.sha256)
+                if release:
+                    named = (release.key, release.version, pin.sha256)
                     remote = partial(private_file, self.site, self.installed, *named)
                 else:
                     assert variant.snapshot

@@ -2,17 +2,17 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
 from veizik.engine.memory.formats import requantise, scale_to_size
 from veizik.model.catalogue import Catalogue
 from veizik.model.choice import choose_to_run, convertible, downloads
-from veizik.model.gguf_header import PART_NAME, Header, read_model_header
+from veizik.model.gguf_header import PART_NAME, Header, join_headers, read_model_header
 from veizik.model.kinds import kind_of
 from veizik.model.lookup import KnownModels
-from veizik.model.model import CHECKPOINT, Model, Release, Repository, with_role
+from veizik.model.model import CHECKPOINT, Model, Release, Repository, Variant, with_role
 from veizik.model.modes import Mode, mode_for
 from veizik.model.scan import scan
 from veizik.model.store import WeightsStore
@@ -47,7 +47,16 @@ def find_model_info(
         if not _looks_like_path(typed):
             raise
         return _from_path(Path(os.path.expanduser(typed)), mode)  # noqa: PTH111 (takes any ~name)
-    return _from_model(model, mode if mode_named else None, known.store)
+    info = _from_model(model, mode if mode_named else None, known.store)
+    if not (adapter := model.adapter):
+        return info
+    signed = adapter.header and _signed_header(model, adapter)
+    added = signed or read_model_header(adapter.paths[0])
+    return replace(info, header=join_headers([info.header, added]))
+
+
+def _signed_header(model: Model, variant: Variant) -> Header:
+    return JsonReader(f"The catalogue of {model.key}").parse(variant.header, Header)
 
 
 def from_header(name: str, header: Header, projector_bytes: int) -> ModelInfo:
@@ -70,9 +79,9 @@ def _from_model(model: Model, named: Mode | None, store: WeightsStore) -> ModelI
     download = next(iter(downloads(model, named)), None)
     if isinstance(model.source, Release) and download:  # Its catalogue has each variant's header.
         variant = choice.original if choice and not named else download
-        header = JsonReader(f"The catalogue of {key}").parse(variant.header, Header)
-        source = "the catalogue's file"
-        if named and variant.type not in mode.types and convertible(variant):
+        header, source = _signed_header(model, variant), "the catalogue's file"
+        converted = named or variant.type == CHECKPOINT
+        if converted and variant.type not in mode.types and convertible(variant):
             header, source = requantise(header, mode.types[0]), "estimated"
         return ModelInfo(model.name, header, source, _parameters(header), projector)
     if isinstance(model.source, Repository) and choice is None:

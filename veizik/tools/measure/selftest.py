@@ -70,7 +70,7 @@ def default_model(site: Site) -> str:
         (model.kind != CHAT, weights.size, model.key)
         for model in (known.get(each.key) for each in known.named)
         for weights in known.store.here(model)
-        if weights.role == "model"
+        if weights.role == "model" and not model.adapter
     ]
     return min(sizes, default=(False, 0, _SMALLEST_MODEL))[2]
 
