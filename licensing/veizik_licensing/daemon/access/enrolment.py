@@ -106,6 +106,12 @@ def list_tokens(tx: Transaction, licence: Licence) -> list[dict[str, Any]]:
     return [{**it.as_json(tx.now), "devices": counts.get(it.name, 0)} for it in tokens]
 
 
+def digests(tx: Transaction, licence: Licence) -> dict[str, str]:
+    """Return each token's hash by its name. A name can pass to a later token, and a hash can't."""
+    query = sa.select(*enrolment_tokens.c["name", "digest"]).filter_by(licence_id=licence.id)
+    return {row.name: row.digest for row in tx.db.execute(query)}
+
+
 def revoke(
     tx: Transaction, licence: Licence, name: str, *, with_devices: bool = False
 ) -> dict[str, Any]:
@@ -117,7 +123,6 @@ def revoke(
     stopped = _stop_devices(tx, licence, token) if with_devices else []
     if token.revoked_at is None:
         _update(tx, licence.id, token.name, revoked_at=tx.now)
-    if token.revoked_at is None or stopped:
         tx.audit("enrolment.revoked", licence.id, name=token.name, switched_off=len(stopped))
     return {**_summary(tx, licence, token.name), "switched_off": stopped}
 

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from veizik_base.errors import UsageError
 from veizik_base.hints import ask_vendor
 from veizik_base.times import HOUR
+from veizik_licensing.daemon.folding import searchable
 from veizik_licensing.daemon.problems import NotFound
 from veizik_licensing.daemon.seating import holding
 from veizik_licensing.daemon.seating.occupancy import DeviceRow, SeatsFull, Shortage, Usage
@@ -60,8 +61,8 @@ def search(tx: Transaction, licence: Licence, text: str) -> list[str]:
     rows = tx.db.execute(
         sa.select(present, devices.c.name, devices.c.id).where(_belongs_to(licence))
     )
-    wanted = _folded(text)
-    ordered = sorted((not here, _folded(name), device_id) for here, name, device_id in rows)
+    wanted = searchable(text)
+    ordered = sorted((not here, searchable(name), device_id) for here, name, device_id in rows)
     return [found for _, name, found in ordered if wanted in name or found.startswith(wanted)]
 
 

@@ -26,6 +26,24 @@ def test_search_ignores_case_in_every_script(daemon):
         assert daemon.switch(key, names[typed].swapcase(), False).devices[0].id == device_id
 
 
+def test_search_ignores_accents_and_the_shape_of_an_apostrophe(simple):
+    key = simple.issue(seats=9)
+    names = {
+        "İstanbul": ("istanbul", "ISTANBUL"),
+        "Éloïse\u2019s": ("eloise", "Eloise's"),
+        "Diyarbak\u0131r": ("diyarbakir",),
+        "Łódź-Søren": ("lodz-soren",),
+        "Zoe": ("zoë",),
+    }
+    ids = {name: simple.add_device(key, name) for name in names}
+    owner = Owner(simple.url).sign_in(key)
+    for name, searches in names.items():
+        for typed in searches:
+            assert re.findall('id="device-(.*?)"', owner.get("/devices", q=typed).text) == [
+                ids[name]
+            ]
+
+
 def test_a_form_that_is_sent_twice_signs_in_once_and_changes_the_password_once(daemon):
     key, owner = daemon.issue(), Owner(daemon.url)
     form = {"csrf": csrf_of(owner.get("/")), "key": key, "password": PASSWORD}
