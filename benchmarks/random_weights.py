@@ -94,7 +94,7 @@ def _write(output, values, type, tensors):
 
 def _random(rng, tensor, kind, count):
     if kind in _SCALE_PLACES:
-        return _random_blocks(rng, kind, count, _SPREAD / _unit_spread(kind))
+        return random_blocks(rng, kind, count, _SPREAD / _unit_spread(kind))
     values = rng.standard_normal(count, np.float32) * _SPREAD
     if tensor.change == "minus exp":
         values = -np.exp(values)
@@ -103,7 +103,7 @@ def _random(rng, tensor, kind, count):
     return formats.encode(values, kind)
 
 
-def _random_blocks(rng, kind, count, scale):
+def random_blocks(rng, kind, count, scale):
     size = writer.byte_size(count, kind)
     words = rng.bit_generator.random_raw(-(-size // 8)).view(np.uint16)[: size // 2]
     blocks = words.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1] // 2)
@@ -116,7 +116,7 @@ def _random_blocks(rng, kind, count, scale):
 
 @cache
 def _unit_spread(kind):
-    sample = _random_blocks(np.random.default_rng(0), kind, 1 << 16, 1)
+    sample = random_blocks(np.random.default_rng(0), kind, 1 << 16, 1)
     return float(gguf.dequantize(sample, kind).std())
 
 

@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -165,6 +166,7 @@ def serve(
     if isinstance(ready, int):
         raise typer.Exit(ready)
 
+    from veizik.cli.standby import standing_by
     from veizik.serve import service
 
     def announce(started: "ServerInfo") -> None:
@@ -179,7 +181,9 @@ def serve(
 
     logs = sys.stderr.isatty() and not detach if log_requests is None else log_requests
     log = (lambda line: console.note(line, "dim")) if logs else None
-    service.serve(site, settings, access, port, console.REPORTER, announce, log)
+    # Only a server of every model lends its engine to `chat`.
+    with nullcontext() if model else standing_by():
+        service.serve(site, settings, access, port, console.REPORTER, announce, log)
 
 
 def _idle_seconds(text: str) -> float:

@@ -13,6 +13,8 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
+from veizik_base.platform.standby import parent_id
+
 _PR_SET_PDEATHSIG = 1
 _CHECK_SECONDS = 0.5
 _CLEAN_UP_SECONDS = 15
@@ -91,7 +93,7 @@ def end_with_parent(parent: int) -> None:
 def parent_lacks(file: os.stat_result) -> bool:
     """Return True if the parent process is known not to have this file or pipe open."""
     try:
-        opened = Path(f"/proc/{os.getppid()}/fd").iterdir()
+        opened = Path(f"/proc/{parent_id()}/fd").iterdir()
         return not any(os.path.samestat(file, descriptor.stat()) for descriptor in opened)
     except OSError:
         return False

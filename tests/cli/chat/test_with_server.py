@@ -1,8 +1,11 @@
 """`veizik chat` while this user's `veizik serve` runs."""
 
+import json
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from signal import SIGCONT, SIGINT, SIGKILL, SIGTERM, SIGTSTP
 
 import psutil
 import pytest
@@ -10,7 +13,7 @@ import pytest
 from tests.chat.test_session import Recorder, start
 from tests.support.damage import flip_a_bit
 from tests.support.needs import wait_for
-from tests.support.processes import engine_of
+from tests.support.processes import engine_of, has_ended
 from veizik.engine import control
 from veizik.guard.engine import check_engine
 from veizik_base.errors import MachineError
@@ -144,3 +147,63 @@ def test_a_changed_engine_is_refused_though_the_server_has_the_model(user):
         user(*ASK)
         flip_a_bit(check_engine(user.home).binaries.parent / "catalogue.json")
         assert not user("chat", DENSE, "Hi", code=4).out
+
+
+def fork_of(process):
+    """The process that runs a handed-over question. It alone shares the command's stdout."""
+
+    def find():
+        stdout = Path(f"/proc/{process.pid}/fd/1").readlink()
+        for other in psutil.process_iter():
+            with suppress(OSError):
+                if (
+                    other.pid != process.pid
+                    and Path(f"/proc/{other.pid}/fd/1").readlink() == stdout
+                ):
+                    return other
+        return None
+
+    return wait_for(find, "the standby's fork")
+
+
+def test_a_question_runs_in_the_standby_with_the_callers_streams_and_exit_code(served):
+    user, _ = served
+    with user.start("chat", DENSE, "--max-tokens", 4, "--json", stdin=subprocess.PIPE) as process:
+        fork = fork_of(process)
+        out, _ = process.communicate("Café?".encode())
+    assert (process.returncode, json.loads(out)["generated_tokens"]) == (0, 4)
+    assert "Café?" in (user.home.state / "last-question.json").read_text()
+    wait_for(lambda: has_ended(fork), "the fork to end")
+    assert "nothing" in user("chat", "nothing", "Hi", code=2).err
+
+
+@pytest.mark.parametrize(("number", "code"), [(SIGINT, 130), (SIGTERM, 143), (SIGKILL, -9)])
+def test_the_standbys_fork_is_suspended_and_ended_with_its_caller(served, number, code):
+    user, _ = served
+    with user.start("chat", DENSE, stdin=subprocess.PIPE) as process:
+        fork = fork_of(process)
+        wait_for(lambda: user("ps", "--json").json(), "the model")
+        process.send_signal(SIGTSTP)
+        wait_for(lambda: fork.status() == psutil.STATUS_STOPPED, "the fork to stop")
+        wait_for(
+            lambda: psutil.Process(process.pid).status() == fork.status(), "the caller to stop"
+        )
+        process.send_signal(number)
+        process.send_signal(SIGCONT)
+        assert process.wait() == code
+        wait_for(lambda: has_ended(fork), "the fork to end")
+
+
+def test_a_caller_in_a_sandbox_is_not_handed_over_and_the_standby_ends_with_the_server(user):
+    program = "import sys, veizik.cli.standby as it; sys.argv[1:] = ['version']; print(it.ask([]))"
+    no_new_privileges = "import ctypes; ctypes.CDLL(None).prctl(38, 1, 0, 0, 0); "
+
+    def outcome(first=""):
+        command = [sys.executable, "-c", first + program]
+        done = subprocess.run(command, env=user.env, input="", capture_output=True, text=True)
+        return done.stdout.split()[-1]
+
+    with server_of(user):
+        wait_for(lambda: outcome() == "0", "the standby")
+        assert outcome(no_new_privileges) == "None"
+    wait_for(lambda: outcome() == "None", "the standby to end")
