@@ -183,7 +183,7 @@ def test_gated_repository_names_its_page_and_opens_with_a_token(user, hub, monke
     ("files", "name", "error", "words"),
     [
         ({}, "acme/absent", UsageError, "no repository acme/absent"),
-        ({"model.safetensors": b"x"}, REPO, UsageError, "no whole GGUF model"),
+        ({"pytorch_model.bin": b"x"}, REPO, UsageError, "no whole GGUF model"),
         (
             {"../../x.gguf": b"x", "/x.gguf": b"x", "\x1b[2J.gguf": b"x"},
             REPO,

@@ -91,7 +91,7 @@ def read_weights(path: Path, projector: Path | None) -> list[Found]:
     for file in models or files:
         if not any(file in each.paths for each in found):
             found.append(read_gguf(file))
-    found += map(_checkpoint, folders)
+    found += map(read_checkpoint, folders)
     if projector:
         found = [each for each in found if each.variant.role == "model"]
         found.append(read_projector(projector))
@@ -199,7 +199,7 @@ def _shape(header: Header) -> dict[str, Any]:
     }
 
 
-def _checkpoint(folder: Path) -> Found:
+def read_checkpoint(folder: Path) -> Found:
     checkpoint = open_checkpoint(folder)
     variant = Variant((), CHECKPOINT, mtp=checkpoint.has_mtp, path=folder)
     config = checkpoint.config

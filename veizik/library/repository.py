@@ -1,4 +1,4 @@
-"""Pulls a GGUF model from any repository on the Hugging Face Hub, and records it as an import.
+"""Pulls a model from any repository on the Hugging Face Hub, and records it as an import.
 
 The first pull pins the revision and the digests that the Hub lists. Later pulls only restore those.
 """
@@ -15,11 +15,12 @@ from typing import Annotated
 from msgspec import structs
 
 from veizik.library import importing, layout
+from veizik.library.hub_checkpoint import TAG, checkpoint_offer, describe_checkpoint
 from veizik.library.importing import Found
 from veizik.model.catalogue import Catalogue, find_model
 from veizik.model.gguf_header import Header, header_from_start
 from veizik.model.lookup import KnownModels, other_names
-from veizik.model.model import Local, Model, Repository
+from veizik.model.model import CHECKPOINT, Local, Model, Repository
 from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
 from veizik_base import pace
 from veizik_base.errors import InputError, UnavailableError, UsageError
@@ -127,7 +128,10 @@ class RepositoryPull:
             self._save(pulled)
         # The earlier headers came from bytes whose digest was not yet known to match.
         variants = self._fetch(pulled).variants
-        found = [importing.read_gguf(each.paths[0]).with_files(each.files) for each in variants]
+        reader = (
+            importing.read_checkpoint if variants[0].type == CHECKPOINT else importing.read_gguf
+        )
+        found = [reader(each.path).with_files(each.files) for each in variants if each.path]
         self._save(importing.as_model(key, found, source))
         if replaced and isinstance(replaced.source, Local):
             self._reporter.note(
@@ -181,9 +185,14 @@ class _HubListing:
     def choose(self, quant: str, mode: Mode) -> layout.Offer:
         if offered := layout.offers(self.names):
             return layout.choose_offer(offered, quant, mode, self.snapshot.repo)
+        repo, checkpoint = self.snapshot.repo, checkpoint_offer(self.names)
+        if checkpoint and quant.casefold() in ("", TAG):
+            return checkpoint
         raise UsageError(
-            f"{self.snapshot.repo} holds no whole GGUF model.",
-            "Name a GGUF repository of this model, or download its checkpoint and import that.",
+            f"{repo} holds no whole GGUF model{' and no safetensors file' * (not checkpoint)}.",
+            f"Leave out :{quant[:100]} to convert its checkpoint. --mode then chooses the type."
+            if checkpoint
+            else "Name a GGUF repository of this model.",
         )
 
     def file(self, name: str) -> File:
@@ -210,6 +219,8 @@ class _CachedListing:
         with suppress(UsageError):  # The Hub may well have it, so the name is not at fault.
             if offered:
                 return layout.choose_offer(offered, quant, mode, self.snapshot.repo)
+        if not offered and quant.casefold() in ("", TAG) and (it := checkpoint_offer(self.names)):
+            return it
         cached = ", ".join(sorted(each.tag for each in offered)) or "no whole GGUF model"
         raise UnavailableError(
             f"{self._why.message} The Hugging Face cache has {cached} from that repository.",
@@ -269,6 +280,8 @@ def _describe(listing: _Listing, offer: layout.Offer, reporter: Reporter) -> lis
         variant = structs.replace(found.variant, files=tuple(files), snapshot=snapshot)
         return replace(found, variant=variant.with_first_file(snapshot.path(files[0])))
 
+    if offer == checkpoint_offer(listing.names):
+        return [describe_checkpoint(offer, listing.snapshot, listing.file, listing.remote)]
     found = [describe(offer.files, "model")]
     if projector := layout.projector_for(offer, listing.names):
         try:

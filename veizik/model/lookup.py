@@ -11,7 +11,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from veizik.model.catalogue import NO_IMPORTS, Catalogue, find_model
-from veizik.model.model import SHAPE_KEYS, Model, Repository, vision_options, with_role
+from veizik.model.model import CHECKPOINT, SHAPE_KEYS, Model, Repository, vision_options, with_role
 from veizik.model.store import WeightsStore
 from veizik.site import Site
 from veizik.site.config import Config
@@ -160,7 +160,7 @@ def other_names(imported: Model) -> list[str]:
     origin = plain_name(imported.origin)
     place = origin.partition(":")[0]
     names = [origin, place, imported.key.partition(":")[0]]
-    if isinstance(imported.source, Repository):
+    if isinstance(imported.source, Repository) and imported.variants[0].type != CHECKPOINT:
         files = [file.name for each in with_role("model", imported.variants) for file in each.files]
         stem = re.sub(r"(?i).*/|(-\d{5}-of-\d{5})?\.gguf\Z", "", files[0])
         names += [f"{place}:{tag}".casefold() for tag in (*files, stem)]
@@ -184,7 +184,7 @@ def _how_to_add(name: str, otherwise: str) -> str:
     pull = InstallCommand("pull OWNER/REPO")
     on_hub = re.match(HUB_PREFIX, name) or not (name.endswith(".gguf") or os.path.lexists(name))
     if on_hub and repository_named(name):
-        return f"{otherwise} If it is a GGUF repository: veizik pull {shlex.quote(name)}"
+        return f"{otherwise} If it is on Hugging Face: veizik pull {shlex.quote(name)}"
     if "://" in name:
         return Hint(pull, " fetches from Hugging Face. Import any other download.")
     if name.casefold().endswith(".gguf") or "/" in name:

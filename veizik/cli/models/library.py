@@ -142,7 +142,8 @@ def pull(
     """Fetch a model's weights from Hugging Face or its publisher, and check them.
 
     MODEL is a catalogue model, which is checked against the signed catalogue. It can also be any
-    GGUF repository, as `OWNER/REPO` or `OWNER/REPO:QUANT`, whose digests the first pull pins.
+    GGUF repository, as `OWNER/REPO` or `OWNER/REPO:QUANT`, or a checkpoint that `convert` takes.
+    The first pull pins a repository's digests.
 
     An interrupted download is resumed. Files that are already here are checked and repaired.
 

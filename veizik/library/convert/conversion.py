@@ -19,15 +19,18 @@ def convert_model(
     """Write the language model, with its MTP layer if it has one."""
     if type not in TYPES:
         raise UsageError(f"A checkpoint can't be written as {type}.", f"Use {', '.join(TYPES)}.")
-    if checkpoint.config.architecture == "bert":
-        values = bert.describe(checkpoint.config) | vocabulary.describe_word_pieces(checkpoint)
-    else:
-        values = metadata.describe_model(checkpoint.config, checkpoint.mtp_layers)
-        values |= metadata.describe_sampling(checkpoint)
-        values |= vocabulary.describe_vocabulary(checkpoint)
-    tensors = checkpoint.model
+    values, tensors = describe(checkpoint), checkpoint.model
     with reporter.task(f"Converting to {type}", writer.data_size(tensors, type)) as progress:
         writer.write_gguf(output, values, tensors, checkpoint.stored, type, progress)
+
+
+def describe(checkpoint: Checkpoint) -> metadata.Metadata:
+    """Return the language model's GGUF keys. Raise InputError for a tokenizer that is unknown."""
+    if checkpoint.config.architecture == "bert":
+        return bert.describe(checkpoint.config) | vocabulary.describe_word_pieces(checkpoint)
+    values = metadata.describe_model(checkpoint.config, checkpoint.mtp_layers)
+    values |= metadata.describe_sampling(checkpoint)
+    return values | vocabulary.describe_vocabulary(checkpoint)
 
 
 def convert_projector(checkpoint: Checkpoint, output: Path, reporter: Reporter = SILENT) -> None:

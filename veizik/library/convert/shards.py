@@ -20,7 +20,7 @@ _NUMBERED = re.compile(r"(model.*-)\d{5}-of-(\d{5})\.safetensors")
 _ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8}
 # Old BERT checkpoints store the numbers 0, 1, 2… under this name, as their only integers.
 POSITION_IDS = "embeddings.position_ids"
-_HEADER_LIMIT = 100_000_000  # set by the safetensors format
+HEADER_LIMIT = 100_000_000  # set by the safetensors format
 _MAX_LISTED = 5
 _Size = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
@@ -102,7 +102,7 @@ def read_shard(path: Path) -> dict[str, StoredTensor]:
     with reading(path), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         length = int.from_bytes(file.read(8), "little")
-        if not 2 <= length <= _HEADER_LIMIT:
+        if not 2 <= length <= HEADER_LIMIT:
             raise InputError(f"{path} is not a safetensors file.", FETCH_AGAIN)
         text = file.read(length)
     if len(text) < length:

@@ -1,5 +1,6 @@
 """Warns before a download if the model will not fit this machine."""
 
+from veizik.engine.memory.formats import requantise
 from veizik.engine.memory.plan import LoadOptions
 from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.gguf_header import Header
@@ -14,6 +15,8 @@ from veizik_base.report import format_size
 
 def why_too_large(site: Site, mode: Mode, name: str, header: Header, projector: int) -> str:
     """Return a warning, or "" if the model fits with the default context."""
+    if not any(tensor.size for tensor in header.tensors.values()):  # a checkpoint's
+        header = requantise(header, mode.types[0])
     context = min(DEFAULT_CONTEXT, header.number("context_length") or DEFAULT_CONTEXT)
     load = LoadOptions(context, 1, projector_bytes=projector)
     scenario = Scenario(from_header(name, header, projector), mode, load)
