@@ -1,7 +1,6 @@
 """Pulling a repository that holds a checkpoint, and no GGUF file."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -25,10 +24,8 @@ def test_checkpoint_is_pulled_converted_repaired_and_removed(user, hub, tmp_path
     assert user("run", REPO, *HELLO).json()["weights"]["type"] == "q4_k_m"
     user("fit", "tuned")
 
-    shard = next(
-        it for it in user("show", "tuned", "--json").json()["files"] if "-of-" in it["path"]
-    )
-    flip_a_bit(Path(shard["path"]))
+    for path in (next(tmp_path.rglob("*.safetensors")), next(tmp_path.rglob("*q4_k_m*.gguf"))):
+        flip_a_bit(path.resolve())
     user("verify", code=4)
     pull(user, "tuned")
     user("verify")

@@ -45,7 +45,7 @@ class Puller:
         save_as: str | None = None,
         preview: repository.Preview = lambda *arguments: None,
     ) -> tuple[str, Variant]:
-        """Pull a catalogue model or a GGUF repository. Return its key and its weights.
+        """Pull a catalogue model or a repository. Return its key and its weights.
 
         A model that this account has from the system install is only checked.
         """
@@ -142,6 +142,7 @@ class Puller:
         pull = repository.RepositoryPull(self._known, self._digests, self._reporter)
         with pulling(self._site, repo):
             key = pull.pull(repo, quant, mode, save_as, preview)
+            self._discard_changed_conversions(key)
             return key, self.prepare(self._known.get(key), mode)
 
     def _warn_not_covered(self, name: str) -> None:
