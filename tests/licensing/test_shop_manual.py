@@ -46,7 +46,7 @@ def test_a_vendor_sells_renews_and_rescues_a_licence_by_hand(simple, cli):
         return cli("licensing", *line.split(), "--state", simple.state, **options)
 
     def choose(link, password):
-        token = link.strip().removeprefix(f"{simple.url}/set-password?token=")
+        token = link.strip().removeprefix(f"{simple.url}/set-password#token=")
         Owner(simple.url).post("/set-password", token=token, new=password, again=password)
 
     initialise(simple.state, public_url=simple.url)

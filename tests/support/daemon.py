@@ -167,9 +167,9 @@ def daemon_process(state, *options, program=EXECUTABLE):
 
 
 class PendingDevice:
-    def __init__(self, daemon):
+    def __init__(self, daemon, **description):
         self.client, self.key = Client(daemon.url), PrivateKey.generate()
-        form = {"client_id": "veizik"}
+        form = {"client_id": "veizik", **description}
         self.offer = self.client.call("POST", "/oauth/device_authorization", self.key, data=form)
         self.code = self.offer["user_code"]
 

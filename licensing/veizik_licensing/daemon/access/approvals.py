@@ -95,18 +95,23 @@ def look_up(tx: Transaction, licence: Licence, typed: str, address: str) -> Appr
     return Approval(row.user_code, device, row.address, row.created_at, status)
 
 
-def decide(tx: Transaction, licence: Licence, approval: Approval, approved: bool) -> None:
-    """Record the owner's decision. Only an approval that is not yet redeemed can be changed.
+def decide(tx: Transaction, licence: Licence, approval: Approval, approved: bool) -> str | None:
+    """Record the owner's decision, or return why it comes too late.
 
     The licence is checked later, in `redeem`, so that the device is told of a denial.
     """
     status = "approved" if approved else "denied"
+    if approval.status == "redeemed" and not approved:
+        return "That came too late: the device had been approved, and had taken its seat."
+    if approval.status == "denied" and approved:
+        return "That came too late: the device had been denied."
     if approval.status not in ("pending", "approved") or approval.status == status:
-        return
+        return None
     this_row = approvals.c.user_code == approval.user_code
     decided = {"licence_id": licence.id, "keep_until": tx.now + _KEEP_DECIDED_SECONDS}
     tx.db.execute(sa.update(approvals).where(this_row).values(status=status, **decided))
     tx.audit(f"device.{status}", licence.id, device=approval.device.id, name=approval.device.name)
+    return None
 
 
 def poll(tx: Transaction, device_code: str, client_id: str, thumbprint: str) -> str | Problem:

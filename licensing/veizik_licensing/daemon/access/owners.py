@@ -119,10 +119,14 @@ def end_sign_ins(tx: Transaction, licence: Licence) -> None:
 
 
 def sign_in(tx: Transaction, licence: Licence, token: str) -> None:
-    """Start a session with this token, unless it has been started."""
-    until = tx.now + SESSION_SECONDS
-    if tx.insert_new(sessions, digest=digest(token), licence_id=licence.id, keep_until=until):
+    if start_session(tx, licence, token):
         tx.audit("owner.signed_in", licence.id)
+
+
+def start_session(tx: Transaction, licence: Licence, token: str) -> bool:
+    """Start a session with this token. Return False if it has been started already."""
+    until = tx.now + SESSION_SECONDS
+    return tx.insert_new(sessions, digest=digest(token), licence_id=licence.id, keep_until=until)
 
 
 def signed_in(tx: Transaction, token: str, *, lock: bool = False) -> Licence | None:

@@ -1,6 +1,7 @@
 """A password link lets an owner choose a password, once. A licence has at most one such link.
 
 The link does not sign anyone in. That needs the licence's key too, so a leaked link gives no seat.
+Its secret is in the fragment, which no server or proxy is sent.
 """
 
 import secrets
@@ -29,7 +30,7 @@ def create(tx: Transaction, name: str, public_url: str) -> dict[str, Any]:
     tx.put(password_links, **row, used_by=None)
     tx.audit("licence.password_link_made", licence.id, expires_at=iso_time(until))
     return {
-        "password_link": f"{public_url}{PATH}?token={token}",
+        "password_link": f"{public_url}{PATH}#token={token}",
         "password_link_expires_at": iso_time(until),
     }
 

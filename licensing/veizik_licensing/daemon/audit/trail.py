@@ -15,20 +15,21 @@ from veizik_licensing.daemon.seating import seats
 from veizik_licensing.daemon.storage.database import Transaction
 from veizik_licensing.daemon.storage.schema import audit
 from veizik_licensing.daemon.terms.licences import Licence
+from veizik_licensing.protocol import DEVICE_ID
 
-# Each sentence is filled in from the entry's detail. `{who}` is the device's name.
+# Each sentence is filled in from the entry's detail. `{who}` is the device's present name.
 _SENTENCES = {
-    "device.activated": "{who} was activated{how}.",
+    "device.activated": "{who} was {activated}.",
     "device.approved": "{who} was approved in a browser.",
     "device.denied": "{who} was denied in a browser.",
-    "device.deactivated": "{who} gave up its seat.",
+    "device.deactivated": "{who} was deactivated.",
     "device.switched_on": "{who} was switched on.",
     "device.switched_off": "{who} was switched off.",
     "device.renamed": "{was} was renamed to {name}.",
     "device.removed": "{who} was removed from the list.",
     "device.released": "The lease of {who} no longer counts against the seats.",
     "device.seat_returned": "The air-gap seat of {who} was returned.",
-    "seats.full": "A device was refused because every seat was taken.",
+    "seats.full": "A device could not be given a seat, because every seat was taken.",
     "model.fetched": "{who} fetched a file of {model} {version}.",
     "enrolment.created": "The enrolment token {name} was made.",
     "enrolment.used": "A device enrolled with the ephemeral token {name}.",
@@ -66,35 +67,46 @@ _TERMS = {
 class Entry:
     at: int
     text: str
-    actor: str
     device: str  # the id of the device that it concerns, or empty
+    actor: str
+    acting_device: str  # the actor's id if that is a device, or empty
 
 
 def read(tx: Transaction, licence: Licence, *, device: str, skip: int, limit: int) -> list[Entry]:
     """Return entries, newest first. `device` is an id, or empty for all of them."""
     query = sa.select(audit).where(audit.c.licence_id == licence.id, audit.c.action.in_(_SENTENCES))
     if device:
-        query = query.where(audit.c.detail.contains(f'"device": "{device}"', autoescape=True))
+        query = query.where(_about(device) | (audit.c.actor == f"device {device}"))
     rows = tx.db.execute(query.order_by(audit.c.id.desc()).offset(skip).limit(limit)).all()
     details = [json.loads(row.detail) for row in rows]
     ids = [detail["device"] for detail in details if detail.get("device")]
-    ids += [row.actor.removeprefix("device ") for row in rows]
-    names = {it.id: it.name for it in seats.get_each(tx, licence, ids)}
+    actors = ["".join(re.findall(f"^device ({DEVICE_ID})$", row.actor)) for row in rows]
+    names = {it.id: it.name for it in seats.get_each(tx, licence, ids + actors)}
     return [
         Entry(
             at=row.at,
             text=_sentence(row.action, detail, names),
-            actor=_actor(row.actor, names),
             device=detail.get("device") or "",
+            actor=f"The device {names.get(actor, '')}" if actor else _actor(row.actor),
+            acting_device=actor,
         )
-        for row, detail in zip(rows, details, strict=True)
+        for row, detail, actor in zip(rows, details, actors, strict=True)
     ]
 
 
+def last_about(tx: Transaction, licence: Licence, device: str) -> dict[str, Any]:
+    """Return the `action` and the detail of a device's newest entry, or nothing if it has none."""
+    query = sa.select(audit).where(audit.c.licence_id == licence.id, _about(device))
+    row = tx.db.execute(query.order_by(audit.c.id.desc()).limit(1)).first()
+    return {**json.loads(row.detail), "action": row.action} if row else {}
+
+
+def _about(device: str) -> sa.ColumnElement[bool]:
+    return audit.c.detail.contains(f'"device": "{device}"', autoescape=True)
+
+
 def _sentence(action: str, detail: dict[str, Any], names: dict[str, str]) -> str:
-    device, how, changes = detail.get("device"), "", ""
-    if detail.get("offline"):
-        how = " with an air-gap lease"
+    changes = ""
     if action == "licence.amended":
         was = detail.get("was", {})
         changes = "; ".join(
@@ -103,8 +115,8 @@ def _sentence(action: str, detail: dict[str, Any], names: dict[str, str]) -> str
             if term in detail
         )
     words = {
-        "who": detail.get("name") or names.get(device or "") or f"Device {device}",
-        "how": how,
+        "who": names.get(detail.get("device", "")) or detail.get("name") or "A device",
+        "activated": "given an air-gap lease" if detail.get("offline") else "activated",
         "changes": changes and f": {changes}",
         "until": f" until {detail['expires_at'][:10]}" if detail.get("expires_at") else "",
     }
@@ -119,11 +131,9 @@ def _value(term: str, value: Any) -> str:
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
 
-def _actor(actor: str, names: dict[str, str]) -> str:
+def _actor(actor: str) -> str:
     if found := re.fullmatch("(owner|device) at (.*)", actor):
         return f"{'The owner' if found[1] == 'owner' else 'A device'}, from {found[2]}"
-    if found := re.fullmatch("device (.*)", actor):
-        return f"The device {names.get(found[1], found[1])}"
     # The vendor's own tokens are recorded with no address.
     if found := re.fullmatch("token (.*) at ([0-9a-f]*[.:][0-9a-f.:]+)", actor):
         return f"The enrolment token {found[1]}, from {found[2]}"

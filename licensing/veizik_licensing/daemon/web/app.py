@@ -137,13 +137,25 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     request.scope["veizik.error"] = problem.code
     status, path = problem.status, request.scope["path"]
     if "text/html" in request.headers.get("accept", "") and not path.startswith(_FOR_PROGRAMS):
-        return browser.BrowserRequest(request).page("problem.html", problem)
+        return browser.BrowserRequest(request).page("problem.html", _for_owner(error, problem))
     problem.hint = context.service_of(request).product.with_support(problem.hint)
     if path.startswith("/oauth/") and status == 401:
         status = 400
     elif problem.code in ("use_dpop_nonce", "invalid_dpop_proof", "invalid_token"):
         problem.headers.setdefault("WWW-Authenticate", f'DPoP error="{problem.code}", {DPOP_ALGS}')
     return JSONResponse(problem.as_json(), status, problem.headers)
+
+
+def _for_owner(error: Exception, problem: Problem) -> Problem:
+    """Reword the web framework's errors, which are written for programmers."""
+    if not isinstance(error, RequestValidationError | HTTPException):
+        return problem
+    if isinstance(error, HTTPException) and error.status_code not in (404, 405):
+        fault = "is too large" if error.status_code == 413 else "could not be read"
+        words = f"That form {fault}, so nothing was changed.", "Go back and try again."
+    else:
+        words = "There is no page at this address.", "Check it, or go on from your devices."
+    return Problem(problem.status, problem.code, *words, problem.headers)
 
 
 def _as_problem(error: Exception) -> Problem:

@@ -11,6 +11,7 @@ from veizik_licensing.daemon.access import proofs
 from veizik_licensing.daemon.service import Service
 
 _T = TypeVar("_T")
+MAX_FIELD_BYTES = 4 << 20  # Only a batch of air-gap requests comes near it.
 
 
 def service_of(request: Request) -> Service:
@@ -44,7 +45,7 @@ def proof_of(request: Request) -> proofs.Proof:
 
 
 async def form_of(request: Request) -> dict[str, str]:
-    form = await request.form(max_files=0, max_fields=32)
+    form = await request.form(max_files=0, max_fields=32, max_part_size=MAX_FIELD_BYTES)
     values = {name: str(value) for name, value in form.items()}
     if len(values) != len(form.multi_items()):
         raise UsageError("A parameter is given twice.", "Send each one once.")

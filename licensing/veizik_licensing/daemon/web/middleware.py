@@ -4,7 +4,8 @@ import logging
 import re
 import time
 
-from fastapi.responses import JSONResponse
+from fastapi import Response
+from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,17 +14,17 @@ from veizik_licensing.daemon.access import proofs
 from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.web.metrics import Metrics
+from veizik_licensing.daemon.web.pages import uploads
 
 MAX_BODY_BYTES = 64 << 10
-MAX_UPLOAD_BYTES = 1 << 20  # for the page that takes many air-gap requests at once
 DPOP_ALGS = f'algs="{" ".join(proofs.ALGORITHMS)}"'
 _LOG = logging.getLogger(__name__)
 
 _HOST = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9.-]+))(?::[0-9]{1,5})?")
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"}
 _CONTENT_POLICY = (
-    b"default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
-    b"base-uri 'none'; frame-ancestors 'none'"
+    b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    b"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
 _HEADERS = (
     (b"content-security-policy", _CONTENT_POLICY),
@@ -48,15 +49,16 @@ class RequestMiddleware:
             return await self._app(scope, receive, send)
         started, status, received = time.perf_counter(), 500, 0
         headers: dict[bytes, bytes] = dict(scope["headers"])
-        limit = MAX_UPLOAD_BYTES if scope["path"] == "/air-gap" else MAX_BODY_BYTES
+        limit = uploads.body_limit(scope) or MAX_BODY_BYTES
 
         async def limited_receive() -> Message:
             nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > limit:
-                raise HTTPException(413, _too_large(limit).message)
-            return message
+            if int(headers.get(b"content-length", 0)) <= limit:
+                message = await receive()
+                received += len(message.get("body", b""))
+                if received <= limit:
+                    return message
+            raise HTTPException(413, f"A request may hold {limit:,} bytes at most.")
 
         async def send_with_headers(message: Message) -> None:
             nonlocal status
@@ -71,24 +73,23 @@ class RequestMiddleware:
                     message["headers"].append((b"dpop-nonce", nonce.encode()))
             await send(message)
 
-        problem = self._check_headers(headers, limit)
-        app = JSONResponse(problem.as_json(), problem.status) if problem else self._app
+        app = self._check_host(headers) or self._app
         try:
             await app(scope, limited_receive, send_with_headers)
         finally:
             self._report(scope, status, time.perf_counter() - started)
         return None
 
-    def _check_headers(self, headers: dict[bytes, bytes], limit: int) -> Problem | None:
-        if int(headers.get(b"content-length", 0)) > limit:
-            return _too_large(limit)
+    def _check_host(self, headers: dict[bytes, bytes]) -> Response | None:
         if self._loopback_only:
             # Otherwise a web page could reach a loopback service through a name of its own.
             host = _HOST.fullmatch(headers.get(b"host", b"").decode("latin-1").lower())
             if not host or not is_loopback(host[1] or host[2]):
                 message = "This licence service has no public address."
                 hint = "Its vendor must give it one with --public-url."
-                return Problem(400, "invalid_request", message, hint)
+                if b"text/html" in headers.get(b"accept", b""):
+                    return PlainTextResponse(f"{message} {hint}", 400)
+                return JSONResponse(Problem(400, "invalid_request", message, hint).as_json(), 400)
         return None
 
     def _report(self, scope: Scope, status: int, seconds: float) -> None:
@@ -109,7 +110,3 @@ def _challenge(path: str, *, signed: bool) -> str:
     if not path.startswith("/v1/"):
         return 'Form realm="veizik"'  # For Basic, a browser would show a dialogue of its own.
     return f"DPoP {DPOP_ALGS}" if signed else 'Basic realm="veizik", charset="UTF-8"'
-
-
-def _too_large(limit: int) -> Problem:
-    return Problem(413, "invalid_request", f"A request may hold {limit:,} bytes at most.")

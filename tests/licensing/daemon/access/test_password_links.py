@@ -22,7 +22,11 @@ NEW = "the owner's own choice"
 
 
 def token_of(reply):
-    return reply["password_link"].partition("?token=")[2]
+    return reply["password_link"].partition("#token=")[2]
+
+
+def opened(daemon, reply):
+    return Owner(daemon.url).post("/set-password", token=reply["password_link"])
 
 
 def choose(daemon, reply, password=NEW, again=None):
@@ -35,8 +39,9 @@ def test_a_link_sets_the_first_password_once_and_leaves_no_trace(daemon, http, c
     shop = Shop(daemon)
     sold = shop.sell(owner="<b>Zoë", password=None, password_link=True, once="order 1")
     for _ in range(2):  # A mail scanner comes first.
-        page = http.get(sold["password_link"], timeout=30)
-        assert "licence of <b>Zoë" in words(page)
+        assert "licence of <b>Zoë" in words(opened(daemon, sold))
+    assert "?" not in sold["password_link"]
+    page = http.get(sold["password_link"], timeout=30)
     assert "differ" in words(choose(daemon, sold, again="a slip of the finger"))
     assert choose(daemon, sold, "short").status_code == 400
 
@@ -46,7 +51,7 @@ def test_a_link_sets_the_first_password_once_and_leaves_no_trace(daemon, http, c
         done = words(http.post(f"{daemon.url}/set-password", data=form, timeout=30))
         assert "The password is set" in done
         assert "Sign out" not in done
-    assert http.get(sold["password_link"], timeout=30).status_code == 410
+    assert opened(daemon, sold).status_code == 410
     assert "ask the vendor for a new link" in words(choose(daemon, sold, "somebody else's"))
     daemon.machine().activate(sold["key"], NEW)
 

@@ -21,13 +21,13 @@ from veizik_licensing.daemon.problems import NotFound, Problem
 from veizik_licensing.daemon.storage.database import Transaction
 from veizik_licensing.daemon.terms.licences import Licence
 from veizik_licensing.daemon.web import context
+from veizik_licensing.daemon.web.pages import uploads
 from veizik_licensing.protocol import DEVICE_ID
 
-MAX_UPLOADS = 250
 _TOKEN = re.compile("[A-Za-z0-9_-]{32,43}")
-# These fields hold what the owner was doing, which a sign-in then continues.
-_PLACE, _ACTION = ("user_code", "q", "page"), ("device", "action", "name")
-_STATIC = {"style.css": "text/css", "icon.svg": "image/svg+xml"}
+PLACE = ("user_code", "q", "page")  # These fields say where on a page the owner was.
+_NEVER_CARRIED = ("csrf", "then", "key", "password", "current", "new", "again")
+_STATIC = {"style.css": "text/css", "icon.svg": "image/svg+xml", "link.js": "text/javascript"}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("veizik_licensing.daemon.web.pages"),
     autoescape=True,
@@ -61,7 +61,7 @@ class Notice:
 
     text: str
     device: str = ""  # The id of the device beside which it belongs.
-    failed: bool = False
+    tone: str = "good"  # "warn" if the action fell short of its purpose, and "bad" if it failed
 
     def as_cookie(self) -> str:
         fields = {**vars(self), "vendor": _is_for_vendor(self.text)}
@@ -74,7 +74,7 @@ class Notice:
         if "text" not in fields or not re.fullmatch(f"({DEVICE_ID})?", device):
             return None
         text = ask_vendor(fields["text"]) if "vendor" in fields else fields["text"]
-        return cls(text, device, "failed" in fields)
+        return cls(text, device, fields.get("tone", "good"))
 
 
 class BrowserRequest:
@@ -93,14 +93,14 @@ class BrowserRequest:
         sent = request.cookies.get(self.cookie_name, "")
         self.cookie = sent if _TOKEN.fullmatch(sent) else secrets.token_urlsafe(32)
         self.form: dict[str, str] = {}
-        self.uploads: list[tuple[str, bytes]] = []  # each file's name and contents
         self._notice_cookie = f"{self.cookie_name}-notice"
         self.notice = Notice.from_cookie(request.cookies.get(self._notice_cookie, ""))
 
     @property
     def code(self) -> str:
-        """The approval code in the posted form, if there is one."""
-        return approvals.normalise_code(self.value("user_code"))
+        """The code of a device that waits for approval, from the form or else the address."""
+        typed = self.value("user_code") or self.request.query_params.get("user_code", "")
+        return approvals.normalise_code(typed)
 
     @property
     def next_token(self) -> str:
@@ -114,11 +114,22 @@ class BrowserRequest:
     def value(self, name: str) -> str:
         return self.form.get(name, "")
 
+    def is_stale(self, current: object) -> bool:
+        """Return whether the form's page showed another state of what it acts on than `current`."""
+        return self.value("shown") not in ("", str(current))
+
     def licence(self, tx: Transaction, *, lock: bool = False) -> Licence:
         """Return the licence that the browser is signed in to. Raises `SignInNeeded` if none."""
         if licence := owners.signed_in(tx, self.cookie, lock=lock):
             return licence
-        raise SignInNeeded(self.sign_in_page("/" + self.request.scope["path"].split("/")[1]))
+        path, query = self.request.scope["path"], self.request.query_params
+        if self.request.method == "POST":
+            carried = self.form | {"posted": "yes"}
+        else:
+            # `posted` never comes from the address, or a link could make a sign-in act.
+            names = (*PLACE, "device") if path == "/activity" else PLACE
+            carried = {name: query.get(name, "") for name in names}
+        raise SignInNeeded(self.sign_in_page(path, carried))
 
     def page(self, template: str, problem: VeizikError | None = None, **values: Any) -> Response:
         common = {
@@ -128,6 +139,7 @@ class BrowserRequest:
             "problem": problem,
             "notice": self.notice,
             "licence": None,
+            "asking": self.code,
             "product": self.service.product,
         }
         text = _TEMPLATES.get_template(template).render({**common, **values})
@@ -139,14 +151,18 @@ class BrowserRequest:
             self._set_cookie(response, self._notice_cookie, "", seconds=0)
         return self._with_session(response)
 
-    def sign_in_page(self, then: str, problem: VeizikError | None = None) -> Response:
-        """Ask for a sign-in that leads on to `then`, keeping the place and any posted action."""
-        carried = {name: self.value(name) for name in (*_PLACE, *_ACTION)}
-        # An action is never taken from the address, or a link could make a sign-in carry it out.
-        carried |= {name: it for name, it in self.request.query_params.items() if name in _PLACE}
-        ended = self.request.method == "POST" and not problem
-        values = {"then": then, "carried": carried, "ended": ended, "key": self.value("key")}
-        return self.page("sign_in.html", problem, **values)
+    def sign_in_page(
+        self, then: str, fields: dict[str, str], problem: VeizikError | None = None
+    ) -> Response:
+        """Ask for a sign-in that leads on to `then`, with the place or the action in `fields`."""
+        carried = {name: value for name, value in fields.items() if name not in _NEVER_CARRIED}
+        # A key that is well formed may be right, so the password is what the owner types next.
+        values = {"key": self.value("key"), "retype_password": isinstance(problem, Problem)}
+        return self.page("sign_in.html", problem, then=then, carried=carried, **values)
+
+    def resend(self, path: str) -> Response:
+        """Have the browser post this form again, to `path`."""
+        return self._with_session(RedirectResponse(self.base + path, 307))
 
     def redirect(self, path: str, notice: Notice | None = None, **query: str) -> Response:
         given = urlencode({name: value for name, value in query.items() if value})
@@ -169,31 +185,16 @@ class BrowserRequest:
 
 async def static(name: str) -> Response:
     if name not in _STATIC:
-        raise NotFound("There is no such file.")
+        raise NotFound("There is no such file.", "Check the address.")
     return FileResponse(Path(__file__).with_name("static") / name, media_type=_STATIC[name])
 
 
 async def read_post(request: Request) -> BrowserRequest:
     """Read a posted form. Raises `Problem` if it is cross-site or its CSRF token is wrong."""
     browser = BrowserRequest(request)
-    browser.form = await context.form_of(request)
-    return _unless_forged(browser)
-
-
-async def read_upload(request: Request) -> BrowserRequest:
-    """Do as `read_post` does, for a form that has files."""
-    browser = BrowserRequest(request)
-    async with request.form(max_files=MAX_UPLOADS, max_fields=32) as form:
-        for name, value in form.multi_items():
-            if isinstance(value, str):
-                browser.form[name] = value
-            elif value.filename:
-                browser.uploads.append((value.filename, await value.read()))
-    return _unless_forged(browser)
-
-
-def _unless_forged(browser: BrowserRequest) -> BrowserRequest:
-    foreign = browser.request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none")
+    read = uploads.read_form if uploads.has_files(request.scope) else context.form_of
+    browser.form = await read(request)
+    foreign = request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none")
     tag = browser.value("csrf").partition(".")[0]
     # A form that started this very session still holds the token of the cookie before it.
     repeated = secrets.compare_digest(browser.cookie, browser.next_token)
@@ -206,5 +207,4 @@ def _unless_forged(browser: BrowserRequest) -> BrowserRequest:
 
 PageRequest = Annotated[BrowserRequest, Depends(BrowserRequest)]
 FormRequest = Annotated[BrowserRequest, Depends(read_post)]
-UploadRequest = Annotated[BrowserRequest, Depends(read_upload)]
 PageNumber = Annotated[int, Query(ge=1, le=10**6)]

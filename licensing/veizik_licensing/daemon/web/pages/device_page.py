@@ -1,5 +1,6 @@
 """Lists a licence's devices and their activity, and switches, renames, removes or returns one."""
 
+import re
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -14,6 +15,8 @@ from veizik_licensing.daemon.seating.occupancy import DeviceRow
 from veizik_licensing.daemon.storage.database import Transaction
 from veizik_licensing.daemon.terms.licences import Licence
 from veizik_licensing.daemon.web.pages.browser import (
+    PLACE,
+    BrowserRequest,
     FormRequest,
     Notice,
     PageNumber,
@@ -57,53 +60,71 @@ def show(browser: PageRequest, q: str = "", page: PageNumber = 1) -> Response:
 @router.post("/devices")
 def act(browser: FormRequest) -> Response:
     """Carry out the posted action, then return to the place that it came from with a notice."""
-    action, name = browser.value("action"), browser.value("name")
+    action, device_id = browser.value("action"), browser.value("device")
     with browser.service.writing(browser.actor) as tx:
         licence = browser.licence(tx, lock=True)
-        if action == "remove" and browser.value("device") not in seats.search(tx, licence, ""):
-            # The first click of a double click has removed it.
-            notice = Notice(f"{name[:MAX_NAME]} was removed.")
-        else:
+        if not re.fullmatch(DEVICE_ID, device_id):
+            raise UsageError("That form names no device.", "Reload the page and try again.")
+        last = trail.last_about(tx, licence, device_id)
+        if action == "remove" and last.get("action") == "device.removed":  # a double click
+            notice = Notice(f"{last['name']} was removed.")
+        elif device := seats.get(tx, licence, device_id):
             try:
-                device = seats.resolve(tx, licence, browser.value("device"))
-            except UsageError as problem:
-                return browser.page("problem.html", problem, licence=licence)
-            try:
-                notice = _change(tx, licence, device, action, name)
+                notice = _change(browser, tx, licence, device, last.get("action"))
             except Denied:
-                notice = Notice(_why_still_off(tx, licence, device), device.id, failed=True)
+                notice = Notice(_why_still_off(tx, licence, device), device.id, "bad")
             except UsageError as problem:
-                notice = Notice(sentences(problem.message, problem.hint), device.id, failed=True)
-    if browser.code:
+                notice = Notice(sentences(problem.message, problem.hint), device.id, "bad")
+        else:
+            notice = Notice("That device is not on this licence, so nothing changed.", tone="bad")
+    if browser.code and action in ("off", "return") and notice.tone == "good":
         return browser.redirect("/activate", notice, user_code=browser.code)
-    place = {field: browser.value(field) for field in ("q", "page")}
-    return browser.redirect("/devices", notice, **place)
+    return browser.redirect("/devices", notice, **{it: browser.value(it) for it in PLACE})
 
 
-def _change(tx: Transaction, licence: Licence, device: DeviceRow, action: str, name: str) -> Notice:
+def _change(
+    browser: BrowserRequest, tx: Transaction, licence: Licence, device: DeviceRow, last: str | None
+) -> Notice:
+    """Carry out the action. `last` is the audit log's latest action on the device."""
+    action, name = browser.value("action"), browser.value("name")
     if action == "remove":
         seats.remove(tx, licence, device)
         return Notice(f"{device.name} was removed.")
     if action == "renamed":
         seats.rename(tx, licence, device, name)
-        return Notice(f"The device was renamed to {name.strip()}.", device.id)
+        same = name.strip() == device.name and last != "device.renamed"
+        return Notice(
+            f"The device {'is still' if same else 'was renamed to'} {name.strip()}.", device.id
+        )
     if action == "return":
-        if device.enabled or device.offline_until:  # If not, this is a double click's second.
+        if device.offline_until and browser.is_stale(device.offline_until):
+            raise UsageError(f"{device.name} has had a new lease since, so it keeps its seat.")
+        if last != "device.seat_returned":  # Otherwise this is a double click's second.
             seats.return_air_gap_seat(tx, licence, device)
         return Notice(f"The seat of {device.name} was returned.", device.id)
     if action not in ("on", "off"):
         raise UsageError("That action is unknown.", "Reload the page and try again.")
     seats.switch(tx, licence, device, action == "on")
-    text = f"{device.name} is {action}."
-    if action == "off" and device.offline_until:
-        text += (
-            " It is air-gapped, so it can run until "
-            f"{show_time(device.runs_until or device.offline_until)}, and its seat stays taken "
-            "unless you return it."
-        )
-    elif action == "off" and device.runs_until:
+    if action == "off":
+        return _switched_off(tx, licence, device)
+    if denial := licence.denial(tx.now):
+        text = f"You switched {device.name} on, but it gets no lease."
+        return Notice(sentences(text, denial.message, denial.hint), device.id, "warn")
+    return Notice(f"{device.name} is on.", device.id)
+
+
+def _switched_off(tx: Transaction, licence: Licence, device: DeviceRow) -> Notice:
+    text = f"{device.name} is off."
+    if device.offline_until:
+        until = show_time(device.runs_until or device.offline_until)
+        text += f" It is air-gapped, so it can run until {until}, and its seat stays taken"
+        return Notice(f"{text} unless you return it.", device.id, "warn")
+    if device.runs_until:
         until = show_time(device.runs_until)
         text += f" It stops when it next asks for a lease, and by {until} at the latest."
+    if seats.usage(tx, licence, without=device.id).used < seats.usage(tx, licence).used:
+        text += " No seat is freed before then, because too many leases are unreturned."
+        return Notice(text, device.id, "warn")
     return Notice(text, device.id)
 
 

@@ -1,5 +1,7 @@
 """Signs an owner in and out, and sets or changes the password."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from veizik_base.errors import UsageError
@@ -8,15 +10,18 @@ from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.terms import licences
 from veizik_licensing.daemon.terms.licences import Licence
 from veizik_licensing.daemon.web import context
-from veizik_licensing.daemon.web.pages import device_page
 from veizik_licensing.daemon.web.pages.browser import (
+    PLACE,
     BrowserRequest,
     FormRequest,
     Notice,
     PageRequest,
 )
 
-_DESTINATIONS = ("/devices", "/activate", "/enrolment", "/air-gap", "/activity", "/password")
+# A form for one of these is sent again after a sign-in. New passwords are never put in a page.
+_ACTIONS = ("/devices", "/activate", "/enrolment", "/enrolment/revoke", "/air-gap")
+_DESTINATIONS = (*_ACTIONS, "/activity", "/password")
+_TYPE_AGAIN = Notice("The password was not changed yet. Type the passwords again.", tone="warn")
 _PASSWORD_CHANGED = Notice("The password was changed, and every other browser was signed out.")
 _PASSWORD_SET = Notice("The password is set. Sign in with it and the licence key.")
 
@@ -25,11 +30,13 @@ router = APIRouter()
 
 @router.get("/")
 @router.get("/sign-in")
+@router.get("/air-gap/sign-in")
 async def home(browser: PageRequest) -> Response:
     return browser.redirect("/devices")
 
 
 @router.post("/sign-in")
+@router.post("/air-gap/sign-in")  # This address takes a form that is large enough for an upload.
 async def sign_in(request: Request, browser: FormRequest) -> Response:
     then = browser.value("then") if browser.value("then") in _DESTINATIONS else "/devices"
 
@@ -40,12 +47,12 @@ async def sign_in(request: Request, browser: FormRequest) -> Response:
             with browser.service.writing(browser.actor) as tx:
                 owners.sign_in(tx, owners.lock_if_unchanged(tx, checked), browser.next_token)
         except (Problem, UsageError) as problem:
-            return browser.sign_in_page(then, problem)
+            return browser.sign_in_page(then, browser.form, problem)
         browser.cookie = browser.next_token
-        if browser.value("action"):
-            return device_page.act(browser)
-        place = {field: browser.value(field) for field in ("q", "page")}
-        return browser.redirect(then, None, user_code=browser.code, **place)
+        if browser.value("posted") and then in _ACTIONS:
+            return browser.resend(then)
+        place = {field: browser.value(field) for field in (*PLACE, "device")}
+        return browser.redirect(then, _TYPE_AGAIN if browser.value("posted") else None, **place)
 
     return await context.in_hashing_thread(request, attempt)
 
@@ -89,29 +96,28 @@ def _set_password(browser: BrowserRequest, licence: Licence) -> None:
         # The other click of a double click may have finished while this one was hashing.
         if not owners.signed_in(tx, browser.next_token):
             owners.set_password(tx, owners.lock_if_unchanged(tx, licence), hashed)
-            owners.sign_in(tx, licence, browser.next_token)
+            owners.start_session(tx, licence, browser.next_token)
 
 
 @router.get(password_links.PATH)
-def link_form(browser: PageRequest, token: str = "") -> Response:
-    """Show the page that a link opens. Mail scanners open links too, so this uses none up."""
-    with browser.service.reading() as tx:
-        licence = password_links.licence_of(tx, token)
-    return browser.page("set_password.html", token=token, owner=licence.terms.owner)
+def open_link(browser: PageRequest) -> Response:
+    """Show a page that posts its own address, since a browser leaves the link's secret out here."""
+    return browser.page("open_link.html")
 
 
 @router.post(password_links.PATH)
 async def use_link(request: Request, browser: FormRequest) -> Response:
     def attempt() -> Response:
-        token = browser.value("token")
+        token = browser.value("token").rpartition("token=")[2].strip()
         with browser.service.reading() as tx:
             licence = password_links.licence_of(tx, token, browser.next_token)
+        ask = partial(browser.page, "set_password.html", token=token, owner=licence.terms.owner)
+        if "new" not in browser.form:  # Mail scanners open links too, so that uses none up.
+            return ask()
         try:
             hashed = owners.hash_password(_new_password(browser))
         except UsageError as problem:
-            return browser.page(
-                "set_password.html", problem, token=token, owner=licence.terms.owner
-            )
+            return ask(problem)
         with browser.service.writing(browser.actor) as tx:
             password_links.redeem(tx, token, browser.next_token, hashed)
             owners.sign_out(tx, browser.cookie)  # It may be signed in to another licence.

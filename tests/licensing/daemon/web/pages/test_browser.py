@@ -17,7 +17,7 @@ from veizik_installer import updates
 from veizik_installer.publish import Publisher
 from veizik_installer.store import Store
 from veizik_licensing.daemon import vendor
-from veizik_licensing.daemon.access import owners
+from veizik_licensing.daemon.access import owners, password_links
 
 expect.set_options(timeout=60_000)
 
@@ -239,6 +239,58 @@ def test_making_room_and_approving_survive_an_ended_sign_in_and_double_clicks(
     assert device.id not in simple.devices(key)
 
 
+def test_the_second_click_of_a_double_click_hits_nothing_that_the_first_brought_up(simple, page):
+    key = simple.issue(seats=60)
+    for number in range(55):
+        simple.add_device(key, f"pc-{number:02}")
+    page.goto(simple.url)
+    sign_in_by_keyboard(page, key)
+    expect(page.get_by_text("55 of 60 in use")).to_be_visible()
+    animations = page.context.new_cdp_session(page)
+    animations.send("Animation.enable")
+
+    def click_then_at_once(first, second):
+        """The browser's animations stand still, so the test's own speed does not matter."""
+        first.hover()
+        animations.send("Animation.setPlaybackRate", {"playbackRate": 0})
+        first.click()
+        second.click(force=True)
+        animations.send("Animation.setPlaybackRate", {"playbackRate": 1})
+
+    def button(name):
+        return page.get_by_role("button", name=name)
+
+    click_then_at_once(page.get_by_role("link", name="Next"), button("Switch off pc-27"))
+    click_then_at_once(button("Rename pc-27"), button("Save"))
+    click_then_at_once(button("Cancel"), button("Switch off pc-28"))
+    button("Switch off pc-29").click()
+    expect(page.get_by_text("54 of 60 in use")).to_be_visible()
+    expect(page.get_by_role("status")).to_contain_text("pc-29 is off")
+
+
+def test_a_link_sends_no_secret_in_an_address_and_a_wrong_password_is_retyped_hidden(simple, page):
+    key, sent = simple.issue(), []
+    ended, link = (simple.do(password_links.create, key, simple.url)["password_link"] for _ in "12")
+    page.on("request", lambda request: sent.append((request.url, request.headers.get("referer"))))
+    page.goto(ended, wait_until="commit")
+    expect(page.get_by_role("alert")).to_contain_text("This link has been used")
+    for address in (link, link.replace("#", "?"), link):  # 0.1.0 sent links with a query.
+        sent.clear()
+        page.goto(address, wait_until="commit")
+        expect(page.get_by_text("It is for the licence of Acme")).to_be_visible()
+    for label in ("New password, at least", "New password again"):
+        page.get_by_label(label).fill("a new password")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_contain_text("The password is set")
+    assert link.partition("=")[2] not in str(sent)
+
+    sign_in_by_keyboard(page, key)
+    expect(page.get_by_role("alert")).to_contain_text("the password is wrong")
+    expect(page.get_by_label("Password")).to_be_focused()
+    page.keyboard.type("a new password\n")
+    expect(page.get_by_role("heading", name="Devices")).to_be_visible()
+
+
 @pytest.fixture
 def prefixed(simple):
     """The daemon's public address, behind a proxy that serves it under /vz and nowhere else."""
@@ -274,7 +326,7 @@ def test_tokens_air_gaps_and_activity_work_on_a_phone_under_a_prefix(
     for number in range(200):
         simple.add_device(key, f"workstation-{number:03}")
     vault.device.write_request(tmp_path / "vault.json", "file")
-    (tmp_path / "notes.txt").write_text("not a request")
+    (tmp_path / "notes.txt").write_text("not a request" * 200_000)
 
     def look(name):
         assert phone.evaluate("document.documentElement.scrollWidth") == 360
@@ -295,7 +347,9 @@ def test_tokens_air_gaps_and_activity_work_on_a_phone_under_a_prefix(
     phone.get_by_role("link", name="Air gaps").click()
     files = [tmp_path / "vault.json", tmp_path / "notes.txt"]
     phone.get_by_label("Request files").set_input_files(files)
+    simple.clock.now += 12 * HOUR
     phone.get_by_role("button", name="Answer the requests").click()
+    sign_in_by_keyboard(phone, key)
     with phone.expect_download() as download:
         phone.get_by_role("link", name="Download 1 lease").click()
     look("air-gap")

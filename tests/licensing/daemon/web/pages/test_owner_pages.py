@@ -54,6 +54,7 @@ def test_each_request_gets_a_result_and_a_lost_download_costs_no_seat(daemon, tm
         "<i>photo.jpg": b"\xff\xd8\xff\xe0\0",
         "cut.json": real[:200],
         "empty.json": "",
+        "video.mp4": bytes(3 << 20),
         "elsewhere.json": request_from(daemon, 2, publisher="0" * 64),
         "other.json": other,
         "clone.json": request_from(daemon, 1, "../<b>Zoë"),
@@ -62,11 +63,12 @@ def test_each_request_gets_a_result_and_a_lost_download_costs_no_seat(daemon, tm
     owner = Owner(daemon.url).sign_in(key)
     for _ in range(2):
         page = upload(owner, files, days="90")
-        assert "3 of 9 requests answered" in words(page)
+        assert "3 of 10 requests answered" in words(page)
         assert daemon.summary(key)["seats_used"] == 2
     for result in (
         "copy.json Not answered .{0,80} is a copy",
         "<i>photo.jpg Not answered The file is not UTF-8",
+        "video.mp4 Not answered The file is too large",
         "cut.json Not answered The request file",
         "elsewhere.json Not answered lab · That request is for another publisher",
         "one too many.json Not answered lab · No seat is free",
@@ -74,7 +76,7 @@ def test_each_request_gets_a_result_and_a_lost_download_costs_no_seat(daemon, tm
     ):
         assert re.search(result, words(page)), words(page)
     mine, *theirs = leases_in(page).items()
-    assert [name for name, _ in theirs] == [f"b-Zo{n}-0000000000000001.json" for n in ("", "-2")]
+    assert [name for name, _ in theirs] == ["b-Zo-0000000000000001.json"]
     (tmp_path / mine[0]).write_bytes(mine[1])
     lease = machine.device.import_lease(tmp_path / mine[0]).require()
     assert lease.expires_at == daemon.clock.now + 90 * DAY
@@ -166,7 +168,7 @@ def test_activity_does_not_name_the_token_that_moved_a_device_to_another_licence
     device = enrolled(simple, new_token(simple, key))
     assert device.enrol(new_token(simple, simple.issue(), "not-mine")) == "ok"
     page = words(Owner(simple.url).sign_in(key).get("/activity"))
-    assert re.search("gave up its seat. .{20} · The device host-", page)
+    assert re.search("was deactivated. .{37} · The device host-", page)
     assert "not-mine" not in page
 
 
