@@ -40,9 +40,9 @@ def llama_cpp_source():
     return packer.source_folder(SHARED_CACHE, SILENT) / "vendor" / "llama.cpp"
 
 
-def chat_template():
-    """Qwen's own, from the engine's source."""
-    return (llama_cpp_source() / "models/templates/Qwen3.5-4B.jinja").read_text(encoding="utf-8")
+def chat_template(name="Qwen3.5-4B"):
+    """A real one, from the engine's source."""
+    return (llama_cpp_source() / f"models/templates/{name}.jinja").read_text(encoding="utf-8")
 
 
 def first_added_token(vocab_size):

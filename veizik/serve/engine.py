@@ -21,6 +21,7 @@ from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
 from veizik.prompt.normalise import normalise
 from veizik.prompt.sampling import PromptBias
 from veizik.prompt.thinking import thinks_by_default
+from veizik.prompt.turns import TemplateRules
 from veizik.serve import upstream
 from veizik.serve.errors import ApiError, invalid
 from veizik.serve.prompt_caches import PromptCaches
@@ -78,6 +79,7 @@ class EngineInfo:
     vision: bool
     thinks: bool | None  # its default; None if thinking can't be switched
     tools: Literal["xml", "native", "none"]  # how the template writes calls; Qwen's is XML
+    rules: TemplateRules
     call_token: int | None
     normalise: Callable[[str], str]
     escape: Callable[[str], str]  # for a client's text; it normalises too
@@ -124,6 +126,7 @@ class EngineInfo:
             vision=verified.weights.projector is not None,
             thinks=thinks_by_default(verified.model, server.call) if chats else None,
             tools="xml" if xml else "native" if native else "none",
+            rules=TemplateRules.probe(properties, server.call) if chats else TemplateRules(),
             call_token=tag[0] if len(tag) == 1 else None,
             normalise=partial(normalise, verified.weights.header),
             escape=escaper(verified.weights.header),

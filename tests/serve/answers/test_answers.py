@@ -220,12 +220,12 @@ def test_stop_strings_do_not_end_thinking(vision):
     assert vision.chat(max_tokens=30, stop=stop).choices[0].message == whole
 
 
-def test_system_and_developer_messages_are_merged_wherever_they_stand(qwen):
+def test_system_and_developer_messages_at_the_start_are_merged(qwen):
     scattered = [
         {"role": "developer", "content": "Be brief."},
         {"role": "system", "content": [{"type": "text", "text": "Be kind."}]},
-        *HELLO,
         {"role": "developer", "content": "Be right."},
+        *HELLO,
     ]
     merged = [{"role": "system", "content": "Be brief.\n\nBe kind.\n\nBe right."}, *HELLO]
     one, other = qwen.chat(scattered), qwen.chat(merged)

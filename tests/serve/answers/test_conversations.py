@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import tiny_qwen
-from tests.support.serving import HELLO, serving
+from tests.support.serving import HELLO, error_of, serving
 
 # The engine's source has no template of Qwen3.6. This small one has the same switch.
 PRESERVING_TEMPLATE = """\
@@ -138,8 +138,7 @@ def test_an_empty_last_message_or_a_refusal_to_continue_starts_a_new_turn(vision
     assert reply.choices[0].message.reasoning_content
 
 
-@pytest.mark.parametrize("server", ["qwen", "smol"])
-@pytest.mark.parametrize("tools", [[], LAMP])
+@pytest.mark.parametrize(("server", "tools"), [("qwen", []), ("qwen", LAMP), ("smol", [])])
 def test_a_continued_answer_keeps_to_its_schema(server, tools, request):
     served = request.getfixturevalue(server)
     wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": SWITCH}}
@@ -178,7 +177,7 @@ def test_a_continued_answer_may_go_on_to_a_call(qwen, ids):
         assert not text_of(reply)
 
 
-def test_the_log_says_once_that_a_template_has_no_tools(smol, qwen):
-    for served in (smol, smol, qwen):
-        served.chat(tools=LAMP, max_tokens=1)
-    assert [served.log.count("has no tools") for served in (smol, qwen)] == [1, 0]
+def test_tools_are_refused_where_the_template_has_none(smol):
+    refusal = error_of(smol.post(tools=LAMP), 400, "tools_not_supported")
+    assert refusal.startswith("tools: the chat template of smollm2_135m has no tools")
+    assert smol.post(tools=LAMP, tool_choice="none").status_code == 200

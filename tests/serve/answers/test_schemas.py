@@ -3,6 +3,7 @@
 import datetime
 import enum
 import json
+import re
 import uuid
 from typing import Annotated, Literal
 
@@ -227,28 +228,60 @@ def test_past_a_limit_the_error_names_the_field_and_the_limit(qwen, schema, fiel
 
 
 @pytest.mark.parametrize(
-    "slip",
+    ("slip", "possible"),
     [
-        {"type": "STRING", "enum": ["a"]},
-        {"type": None},
-        {"type": "integer", "minimum": 1, "exclusiveMinimum": None},
-        {"type": "object", "$ref": "#/$defs/Switch"},
-        {"properties": {}, "required": ["unlisted"], "additionalProperties": False},
+        ({"type": "STRING", "enum": ["a"]}, True),
+        ({"type": None}, True),
+        ({"type": "integer", "minimum": 1, "exclusiveMinimum": None}, True),
+        ({"type": "object", "$ref": "#/$defs/Switch"}, False),
+        ({"properties": {}, "required": ["unlisted"], "additionalProperties": False}, False),
     ],
 )
-def test_a_faulty_schema_that_the_engine_takes_is_not_refused(qwen, ids, slip):
+def test_a_faulty_schema_that_the_engine_takes_is_not_refused(qwen, ids, slip, possible):
     schema = record(on={"$ref": "#/$defs/Switch"}, a=slip) | {"$defs": {"Switch": BOOLEAN}}
     assert qwen.post(tools=[as_tool(schema)]).status_code == 200
     named = {"tools": [as_tool(schema)], "tool_choice": as_tool({})}
     texts = [m["tool_calls"][0]["function"]["arguments"] for m in samples(qwen, ids, **named)]
-    texts += [message["content"] for message in samples(qwen, ids, **as_format(schema))]
+    if possible:
+        texts += [message["content"] for message in samples(qwen, ids, **as_format(schema))]
     assert all(isinstance(json.loads(each)["on"], bool) for each in texts)
 
 
 def test_an_enum_outweighs_a_type_that_none_of_its_values_has(qwen, ids):
     schema = {"properties": {"a": {"type": "integer", "enum": ["1"]}}}
-    answers = samples(qwen, ids, 8, **as_format(schema))
-    assert {"a": "1"} in [json.loads(message["content"]) for message in answers]
+    answers = samples(qwen, ids, 8, tools=[as_tool(schema)], tool_choice=as_tool({}))
+    assert {"a": "1"} in [json.loads(m["tool_calls"][0]["function"]["arguments"]) for m in answers]
+
+
+STARTS_AND_ENDS = {"type": "string", "allOf": [{"pattern": r"^a\.txt$"}, {"pattern": ".*z$"}]}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_a_finished_answer_that_breaks_its_schema_is_an_error(qwen, path, stream):
+    wanted = {"format": {"type": "json_schema", "schema": STARTS_AND_ENDS}}
+    fields = as_format(STARTS_AND_ENDS) | {"text": wanted, "output_config": wanted, "input": "a"}
+    response = qwen.post(path, **fields, stream=stream, max_tokens=60)
+    assert response.status_code == (200 if stream else 500)
+    assert "The answer breaks the schema: at $, 'a.txt' does not match '.*z$'" in response.text
+    assert not re.search(r'"stop"|end_turn|response\.completed', response.text)
+
+
+def test_an_answer_that_a_stop_string_cuts_breaks_its_schema(qwen):
+    response = qwen.post(**as_format({"const": "abc"}), stop="b", max_tokens=60)
+    assert "it is not JSON" in error_of(response, 500, "answer_breaks_schema")
+
+
+def test_a_cut_answer_and_a_call_are_passed_on_unchecked(qwen):
+    (cut,) = qwen.post(**as_format(STARTS_AND_ENDS), max_tokens=2).json()["choices"]
+    assert cut["finish_reason"] == "length"
+    tools = [as_tool(record(a=STARTS_AND_ENDS))]
+    (call,) = (
+        qwen.chat(tools=tools, tool_choice=as_tool({}), max_tokens=200)
+        .choices[0]
+        .message.tool_calls
+    )
+    assert json.loads(call.function.arguments) == {"a": "a.txt"}
 
 
 def test_a_tool_may_have_300_optional_parameters(qwen):

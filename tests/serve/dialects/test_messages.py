@@ -155,11 +155,11 @@ def test_images_are_read_in_messages_and_in_a_tools_result(vision):
     small, large = (turns(picture(size=(n, n)).partition(",")[2]) for n in (128, 256))
     counted = vision.http.post("/v1/messages/count_tokens", json={"messages": small}).json()
     assert prompt_tokens(message(vision, messages=large)) - counted["input_tokens"] == 2 * (64 - 16)
-    broken = [*small[:2], turn("user", result(), result(text("a"), image("AAAA"), is_error=True))]
+    broken = [turn("user", text("a"), image("AAAA"))]
     for route in ("/v1/messages", "/v1/messages/count_tokens"):
         response = vision.http.post(route, json={"system": "A", "messages": broken})
         error = anthropic_error(response, 400, "invalid_request_error")
-        assert error.startswith("messages.2.content.1.content.1.source.data: ")
+        assert error.startswith("messages.0.content.1.source.data: ")
 
 
 BAD_SCHEMA = {"type": "object", "properties": {"a": {"$ref": "#/missing"}}}
@@ -172,11 +172,6 @@ REFUSED = [
     ({"messages": [turn("user", FROM_URL)]}, "messages.0.content.0.source.type", "base64"),
     ({"messages": [turn("user", image(""))]}, "messages.0.content.0", "does not take images"),
     ({"messages": [turn("user", result(1))]}, "messages.0.content.0.content.0", "JSON object"),
-    (
-        {"messages": [*HELLO, turn("assistant", text("a"), CALL | {"input": []})]},
-        "messages.1.content.1.input",
-        "JSON object",
-    ),
     ({"system": [image("")]}, "system.0.type", "'text'"),
     ({"max_tokens": 0}, "max_tokens", "at least 1"),
     ({"stop_sequences": ["a", 1]}, "stop_sequences.1", "string"),

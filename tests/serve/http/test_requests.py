@@ -43,8 +43,6 @@ def showing(*urls, role="user"):
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "content[0].type"),
-        ({"messages": called("{broken")}, "messages[1].tool_calls[0].function.arguments"),
-        ({"messages": called("[1]")}, "arguments"),
         ({"messages": showing(picture())}, "does not take images"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": "5"}, "max_tokens"),

@@ -5,15 +5,18 @@ ignores tools when it has a schema. So a first pass runs without those limits. I
 is cancelled, and a second pass continues from its thinking, with the right opening filled in.
 """
 
+import asyncio
 import json
 import os
 from dataclasses import dataclass
 
 from veizik.engine.protocol import Json, encode
+from veizik.serve.answers.bodies import parse_json
 from veizik.serve.answers.reply import CallPiece, Reply, Usage
 from veizik.serve.answers.stops import StopFinder
 from veizik.serve.answers.tools import Tools
 from veizik.serve.engine import CALL_TAG, EngineInfo
+from veizik.serve.errors import ApiError
 
 _PATH = "/v1/chat/completions"
 _FUNCTION_TAG = "<function="
@@ -32,7 +35,8 @@ class AnswerPlan:
     tools: Tools
     parses_calls: bool  # The client expects tool_calls, so a call's XML is never sent as text.
     parallel: bool
-    schema: Json | None
+    schema: Json | None  # what the engine can enforce
+    whole_schema: Json | None  # as the client wrote it
     stops: list[str]
 
 
@@ -73,9 +77,25 @@ class Answer:
         self._send_text(self._stops.feed(self._openers.flush()))
         self._send_text(self._stops.flush())
         reason = "tool_calls" if self._called and self._finish == "stop" else self._finish
+        if reason == "stop" and plan.whole_schema:
+            await asyncio.to_thread(self._validate, plan.whole_schema)
         self._usage.thinking = self._thinking_tokens
         self._reply.finish(self._index, reason, self._usage, self._stops.found)
         return self._usage
+
+    def _validate(self, schema: Json) -> None:
+        from veizik.prompt.validation import Validator  # jsonschema is slow to import.
+
+        continued = "continue_final_message" in self._body
+        begun = self._body["messages"][-1]["content"] if continued else ""
+        try:
+            breach = Validator(schema).breach(parse_json(begun + "".join(self._sent)))
+        except ValueError as cause:
+            breach = f"it is not JSON: {cause}."
+        if breach:
+            advice = "The engine can't enforce every rule. State it in the prompt, or try again."
+            message = f"The answer breaks the schema: {breach} {advice}"
+            raise ApiError(500, "answer_breaks_schema", message)
 
     async def _run_second_pass(self, body: Json) -> None:
         if self._kept_tokens >= self._plan.limit:

@@ -95,7 +95,7 @@ class ImageUrl(JsonObject):
 
 
 class Part(JsonObject):
-    type: Literal["text", "refusal", "image_url"]
+    type: str  # Of any type but text and image_url, the model is told only that it was left out.
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
     image_url: Annotated[ImageUrl | None, BeforeValidator(_as_image)] = None
 
@@ -125,6 +125,7 @@ class Function(JsonObject):
     description: str = ""
     parameters: JsonSchema = {}
     strict: bool = False
+    defer_loading: bool = False  # It is described in the conversation, and not before it.
 
 
 class Tool(JsonObject):

@@ -1,6 +1,6 @@
 """Checks a chat request, and prepares it for the engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from veizik.engine.protocol import encode
@@ -17,18 +17,10 @@ from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError, invalid
 
 
-async def prepare_chat(
-    request: ChatRequest, engine: EngineInfo, reply: Reply, warn: Callable[[str], None]
-) -> Generate:
+async def prepare_chat(request: ChatRequest, engine: EngineInfo, reply: Reply) -> Generate:
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true.")
     prompt = _Prompt(request, engine)
-    offers_tools = request.tools and request.tool_choice.type != "none"
-    if offers_tools and engine.tools == "none" and not prompt.tools.forced:
-        warn(
-            f"The chat template of {engine.model.key} has no tools, so the model is not told of a "
-            'request\'s tools. Send "tool_choice": "required", or serve a Qwen model.'
-        )
     with prompt.naming_schema_faults():
         plan = await prompt.plan()
 
@@ -50,7 +42,7 @@ async def prepare_chat(
 async def count_chat(request: ChatRequest, engine: EngineInfo) -> int:
     """Return the length of a request's prompt in tokens, even if it is past the context."""
     prompt = _Prompt(request, engine)
-    await prompt.conversation.load_images(engine)
+    await prompt.conversation.load_images()
     with prompt.naming_schema_faults():
         return await prompt.count()
 
@@ -61,26 +53,24 @@ class _Prompt:
     def __init__(self, request: ChatRequest, engine: EngineInfo) -> None:
         self._request, self._engine, self._simplifier = request, engine, Simplifier()
         self.tools = tools = Tools.read(request, engine, self._simplifier)
-        self.schema = None if tools.forced else answer_schema(request, self._simplifier)
+        self._wanted, where = (None, "") if tools.forced else answer_schema(request)
+        self.schema = self._wanted and self._simplifier.simplify(self._wanted, where)
         budgets = (engine.max_thinking, request.reasoning_budget_tokens)
         self._budget = min((budget for budget in budgets if budget is not None), default=None)
         thinking = self._budget != 0 and _thinks(request, engine)
-        self._has_user = any(message.role == "user" for message in request.messages)
-        self.conversation = conversation = Conversation.read(
-            request.messages, engine, tools.instruction() if tools.as_json else ""
-        )
+        self.conversation = conversation = Conversation(request, engine, tools.instruction())
+        self._has_user = any(message["role"] == "user" for message in conversation.messages)
         self.continues = None
         wanted = request.continue_final_message and request.messages[-1].role == "assistant"
         if wanted and not tools.forced:
             self.continues, thinking = conversation.continue_last(
-                engine, thinking=thinking, as_json=bool(self.schema)
+                thinking=thinking, as_json=bool(self.schema)
             )
         self._thinking = thinking
         self._body = body = thinking_fields(None if engine.thinks is None else thinking)
         if self.continues:
             body |= {"continue_final_message": self.continues, "add_generation_prompt": False}
-        if tools.offered and not tools.as_json:
-            tools.add_to(body)
+        tools.add_to(body)
         # The simplified tools make the grammar, and are no part of the prompt.
         parts = [encode(part) for part in (body | {"tools": []}, *conversation.messages)]
         self._size = sum(map(len, parts))
@@ -94,7 +84,7 @@ class _Prompt:
         prose = not (tools.offered or self.schema)
         if request.ignore_eos and not prose:
             raise invalid("ignore_eos", "it can't be used with tools or a response_format.")
-        await self.conversation.load_images(engine)
+        await self.conversation.load_images()
         limit = request.token_limit
         if (
             self.conversation.images
@@ -122,6 +112,7 @@ class _Prompt:
             parses_calls=bool(request.tools) or request.tool_choice.type == "none",
             parallel=request.parallel_tool_calls and not tools.only,
             schema=self.schema,
+            whole_schema=self._wanted,
             stops=request.stop,
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from veizik.engine.protocol import Json
 from veizik.prompt.schemas import RawSchema, Simplifier, alternatives
@@ -15,8 +15,10 @@ from veizik.serve.errors import invalid, quoted, required
 
 @dataclass(frozen=True)
 class Tools:
-    offered: dict[str, Json]  # each function that the model is told of, by name
+    offered: dict[str, Json]  # each function that the model may call, by name
     schemas: dict[str, Json]  # the parameters of each, simplified for the engine
+    # The prompt lists these whatever the tool_choice, so that changing it keeps the cache.
+    listed: list[Json] = field(default_factory=list)
     forced: bool = False  # the answer must be a call
     only: str = ""  # the one function that it must call
     as_json: bool = False  # the call is generated as JSON that follows `call_schema`
@@ -26,6 +28,11 @@ class Tools:
         given = {tool.function.name: tool.function for tool in request.tools}
         if len(given) < len(request.tools):
             raise invalid("tools", "two tools have the same name.")
+        listed = [
+            escape_json(_function(given[name]), engine.escape)
+            for name in sorted(given)
+            if engine.tools != "none" and not given[name].defer_loading
+        ]
         choice = request.tool_choice
         mode: str = choice.type
         named: list[str] = []
@@ -42,8 +49,19 @@ class Tools:
         forced = mode in ("required", "function")
         if forced and not given:
             raise invalid("tool_choice", "a call is required, but there are no tools.")
-        # A model that is told of tools and then barred from them writes calls as text.
-        if mode == "none" or (engine.tools == "none" and not forced):
+        last = request.messages[-1].role
+        if mode == "none":
+            # A model that is told of tools and barred from them tries to write calls as text.
+            # That is worth stopping only to keep the cache of a conversation that has used them.
+            used = engine.tools == "xml" and any(m.tool_calls for m in request.messages)
+            return cls({}, {}, listed if used and last != "assistant" else [])
+        if engine.tools == "none" and not forced:
+            if given and last != "tool":  # After a forced call, it can answer from the result.
+                reason = (
+                    f"the chat template of {engine.model.key} has no tools. Choose a model for "
+                    "which `veizik show` lists tools, leave them out, or force a call."
+                )
+                raise invalid("tools", reason, "tools_not_supported")
             return cls({}, {})
         only = named[0] if mode == "function" else ""
         places = {tool.function.name: place for place, tool in enumerate(request.tools)}
@@ -62,8 +80,7 @@ class Tools:
         if as_json:
             offered = {only: offered[only]} if only else offered
             schemas = {n: simplified(n, as_xml=False) if xml else schemas[n] for n in offered}
-        shown = {name: escape_json(function, engine.escape) for name, function in offered.items()}
-        return cls(shown, schemas, forced, only, as_json)
+        return cls(offered, schemas, listed, forced, only, as_json)
 
     def add_to(self, body: Json) -> None:
         """Add the tools to the engine's request.
@@ -71,12 +88,14 @@ class Tools:
         The engine makes its grammar from `tools`, and gives the template the same unless the
         template's own arguments have some. So the model reads the schemas as the client wrote them.
         """
-        body["tools"] = [
-            {"type": "function", "function": {"name": name, "parameters": _one_object(schema)}}
-            for name, schema in self.schemas.items()
-        ]
-        shown = [{"type": "function", "function": function} for function in self.offered.values()]
-        body.setdefault("chat_template_kwargs", {})["tools"] = shown
+        if self.offered and not self.as_json:
+            body["tools"] = [
+                {"type": "function", "function": {"name": name, "parameters": _one_object(schema)}}
+                for name, schema in self.schemas.items()
+            ]
+        if self.listed:
+            shown = [{"type": "function", "function": function} for function in self.listed]
+            body.setdefault("chat_template_kwargs", {})["tools"] = shown
 
     def call_schema(self) -> Json:
         calls = [
@@ -89,18 +108,22 @@ class Tools:
         }
 
     def instruction(self) -> str:
+        """Return what the model must be told of this answer, beyond the list of tools."""
+        if not self.as_json:
+            return "Answer without calling a tool." if self.listed and not self.offered else ""
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in self.offered.values())
         return f'Call one of these functions, as JSON with "name" and "arguments":\n{listed}'
 
 
-def answer_schema(request: ChatRequest, simplifier: Simplifier) -> Json | None:
+def answer_schema(request: ChatRequest) -> tuple[Json | None, str]:
+    """Return any schema that the answer must follow, and the field that holds it."""
     wanted = request.response_format
     if wanted.type == "text":
-        return None
+        return None, ""
     if wanted.type == "json_schema" and not (wanted.json_schema or wanted.schema_):
         raise invalid("response_format.json_schema", "field required.")
     where = "response_format.json_schema.schema" if wanted.json_schema else "response_format.schema"
-    return simplifier.simplify((wanted.json_schema or wanted).schema_ or {"type": "object"}, where)
+    return (wanted.json_schema or wanted).schema_ or {"type": "object"}, where
 
 
 def _function(function: Function) -> Json:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from veizik.engine.protocol import Json
 from veizik.serve.answers.bodies import (
@@ -17,13 +17,17 @@ from veizik.serve.answers.bodies import (
     validate,
 )
 from veizik.serve.dialects.responses_reply import CUSTOM_INPUT, CalledTool, ResponsesReply
-from veizik.serve.dialects.translation import ChatBuilder, Translation, unsupported_type
-from veizik.serve.errors import required
+from veizik.serve.dialects.translation import ChatBuilder, Translation
+from veizik.serve.errors import invalid, required
 
 _STATELESS = (
     'This server stores nothing. Send the whole conversation in input, with "store": false.'
 )
 _TEXT_TYPES = ("input_text", "output_text", "text", "refusal")
+_CALLS = ("function_call", "custom_tool_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_MESSAGES = ("message", "agent_message")
+_READ_ITEMS = (*_MESSAGES, *_CALLS, *_OUTPUTS, "reasoning", "additional_tools")
 _CUSTOM_SCHEMA = {
     "type": "object",
     "properties": {CUSTOM_INPUT: {"type": "string"}},
@@ -42,19 +46,6 @@ class _Part(JsonObject):
 _Parts = Annotated[JsonList[_Part] | None, BeforeValidator(as_parts)]
 
 
-class _Item(JsonObject):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: _Parts = None
-    summary: JsonList[_Part] = []
-    call_id: str = ""
-    name: str | None = None
-    namespace: str = ""
-    arguments: Any = ""
-    input: str = ""
-    output: _Parts = None
-
-
 class _Grammar(JsonObject):
     definition: str = ""
 
@@ -71,6 +62,27 @@ class _Tool(JsonObject):
 
 class _ToolOrNamespace(_Tool):
     tools: JsonList[_Tool] = Field(default=[], max_length=MAX_TOOLS)
+
+
+class _Item(JsonObject):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: _Parts = None
+    summary: JsonList[_Part] = []
+    call_id: str = ""
+    name: str | None = None
+    namespace: str = ""
+    arguments: Any = ""
+    input: str = ""
+    output: _Parts = []
+    tools: JsonList[_ToolOrNamespace] = Field(default=[], max_length=MAX_TOOLS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_foreign_fields(cls, value: object) -> object:
+        """Other items record the work of OpenAI's own tools, in fields of other forms."""
+        kind = value.get("type") if isinstance(value, dict) else None
+        return {"type": kind} if kind and kind not in _READ_ITEMS else value
 
 
 class _NamedTool(JsonObject):
@@ -130,10 +142,11 @@ def translate(data: bytes) -> Translation:
     if given.instructions:
         chat.begin("system", "instructions")
         chat.add_text(given.instructions)
+    called: dict[str, CalledTool] = {}
+    tools = _add_tools(chat, given.tools, "tools", called)
     for number, item in enumerate(given.input):
         _add_item(chat, item, f"input[{number}]")
-    called: dict[str, CalledTool] = {}
-    tools = _add_tools(chat, given.tools, called)
+        _add_tools(chat, item.tools, f"input[{number}].tools", called)
     tool_choice = _choose_tools(chat, given.tool_choice)
     chat.set("max_tokens", body.get("max_output_tokens"), "max_output_tokens")
     chat.set("reasoning_effort", given.reasoning.effort, "reasoning.effort")
@@ -162,26 +175,24 @@ def translate(data: bytes) -> Translation:
 
 
 def _add_item(chat: ChatBuilder, item: _Item, where: str) -> None:
-    if item.type == "message":
-        chat.begin(required(item.role, f"{where}.role"), where)
+    if item.type in _MESSAGES:
+        role = item.role if item.type == "message" else "user"
+        chat.begin(required(role, f"{where}.role"), where)
         _add_parts(chat, item.content, f"{where}.content")
     elif item.type == "reasoning":
         chat.begin("assistant", where)
         for part in item.content or item.summary:
             chat.add_thinking(part.text or "")
-    elif item.type in ("function_call", "custom_tool_call"):
+    elif item.type in _CALLS:
         name = _full_name(item.namespace, required(item.name, f"{where}.name"))
         arguments = item.arguments if item.type == "function_call" else {CUSTOM_INPUT: item.input}
         chat.begin("assistant", where)
         chat.add_call(item.call_id, name, arguments, f"{where}.arguments")
-    elif item.type in ("function_call_output", "custom_tool_call_output"):
+    elif item.type in _OUTPUTS:
         chat.begin("tool", where, item.call_id)
         _add_parts(chat, item.output, f"{where}.output")
     elif item.type == "item_reference":
-        raise unsupported_type(item.type, where, _STATELESS)
-    else:
-        instead = "Send messages, reasoning, and the calls and outputs of your own tools."
-        raise unsupported_type(item.type, where, instead)
+        raise invalid(f"{where}.type", f"'item_reference' is not supported. {_STATELESS}")
 
 
 def _add_parts(chat: ChatBuilder, parts: list[_Part] | None, where: str) -> None:
@@ -190,15 +201,14 @@ def _add_parts(chat: ChatBuilder, parts: list[_Part] | None, where: str) -> None
         if part.type in _TEXT_TYPES:
             text = part.refusal if part.type == "refusal" else part.text
             chat.add_text(required(text, f"{place}.text"))
-        elif part.type == "input_image":
-            url = required(part.image_url, f"{place}.image_url")
-            chat.add_image(url, part.detail, place, "image_url")
+        elif part.image_url:
+            chat.add_image(part.image_url, part.detail, place, "image_url")
         else:
-            raise unsupported_type(part.type, place, "Send input_text or input_image.")
+            chat.add_unreadable(part.type, place)
 
 
 def _add_tools(
-    chat: ChatBuilder, tools: list[_ToolOrNamespace], called: dict[str, CalledTool]
+    chat: ChatBuilder, tools: list[_ToolOrNamespace], field: str, called: dict[str, CalledTool]
 ) -> list[Json]:
     """Offer each tool as a function, and note it in `called`. Return the reply's list of tools."""
 
@@ -221,7 +231,7 @@ def _add_tools(
 
     offered: list[Json] = []
     for number, tool in enumerate(tools):
-        where = f"tools[{number}]"
+        where = f"{field}[{number}]"
         if tool.type != "namespace":
             offered += add(tool, where)
             continue

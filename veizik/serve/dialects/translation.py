@@ -8,7 +8,7 @@ from veizik.engine.protocol import Json
 from veizik.serve.answers.bodies import ChatRequest, TextRequest, validate
 from veizik.serve.answers.reply import Reply
 from veizik.serve.engine import EngineInfo
-from veizik.serve.errors import ApiError, invalid, quoted, required
+from veizik.serve.errors import ApiError, required
 
 # These fields have the same name and meaning in every API that the server speaks.
 _SHARED_FIELDS = (
@@ -88,6 +88,10 @@ class ChatBuilder:
         )
         self._origins |= {path: where, f"{path}.image_url": f"{where}.{url_field}"}
 
+    def add_unreadable(self, kind: str, where: str) -> None:
+        """Add a part that no model here can take, such as a PDF."""
+        self._origins[self._append("content", {"type": kind})] = where
+
     def add_call(self, call_id: str, name: str, arguments: object, where: str) -> None:
         """`where` is the field that holds the arguments."""
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
@@ -131,10 +135,6 @@ class Translation:
             )
         with _renaming(self.origins):
             yield
-
-
-def unsupported_type(kind: str, where: str, instead: str) -> ApiError:
-    return invalid(f"{where}.type", f"{quoted(kind)} is not supported here. {instead}")
 
 
 def _named_function(name: str) -> Json:

@@ -89,7 +89,7 @@ async def _generate(exchange: Exchange, translation: Translation) -> bytes | Non
             async with pool.use(request.model, CHAT, exchange.caller) as model:
                 reply = exchange.reply = translation.new_reply(model.engine)
                 if isinstance(request, ChatRequest):
-                    generate = await prepare_chat(request, model.engine, reply, pool.warn_once)
+                    generate = await prepare_chat(request, model.engine, reply)
                 else:
                     generate = await prepare_text(request, model.engine, reply)
                 await _run_choices(exchange, model, reply, generate, request.choices)
