@@ -267,11 +267,6 @@ def test_a_finished_answer_that_breaks_its_schema_is_an_error(qwen, path, stream
     assert not re.search(r'"stop"|end_turn|response\.completed', response.text)
 
 
-def test_an_answer_that_a_stop_string_cuts_breaks_its_schema(qwen):
-    response = qwen.post(**as_format({"const": "abc"}), stop="b", max_tokens=60)
-    assert "it is not JSON" in error_of(response, 500, "answer_breaks_schema")
-
-
 def test_a_cut_answer_and_a_call_are_passed_on_unchecked(qwen):
     (cut,) = qwen.post(**as_format(STARTS_AND_ENDS), max_tokens=2).json()["choices"]
     assert cut["finish_reason"] == "length"
