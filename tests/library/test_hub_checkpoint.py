@@ -17,7 +17,7 @@ def files_of(folder):
 
 
 def test_checkpoint_is_pulled_converted_repaired_and_removed(user, hub, tmp_path):  # noqa: F811
-    hub.add(REPO, files_of(tiny_qwen.moe().checkpoint))
+    revision = hub.add(REPO, files_of(tiny_qwen.moe().checkpoint))
     assert f"veizik pull {REPO}" in user("chat", REPO, "Hi", code=2).err
     assert user("pull", REPO, "--json").json()["key"] == "tuned:safetensors"
     assert not hub.downloads("training_args.bin")
@@ -29,6 +29,8 @@ def test_checkpoint_is_pulled_converted_repaired_and_removed(user, hub, tmp_path
     user("verify", code=4)
     pull(user, "tuned")
     user("verify")
+    (refs := next(tmp_path.rglob("snapshots")).with_name("refs")).mkdir()
+    (refs / "main").write_text(revision)  # as huggingface_hub leaves it
     user("pull", REPO, "--as", "offline", env={"HF_HUB_OFFLINE": 1})
     for name in ("offline", "tuned"):
         user("remove", name)
