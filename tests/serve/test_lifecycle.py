@@ -1,5 +1,6 @@
 """Starting, queueing, failing and stopping."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -17,7 +18,7 @@ import pytest
 from tests.support.damage import flip_a_bit
 from tests.support.needs import wait_for
 from tests.support.processes import has_ended
-from tests.support.serving import QWEN, error_of, read_all, serving
+from tests.support.serving import HELLO, QWEN, error_of, read_all, serving
 from veizik_installer.store import Store
 
 ENDLESS = ("--context", "128k")  # A request with no limit then outlasts any test.
@@ -113,6 +114,20 @@ def test_requests_run_together_and_the_queue_is_bounded(two_slots):
         assert response.headers["Retry-After"].isdigit()
         assert two_slots.http.get("/readyz").status_code == 200
     assert all('"completion_tokens": 4' in read_all(connection) for connection in waiting)
+    assert two_slots.log.count("The queue is full") == 1
+
+
+def test_200_calls_at_once_are_all_answered_by_default(qwen):
+    async def ask_together():
+        http = openai.DefaultAsyncHttpxClient(trust_env=False)
+        options = {"base_url": qwen.url, "api_key": "a", "max_retries": 0, "http_client": http}
+        async with openai.AsyncOpenAI(**options) as client:
+            ask = {"model": qwen.model, "messages": HELLO, "max_tokens": 1}
+            return await asyncio.gather(
+                *(client.chat.completions.create(**ask) for _ in range(200))
+            )
+
+    assert [reply.usage.completion_tokens for reply in asyncio.run(ask_together())] == [1] * 200
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -22,7 +22,7 @@ from veizik.site.installed_client import hold_client
 from veizik_base import errors
 from veizik_base.platform.processes import end_with_parent, python_command
 
-_QUEUE = 64
+_QUEUE = 1000
 _EXIT_TIMEOUT_SECONDS = 30
 
 

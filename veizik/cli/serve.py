@@ -85,7 +85,7 @@ def serve(
     ] = None,
     queue: Annotated[
         int, typer.Option(min=0, max=4096, help="Requests that may wait; the next gets a 503.")
-    ] = 64,
+    ] = 1000,
     reasoning: Annotated[
         Literal["on", "off", "auto"],
         typer.Option(help="Think unless a request says otherwise; auto is the model's default."),

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,12 @@ def open_in_use(path: Path) -> int:
     with suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     return descriptor
+
+
+def allow_many_open_files() -> None:
+    """Raise this process's limit, which is often only 1,024, as far as the system lets it."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def path_of(descriptor: int) -> Path:

@@ -8,11 +8,13 @@ from veizik.engine import control
 from veizik.serve.http.access import Address
 from veizik.site import Site
 from veizik_base.errors import MachineError
+from veizik_base.platform.open_files import allow_many_open_files
 
 _ANOTHER_PORT = "Choose another with --port; --port 0 takes any that is free."
 
 
 def listen(site: Site, address: Address, port: int) -> socket.socket:
+    allow_many_open_files()  # Each request in the queue holds a connection.
     family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
     both = address.version == 6 and address.is_unspecified and socket.has_dualstack_ipv6()
     try:

@@ -176,6 +176,7 @@ class Pool:
         slots = self.slots or self._settings.slots or DEFAULT_SLOTS[0]
         waiting = self._settings.queue
         if self.open >= slots + waiting:
+            self.warn_once(f"The queue is full, so requests get 503. --queue is {waiting}.")
             raise try_later(
                 "server_busy",
                 f"The server already has {self.open} requests (--slots {slots} and "
