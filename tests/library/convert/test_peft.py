@@ -23,6 +23,7 @@ from veizik_base.errors import InputError
 TOKENS = [40, 300, 77, 512, 65, 901, 66, 1200, 90, 71]
 LINEAR = [*(f"in_proj_{name}" for name in ("qkv", "z", "a", "b")), "out_proj"]
 ATTENTION = [f"{name}_proj" for name in "qkvo"]
+SHARED = ["gate_proj", "up_proj", "down_proj", "shared_expert_gate"]
 ALL = {"target_modules": "all-linear", "r": 4, "lora_alpha": 4}
 ADAPTERS = {
     "smollm2": ("smollm2", ALL),
@@ -35,7 +36,7 @@ ADAPTERS = {
     ),
     "moe": (
         "moe",
-        {"target_modules": [*LINEAR, *ATTENTION, "shared_expert_gate", "embed_tokens", "lm_head"]}
+        {"target_modules": [*LINEAR, *ATTENTION, *SHARED, "embed_tokens", "lm_head"]}
         | {"r": 4, "lora_alpha": 2},
     ),
 }
