@@ -205,10 +205,13 @@ def test_what_can_not_run_is_refused_before_any_download(
     assert not (tmp_path / "huggingface/hub").exists()
 
 
-def test_mirror_that_lists_no_digests_is_refused(reader, hub):
+def test_mirror_that_lists_no_digests_must_give_them_with_the_files(user, hub, monkeypatch):
     hub.lists_names_only = True
+    assert pull(user)[1].sha256 == hub.file(REPO, NAME).sha256
+    hub.add("Acme/Other", {NAME: b"other"})
+    monkeypatch.setattr(type(hub.file(REPO, NAME)), "large", False)  # Its ETag is then no SHA-256.
     with pytest.raises(UnavailableError, match="lists no digest"):
-        pull(reader)
+        pull(user, "Acme/Other")
 
 
 def test_removing_one_name_keeps_the_files_of_another(user):

@@ -12,6 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from msgspec import structs
 
 from veizik.library import importing, layout
@@ -26,7 +27,7 @@ from veizik_base import pace
 from veizik_base.errors import InputError, UnavailableError, UsageError
 from veizik_base.hints import Hint
 from veizik_base.report import Reporter, format_size, plural
-from veizik_base.schema import Digest, JsonReader, Natural, Schema, matching
+from veizik_base.schema import DIGEST, Digest, JsonReader, Natural, Schema, matching
 from veizik_installer import web
 from veizik_installer.download import LocalFile, Remote, StatusError, read
 from veizik_installer.weights import hub
@@ -197,9 +198,14 @@ class _HubListing:
 
     def file(self, name: str) -> File:
         stored = self._files[name]
-        if not stored.sha256:
-            raise UnavailableError(f"The Hub lists no digest for {name}.", _OTHER_MIRROR)
-        return File(name, stored.size, stored.sha256)
+        if stored.sha256:
+            return File(name, stored.size, stored.sha256)
+        repo, revision = self.snapshot
+        with suppress(Exception):  # Some mirrors list only names, and give the digest as an ETag.
+            found = get_hf_file_metadata(hf_hub_url(repo, name, revision=revision))
+            if found.size and found.etag and DIGEST.fullmatch(found.etag):
+                return File(name, found.size, found.etag)
+        raise UnavailableError(f"The Hub lists no digest for {name}.", _OTHER_MIRROR)
 
     def remote(self, name: str) -> Remote:
         return self._client.file(*self.snapshot, name)
