@@ -14,6 +14,8 @@ from veizik_base.errors import IntegrityError, UnavailableError, VeizikError
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
 MODEL_KEY = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
+CHANNEL = re.compile(r"[a-z][a-z0-9-]{0,31}")
+STABLE = "stable"  # the channel that every machine follows
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 _T = TypeVar("_T")

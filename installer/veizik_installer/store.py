@@ -14,7 +14,6 @@ No record holds the store's own path, so the whole folder can be moved or copied
 """
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,6 +32,8 @@ from veizik_base.hints import (
 )
 from veizik_base.platform.locks import mark_in_use
 from veizik_base.records import RecordFormat
+from veizik_base.schema import CHANNEL as CHANNEL
+from veizik_base.schema import STABLE as STABLE
 from veizik_base.schema import Digest, Schema
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.slots import CLIENT_KEY, Slot, VersionId, Withdrawals
@@ -48,8 +49,6 @@ HOW_TO_INSTALL = run(
 )
 
 CLIENT_PROGRAM = "bin/veizik"
-STABLE = "stable"
-CHANNEL = re.compile(r"[a-z][a-z0-9-]{0,31}")
 
 
 class Origin(Schema, frozen=True):

@@ -15,6 +15,7 @@ from veizik_licensing.licence_key import new_key, parse_key
 from veizik_manifests.keys import PublicKey
 
 _TERMS = {"plan": "local", "seats": 5, "lease": "30d", "grace": "30d"}
+_ALLOWED = {"allow_air_gap": True, "allow_ephemeral": True}  # Its owner is also its vendor.
 
 
 class _Credentials(Schema, frozen=True):
@@ -63,7 +64,7 @@ def issue(folder: Path, credentials: Path) -> tuple[str, str]:
         licence = licences.with_key(tx, key)
         if licence is None:
             terms = licences.Terms().changed(
-                tx.now, {"owner": account_name() or "local user", **_TERMS}
+                tx.now, {"owner": account_name() or "local user", **_TERMS, **_ALLOWED}
             )
             licences.issue(tx, terms, key, owners.hash_password(password))
         elif not owners.matches(licence.password_hash, password):

@@ -59,6 +59,9 @@ _TERMS = {
     "models": "models",
     "reclaim": "freeing a seat when its lease ends",
     "devices_need_password": "password to manage devices",
+    "allow_air_gap": "air-gap leases",
+    "allow_ephemeral": "ephemeral tokens",
+    "channels": "channels",
     "trial": "trial",
 }
 

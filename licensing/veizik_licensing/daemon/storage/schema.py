@@ -14,7 +14,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 
 metadata = MetaData()
 
@@ -42,6 +42,11 @@ licences = Table(
     Column("reclaim", Boolean, nullable=False),
     Column("models", Text, nullable=False),  # separated by commas; empty for all
     Column("devices_need_password", Boolean, nullable=False, server_default=false()),
+    Column("allow_air_gap", Boolean, nullable=False, server_default=false()),
+    Column("allow_ephemeral", Boolean, nullable=False, server_default=false()),
+    Column("channels", Text, nullable=False, server_default="stable"),  # separated by commas
+    # How many ephemeral devices were forgotten without having returned their seats.
+    Column("abandoned_containers", BigInteger, nullable=False, server_default="0"),
     Column("reference", Text),
     Column("trial_seconds", Integer, nullable=False, server_default="0"),
     Column("trial_pending", Boolean, nullable=False, server_default=false()),
@@ -63,6 +68,9 @@ plans = Table(
     Column("reclaim", Boolean, nullable=False),
     Column("models", Text, nullable=False),
     Column("devices_need_password", Boolean, nullable=False),
+    Column("allow_air_gap", Boolean, nullable=False, server_default=false()),
+    Column("allow_ephemeral", Boolean, nullable=False, server_default=false()),
+    Column("channels", Text, nullable=False, server_default="stable"),  # separated by commas
 )
 
 # These rows outlive those in `devices`, so removing a device does not earn it another trial.
@@ -103,6 +111,9 @@ device_keys = Table(
     Column("last_used", BigInteger, nullable=False),
     Column("runs_until", BigInteger, nullable=False),
     Column("enrolled_with", Text),  # the name of an enrolment token; NULL if the owner approved it
+    # These identify the request that got the key's last lease, as `protocol.Sequence` does.
+    Column("series", Text, nullable=False, server_default=""),
+    Column("attempt", Integer, nullable=False, server_default="0"),
     ForeignKeyConstraint(
         ["licence_id", "device_id"], ["devices.licence_id", "devices.id"], ondelete="CASCADE"
     ),
@@ -146,6 +157,23 @@ admin_tokens = Table(
 )
 
 # The rows of the tables below are deleted after `keep_until`.
+
+# Each is a lease that may still be running, beside the last lease of each of its device's keys.
+copies = Table(
+    "copies",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("licence_id", Text, nullable=False),
+    Column("device_id", Text, nullable=False),
+    Column("series", Text, nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("last_used", BigInteger, nullable=False),
+    Column("keep_until", BigInteger, nullable=False),
+    ForeignKeyConstraint(
+        ["licence_id", "device_id"], ["devices.licence_id", "devices.id"], ondelete="CASCADE"
+    ),
+    Index("copies_by_device", "licence_id", "device_id"),
+)
 
 approvals = Table(
     "approvals",
@@ -208,4 +236,4 @@ replies = Table(
     Column("keep_until", BigInteger, nullable=False),
 )
 
-EXPIRING = (approvals, sessions, password_links, counters, spent_proofs, replies)
+EXPIRING = (copies, approvals, sessions, password_links, counters, spent_proofs, replies)

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from veizik_base.errors import UsageError
 from veizik_base.hints import ask_vendor
+from veizik_base.schema import CHANNEL, STABLE
 from veizik_base.times import (
     DAY,
     format_duration,
@@ -29,6 +30,8 @@ from veizik_licensing.protocol import ALL_PUBLIC, checked_name
 from veizik_licensing.standing import notice_seconds
 from veizik_manifests.product import UNPRINTABLE
 
+_LISTS = ("models", "channels")
+_MAX_CHANNELS = 50
 MAX_SEATS = 10_000_000
 MAX_LEASE = 3660 * DAY
 _MAX_MODELS = 200
@@ -47,6 +50,10 @@ class Terms:
     reclaim: bool = False
     models: tuple[str, ...] = ()  # Every public model is covered if it is empty or has ALL_PUBLIC.
     devices_need_password: bool = False  # to list or switch other devices
+    allow_air_gap: bool = False  # on the owner's pages. The vendor can always answer a request.
+    allow_ephemeral: bool = False
+    # Those whose private files it may fetch. Empty until an upgraded licence's next download.
+    channels: tuple[str, ...] = (STABLE,)
     reference: str | None = None  # the vendor's own name for the licence, such as an order number
     trial_seconds: int = 0  # 0 unless the licence is a trial
     trial_pending: bool = False  # True until the first activation sets the trial's end.
@@ -72,6 +79,8 @@ class Terms:
         for name in ("lease", "grace"):
             if name in given:
                 given[f"{name}_seconds"] = parse_duration(given.pop(name), f"The {name}")
+        if "channels" in given:
+            given["channels"] = _checked_channels(given["channels"])
         # A killed container never returns its lease, so a grace period would keep its seat taken.
         if given.get("reclaim") and not self.reclaim:
             given.setdefault("grace_seconds", 0)
@@ -88,13 +97,16 @@ class Terms:
             "reclaim": self.reclaim,
             "models": list(self.models),
             "devices_need_password": self.devices_need_password,
+            "allow_air_gap": self.allow_air_gap,
+            "allow_ephemeral": self.allow_ephemeral,
+            "channels": list(self.channels),
             "reference": self.reference,
             "trial": bool(self.trial_seconds),
             "pending_trial": format_duration(self.trial_seconds) if self.trial_pending else None,
         }
 
     def as_row(self) -> dict[str, Any]:
-        return {**vars(self), "models": ",".join(self.models)}
+        return joined(vars(self))
 
     def _checked(self) -> Terms:
         if not 1 <= self.seats <= MAX_SEATS:
@@ -127,12 +139,12 @@ class Licence:
     terms: Terms
     key_digest: str
     password_hash: str
+    abandoned_containers: int
 
     @classmethod
     def from_row(cls, row: sa.Row[Any]) -> Licence:
         values = row._mapping
-        terms = {name: values[name] for name in _TERMS}
-        terms["models"] = tuple(filter(None, row.models.split(",")))
+        terms = split({name: values[name] for name in _TERMS})
         return cls(
             id=row.id,
             status=row.status,
@@ -140,6 +152,7 @@ class Licence:
             terms=Terms(**terms),
             key_digest=row.key_digest,
             password_hash=row.password_hash,
+            abandoned_containers=row.abandoned_containers,
         )
 
     def state(self, now: int) -> str:
@@ -156,6 +169,15 @@ class Licence:
             hint = ask_vendor("Contact its vendor.")
             return Denied(f"licence_{state}", f"The licence is {state}.", hint)
         return None
+
+
+def joined(terms: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a licence's or a plan's terms as they are stored, with commas in place of lists."""
+    return {**terms, **{name: ",".join(terms[name]) for name in _LISTS}}
+
+
+def split(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {**row, **{name: tuple(filter(None, row[name].split(","))) for name in _LISTS}}
 
 
 def check_lease_length(seconds: int) -> None:
@@ -229,6 +251,17 @@ def admit_to_trial(tx: Transaction, licence: Licence, device_id: str | None) -> 
     update(tx, licence, **terms.as_row())
     tx.audit("licence.trial_started", licence.id, expires_at=iso_time(terms.expires_at))
     return replace(licence, terms=terms)
+
+
+def _checked_channels(names: list[str]) -> tuple[str, ...]:
+    """Every device follows the stable channel, so every licence has it."""
+    channels = tuple(dict.fromkeys((STABLE, *(name.strip().lower() for name in names))))
+    if len(channels) > _MAX_CHANNELS or not all(map(CHANNEL.fullmatch, channels)):
+        raise UsageError(
+            f"Name up to {_MAX_CHANNELS} channels, each in letters, digits and dashes.",
+            "Example: `--channels stable,beta`.",
+        )
+    return channels
 
 
 def _is_key(text: str) -> bool:

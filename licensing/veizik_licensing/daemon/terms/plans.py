@@ -15,14 +15,15 @@ from veizik_base.errors import UsageError
 from veizik_base.times import DAY, format_duration, parse_duration
 from veizik_licensing.daemon.storage.database import Transaction
 from veizik_licensing.daemon.storage.schema import plans
-from veizik_licensing.daemon.terms.licences import Terms
+from veizik_licensing.daemon.terms.licences import Terms, joined, split
 from veizik_licensing.protocol import checked_name
 
 MAX_DURATION = 18300 * DAY
 _MAX_PLANS_NAMED = 20
 _DEFAULTS = Terms()
 # A plan always sets these terms, so that none is left over from a licence's last plan.
-_COPIED = ("lease_seconds", "grace_seconds", "reclaim", "models", "devices_need_password")
+_COPIED = ["lease_seconds", "grace_seconds", "reclaim", "models", "devices_need_password"]
+_COPIED += ["allow_air_gap", "allow_ephemeral", "channels"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +37,13 @@ class Plan:
     reclaim: bool = _DEFAULTS.reclaim
     models: tuple[str, ...] = _DEFAULTS.models
     devices_need_password: bool = _DEFAULTS.devices_need_password
+    allow_air_gap: bool = _DEFAULTS.allow_air_gap
+    allow_ephemeral: bool = _DEFAULTS.allow_ephemeral
+    channels: tuple[str, ...] = _DEFAULTS.channels
 
     @classmethod
     def from_row(cls, row: sa.Row[Any]) -> Plan:
-        values = row._asdict()
-        values["models"] = tuple(filter(None, row.models.split(",")))
-        return cls(**values)
+        return cls(**split(row._asdict()))
 
     def changed(self, changes: Mapping[str, Any]) -> Plan:
         """Return this plan with changes applied, as `Terms.changed` does."""
@@ -101,6 +103,9 @@ class Plan:
             "reclaim": self.reclaim,
             "models": list(self.models),
             "devices_need_password": self.devices_need_password,
+            "allow_air_gap": self.allow_air_gap,
+            "allow_ephemeral": self.allow_ephemeral,
+            "channels": list(self.channels),
         }
 
     def _copied_to(self, terms: Terms) -> Terms:
@@ -130,7 +135,7 @@ def list_plans(tx: Transaction) -> list[Plan]:
 def save(tx: Transaction, plan: Plan) -> dict[str, Any]:
     """Add or replace a plan. The licences that are already on it keep their terms."""
     if plan != get(tx, plan.name):
-        tx.put(plans, **{**vars(plan), "models": ",".join(plan.models)})
+        tx.put(plans, **joined(vars(plan)))
         tx.audit("plan.set", None, **plan.as_json())
     return plan.as_json()
 

@@ -25,6 +25,9 @@ class Amendment(_Form):
     )
     devices_need_password: bool | None = None
     reference: str | None = Field(None, description="Unique, such as an order number")
+    allow_air_gap: bool | None = Field(None, description="Let the owner answer air-gap requests")
+    allow_ephemeral: bool | None = Field(None, description="Let the owner use ephemeral tokens")
+    channels: list[str] | None = Field(None, description="Those whose private files it may fetch")
 
 
 class _FirstPassword(_Form):
@@ -62,6 +65,9 @@ class PlanTerms(_Form):
     reclaim: bool | None = None
     models: list[str] | None = None
     devices_need_password: bool | None = None
+    allow_air_gap: bool | None = None
+    allow_ephemeral: bool | None = None
+    channels: list[str] | None = None
 
 
 class AirGapRequest(_Form):

@@ -40,6 +40,9 @@ class Licence(BaseModel):
     reclaim: bool
     models: list[str]
     devices_need_password: bool = False
+    allow_air_gap: bool = False
+    allow_ephemeral: bool = False
+    channels: list[str] = ["stable"]
     reference: str | None = None
     trial: bool = False
     pending_trial: str | None = Field(None, description="A trial's length, until it starts")
@@ -114,6 +117,9 @@ class Plan(BaseModel):
     reclaim: bool
     models: list[str]
     devices_need_password: bool
+    allow_air_gap: bool = False
+    allow_ephemeral: bool = False
+    channels: list[str] = ["stable"]
 
 
 class PlanList(BaseModel):

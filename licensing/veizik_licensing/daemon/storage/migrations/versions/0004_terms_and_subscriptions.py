@@ -1,0 +1,63 @@
+"""Adds the terms that are off by default, the count of stale copies, and subscriptions."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0004"
+down_revision = "0003"
+
+_AUDITED = "id IN (SELECT licence_id FROM audit WHERE {})"
+# What a licence keeps, and how to tell that it uses that.
+_KEPT = {
+    "allow_air_gap = true": _AUDITED.format(
+        "action = 'device.activated' AND actor LIKE 'owner%' AND detail LIKE '%\"offline\": true%'"
+    ),
+    "allow_ephemeral = true": "id IN (SELECT licence_id FROM enrolment_tokens WHERE ephemeral)",
+    # Only the weights store knows a file's channels, so the next download settles these.
+    "channels = ''": _AUDITED.format("action = 'model.fetched'"),
+    "allow_air_gap = true, allow_ephemeral = true": _AUDITED.format("actor = 'quickstart'"),
+}
+
+
+def upgrade() -> None:
+    _add_terms()
+    _add_stale_copies()
+
+
+def _add_terms() -> None:
+    for table in ("licences", "plans"):
+        op.add_column(table, _flag("allow_air_gap"))
+        op.add_column(table, _flag("allow_ephemeral"))
+        op.add_column(table, _required("channels", sa.Text, "stable"))
+    for terms, in_use in _KEPT.items():
+        op.execute(f"UPDATE licences SET {terms} WHERE {in_use}")
+
+
+def _add_stale_copies() -> None:
+    op.add_column("licences", _required("abandoned_containers", sa.BigInteger, "0"))
+    op.add_column("device_keys", _required("series", sa.Text, ""))
+    op.add_column("device_keys", _required("attempt", sa.Integer, "0"))
+    op.create_table(
+        "copies",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("licence_id", sa.Text, nullable=False),
+        sa.Column("device_id", sa.Text, nullable=False),
+        sa.Column("series", sa.Text, nullable=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("last_used", sa.BigInteger, nullable=False),
+        sa.Column("keep_until", sa.BigInteger, nullable=False),
+        sa.ForeignKeyConstraint(
+            ["licence_id", "device_id"], ["devices.licence_id", "devices.id"], ondelete="CASCADE"
+        ),
+        sa.Index("copies_by_device", "licence_id", "device_id"),
+    )
+
+
+def _required(name: str, kind: type[sa.types.TypeEngine[Any]], default: str) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, server_default=default)
+
+
+def _flag(name: str) -> sa.Column[bool]:
+    return sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
