@@ -129,7 +129,7 @@ def _sentence(action: str, detail: dict[str, Any], names: dict[str, str]) -> str
 def _value(term: str, value: Any) -> str:
     if term == "expires_at":
         return value[:10] if value else "none"
-    if term == "models":
+    if isinstance(value, list):
         return ", ".join(value or ["all"])
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 

@@ -55,11 +55,18 @@ def show(browser: PageRequest) -> Response:
     return _render(browser)
 
 
+def _allowed(licence: Licence) -> Licence:
+    if not licence.terms.allow_air_gap:
+        hint = ask_vendor("Ask the vendor to allow them, or to answer the request files for you.")
+        raise Denied("air_gap_not_allowed", "This licence has no air-gap leases.", hint)
+    return licence
+
+
 def _render(
     browser: BrowserRequest, problem: UsageError | None = None, **values: object
 ) -> Response:
     with browser.service.reading() as tx:
-        licence = browser.licence(tx)
+        licence = _allowed(browser.licence(tx))
         usage = seats.usage(tx, licence)
     values = {"results": [], "leases": 0, "days": _DAYS, "most": uploads.MAX_FILES, **values}
     return browser.page("air_gap.html", problem, licence=licence, usage=usage, **values)
@@ -68,7 +75,7 @@ def _render(
 @router.post("/air-gap")
 def answer(browser: FormRequest) -> Response:
     with browser.service.reading() as tx:
-        browser.licence(tx)
+        _allowed(browser.licence(tx))
     if browser.value("days") not in map(str, _DAYS):
         return _render(
             browser, UsageError("That length is not on offer.", "Choose one of the list.")
@@ -103,7 +110,7 @@ class _Batch:
             if request in self._answered:
                 raise UsageError("This is a copy of another file, which was answered.")
             with service.writing(self._browser.actor) as tx:
-                licence = self._browser.licence(tx, lock=True)
+                licence = _allowed(self._browser.licence(tx, lock=True))
                 known = seats.get(tx, licence, device.id)
                 name = (known or device).name
                 is_new = _check_not_retired(tx, licence, request, known)

@@ -322,7 +322,7 @@ def prefixed(simple):
 def test_tokens_air_gaps_and_activity_work_on_a_phone_under_a_prefix(
     simple, prefixed, phone, tmp_path
 ):
-    key, vault = simple.issue(seats=201), simple.machine()
+    key, vault = simple.issue(allow_air_gap=True, seats=201), simple.machine()
     for number in range(200):
         simple.add_device(key, f"workstation-{number:03}")
     vault.device.write_request(tmp_path / "vault.json", "file")

@@ -30,7 +30,7 @@ def csrf_of(page):
 
 def upload(owner, files, **form):
     parts = [("requests", file) for file in files.items()]
-    form = {"csrf": csrf_of(owner.get("/air-gap")), "days": "365", **form}
+    form = {"csrf": csrf_of(owner.get("/password")), "days": "365", **form}
     return owner.session.post(f"{owner.url}/air-gap", data=form, files=parts, timeout=120)
 
 
@@ -45,7 +45,7 @@ def token_in(page):
 
 
 def test_each_request_gets_a_result_and_a_lost_download_costs_no_seat(daemon, tmp_path):
-    key, machine = daemon.issue(seats=2), daemon.machine()
+    key, machine = daemon.issue(allow_air_gap=True, seats=2), daemon.machine()
     machine.device.write_request(tmp_path / "request.json", "file")
     real, other = (tmp_path / "request.json").read_text(), request_from(daemon, 1, "../<b>Zoë")
     files = {
@@ -83,13 +83,13 @@ def test_each_request_gets_a_result_and_a_lost_download_costs_no_seat(daemon, tm
 
 
 def test_two_hundred_requests_fit_in_one_upload(simple):
-    owner = Owner(simple.url).sign_in(simple.issue(seats=200))
+    owner = Owner(simple.url).sign_in(simple.issue(allow_air_gap=True, seats=200))
     files = {f"{number}.json": request_from(simple, number) for number in range(200)}
     assert len(leases_in(upload(owner, files))) == 200
 
 
 def test_an_upload_that_may_not_be_answered_takes_no_seat(simple):
-    key, files = simple.issue(seats=9), {"a.json": request_from(simple, 1)}
+    key, files = simple.issue(allow_air_gap=True, seats=9), {"a.json": request_from(simple, 1)}
     owner = Owner(simple.url).sign_in(key)
     assert "Your sign-in has ended" in words(upload(Owner(simple.url), files))
     assert upload(owner, files, csrf="wrong").status_code == 403
@@ -99,6 +99,19 @@ def test_an_upload_that_may_not_be_answered_takes_no_seat(simple):
     simple.do(vendor.set_status, key, "suspended")
     assert "is suspended" in words(upload(owner, files))
     assert simple.summary(key)["seats_used"] == 0
+
+
+def test_the_pages_offer_only_what_the_terms_allow(simple):
+    key = simple.issue(allow_air_gap=False, allow_ephemeral=False)
+    owner, files = Owner(simple.url).sign_in(key), {"a.json": request_from(simple, 1)}
+    assert not re.search("Air gaps|Ephemeral", words(owner.get("/enrolment")))
+    for page in (owner.get("/air-gap"), upload(owner, files)):
+        assert (page.status_code, "has no air-gap leases" in words(page)) == (403, True)
+    assert simple.summary(key)["seats_used"] == 0
+    terms = {"allow_air_gap": True, "allow_ephemeral": True, "channels": ["beta"]}
+    simple.do(vendor.amend, key, terms)
+    assert re.search("Air gaps.*Ephemeral", words(owner.get("/enrolment")))
+    assert "channels from stable to stable, beta" in words(owner.get("/activity"))
 
 
 def test_an_air_gap_seat_is_returned_once(daemon):

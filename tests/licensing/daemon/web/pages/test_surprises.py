@@ -41,7 +41,7 @@ def notice_in(page):
 
 
 def test_old_requests_bring_back_no_retired_machine(daemon):
-    key = daemon.issue(seats=2)
+    key = daemon.issue(allow_air_gap=True, seats=2)
     owner = Owner(daemon.url).sign_in(key)
     old = {f"{number}.json": request_from(daemon, number, f"old-{number}") for number in (1, 2)}
     upload(owner, old)
@@ -61,7 +61,7 @@ def test_old_requests_bring_back_no_retired_machine(daemon):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_two_requests_from_one_machine_give_one_lease_for_the_newer(simple, tmp_path, order):
-    owner, machine = Owner(simple.url).sign_in(simple.issue()), simple.machine()
+    owner, machine = Owner(simple.url).sign_in(simple.issue(allow_air_gap=True)), simple.machine()
     files = {}
     for name in ("last year.json", "this year.json"):
         machine.device.write_request(tmp_path / name, "file")
@@ -108,7 +108,7 @@ def test_an_old_tab_neither_revives_a_token_nor_revokes_its_namesake(daemon):
 
 
 def test_an_old_tab_does_not_return_a_newer_lease(simple):
-    key, files = simple.issue(), {"a.json": request_from(simple, 1)}
+    key, files = simple.issue(allow_air_gap=True), {"a.json": request_from(simple, 1)}
     owner = Owner(simple.url).sign_in(key)
     upload(owner, files, days="30")
     old_tab = owner.get("/devices")
@@ -151,7 +151,7 @@ def test_a_late_deny_says_so_and_offers_to_switch_the_device_off(simple):
 
 
 def test_every_action_outlasts_an_ended_sign_in_and_a_wrong_password(simple):
-    key = simple.issue(seats=250)
+    key = simple.issue(allow_air_gap=True, seats=250)
     owner, token = Owner(simple.url).sign_in(key), new_token(simple, key, "office")
 
     def after_signing_in(purpose, send):
@@ -207,7 +207,7 @@ def test_activity_has_one_revocation_however_late_the_devices_are_switched_off(s
 
 
 def test_a_bad_address_or_form_gets_a_page_in_plain_words(simple):
-    owner = Owner(simple.url).sign_in(simple.issue())
+    owner = Owner(simple.url).sign_in(simple.issue(allow_air_gap=True))
     for path in ("/devices?page=0", "/activity?device=x", "/sign-out", "/enrolment/revoke", "/a/"):
         page = owner.get(path)
         assert page.status_code in (400, 404, 405)
