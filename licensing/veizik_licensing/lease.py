@@ -58,6 +58,7 @@ class Lease(Schema, frozen=True, kw_only=True):
     offline: bool = False  # true for an air-gap lease, which is carried in a file
     trial_seconds: Natural = 0  # the length of the trial, if the licence is one
     ephemeral: bool = False  # true for a container's short lease, which it returns at exit
+    subscription: bool = False  # true if `licence_expires_at` is a paid date, which grace outlasts
     publisher: str = ""  # the authority key's fingerprint, which signing fills in
 
     def covers(self, model: str) -> bool:
@@ -81,6 +82,7 @@ class Refusal(Schema, frozen=True):
     message: str
     hint: str
     publisher: str = ""  # as in a lease
+    licence_id: str = ""
 
 
 def marked_hint(code: str, hint: str) -> str:

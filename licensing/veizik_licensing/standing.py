@@ -1,12 +1,13 @@
 """Decides whether a device may run, from a signed statement, the device's id and the time alone."""
 
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
 
 from veizik_base.errors import NotActivatedError, NotAllowedError
 from veizik_base.hints import Hint, ask_vendor
-from veizik_base.times import DAY, MINUTE, show_relative, show_span, show_time
+from veizik_base.times import DAY, LAST_TIME, MINUTE, show_relative, show_span, show_time
 from veizik_licensing.lease import ACTIVATE, REFRESH, REQUEST_OFFLINE, Lease, Refusal, marked_hint
 
 State = Literal["active", "grace", "expired", "refused", "inactive"]
@@ -20,6 +21,11 @@ def notice_seconds(trial_seconds: int) -> int:
     return min(EXPIRY_NOTICE, trial_seconds // 4) if trial_seconds else EXPIRY_NOTICE
 
 
+def _is_unpaid(lease: Lease) -> bool:
+    """Return whether the service knew of no payment a day after one was due."""
+    return lease.subscription and lease.issued_at - DAY >= (lease.licence_expires_at or LAST_TIME)
+
+
 class Standing(Struct, frozen=True):
     """Whether a device may run now, and what to tell the user about it."""
 
@@ -29,6 +35,7 @@ class Standing(Struct, frozen=True):
     hint: str = ""
     lease: Lease | None = None
     plan: str | None = None
+    licence_id: str | None = None
     now: int = 0  # the time by which it was judged
 
     @property
@@ -44,13 +51,19 @@ class Standing(Struct, frozen=True):
         if self.state != "active" or self.lease is None:
             return self.state != "inactive"
         halfway = (self.lease.issued_at + self.lease.expires_at) / 2
-        return self.now >= halfway and not self.lease.offline
+        return (self.now >= halfway or _is_unpaid(self.lease)) and not self.lease.offline
 
     @property
     def expiry_notice(self) -> str:
         if self.lease is None or (ends := self.lease.licence_expires_at) is None:
             return ""
-        if not 0 < ends - self.now <= notice_seconds(self.lease.trial_seconds):
+        if self.usable and _is_unpaid(self.lease):
+            return ask_vendor(
+                f"The subscription was paid until {show_time(ends)}, and is in its grace period. "
+                "Ask its vendor to renew it."
+            )
+        notice = 0 if self.lease.subscription else notice_seconds(self.lease.trial_seconds)
+        if not 0 < ends - self.now <= notice:
             return ""
         when = f"{show_relative(ends, self.now)}, on {show_time(ends)}"
         if self.lease.trial_seconds:
@@ -77,9 +90,10 @@ def judge(statement: Lease | Refusal, device_id: str, clock: int, latest_seen: i
     if statement.device_id != device_id:
         message = f"The lease is for device {statement.device_id}, and this is {device_id}."
         return Standing("inactive", "other_device", message, ACTIVATE)
+    named = partial(Standing, plan=statement.plan, licence_id=statement.licence_id or None)
     if isinstance(statement, Refusal):
         hint = marked_hint(statement.reason, statement.hint)
-        return Standing("refused", statement.reason, statement.message, hint, plan=statement.plan)
+        return named("refused", statement.reason, statement.message, hint)
 
     lease = statement
     corrected = clock + lease.clock_offset
@@ -89,10 +103,7 @@ def judge(statement: Lease | Refusal, device_id: str, clock: int, latest_seen: i
         if lease.offline
         else Hint("run ", REFRESH, " where the licence service can be reached.")
     )
-
-    def standing(state: State, reason: str = "", message: str = "", hint: str = "") -> Standing:
-        return Standing(state, reason, message, hint, lease=lease, plan=lease.plan, now=now)
-
+    standing = partial(named, lease=lease, now=now)
     if now - corrected > CLOCK_TOLERANCE:
         return standing(
             "expired",
@@ -101,8 +112,9 @@ def judge(statement: Lease | Refusal, device_id: str, clock: int, latest_seen: i
             f"{show_span(now - corrected)} before a time that this device has already seen.",
             Hint("Correct the clock. If it is right, ", refresh),
         )
-    if lease.licence_expires_at is not None and now >= lease.licence_expires_at:
-        message = f"The licence expired on {show_time(lease.licence_expires_at)}."
+    # A subscription may have been paid for since, so only its lease's times count.
+    if not lease.subscription and (ends := lease.licence_expires_at) is not None and now >= ends:
+        message = f"The licence expired on {show_time(ends)}."
         hint = ask_vendor("Ask its vendor to renew it, then ", refresh)
         return standing("refused", "licence_expired", message, hint)
     if now >= lease.grace_ends_at:

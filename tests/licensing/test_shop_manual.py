@@ -17,14 +17,16 @@ DOCS = Path(__file__).parents[2] / "docs/vendor"
 
 def commands(page):
     blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", (DOCS / page).read_text()))
-    return [shlex.split(line) for line in blocks.replace("\\\n", "").splitlines()]
+    lines = re.split(r"\n(?=\S)", blocks.replace("\\\n", ""))
+    return list(map(shlex.split, lines))
 
 
-def test_the_shops_page_from_plans_to_events(simple, cli, tmp_path):
+def test_the_pages_from_plans_to_events(simple, cli, tmp_path):
     if not shutil.which("curl"):
         unavailable("curl is not installed")
+    initialise(simple.state, public_url=simple.url)
     printed, replies = [], []
-    for program, *words in commands("licences.md"):
+    for program, *words in commands("licences.md") + commands("shop.md"):
         words = [it.replace("/var/lib/veizik", str(simple.state)) for it in words]
         if program == "veizik":
             printed.append(cli(*words).out)
@@ -33,11 +35,14 @@ def test_the_shops_page_from_plans_to_events(simple, cli, tmp_path):
         words = [it.replace("https://licences.example.com", simple.url) for it in words]
         curl = [program, "--fail-with-body", "--noproxy", "*", *words]
         replies.append(json.loads(subprocess.check_output(curl, cwd=tmp_path, timeout=30)))
-    assert f"```text\n{printed[-2]}```" in (DOCS / "licences.md").read_text()
-    sold, renewed, moved, link, feed = replies
-    assert (sold["models"], moved["models"], moved["seats"]) == (["qwen35_2b"], [], 5)
-    assert renewed["expires_at"] == moved["expires_at"] == iso_time(simple.clock.now + 60 * DAY)
-    assert link["password_link"] != sold["password_link"]
+    *_, plans, moved, found, shown, link, _ = printed
+    assert f"```text\n{plans}```" in (DOCS / "licences.md").read_text()
+    assert "pro" in moved and "Example Ltd" in found and "it@example.com" in shown
+    assert link.startswith(simple.url)
+    subscribed, sold, renewed, feed = replies
+    assert subscribed["key"] and subscribed["enrolment_token"]
+    assert (sold["models"], sold["unknown_models"]) == (["qwen35_2b"], [])
+    assert renewed["expires_at"] == iso_time(simple.clock.now + 60 * DAY)
     assert feed["events"][-1]["reference"] == "order-1042"
 
 

@@ -65,12 +65,13 @@ def describe(standing: Standing, device: str, licensee: Licensee | None) -> dict
     """Return the fields of a `Status` that are about the licence."""
     lease = standing.lease
     times = ("expires_at", "grace_ends_at", "licence_expires_at")
-    terms = ("licence_id", "owner", "seats", "models", "extra_models", "offline")
+    terms = ("owner", "seats", "models", "extra_models", "offline")
     return {
         "state": standing.state,
         "reason": standing.reason or None,
         "plan": standing.plan,
         "device_id": device,
+        "licence_id": standing.licence_id,
         **{name: iso_time(getattr(lease, name, None)) for name in times},
         **{name: getattr(lease, name, None) for name in terms},
         "self_signed": bool(licensee and licensee.self_signed),

@@ -1,6 +1,5 @@
 """Keeps the lease of a long-running command renewed, and notices when it stops holding."""
 
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -85,7 +84,7 @@ class LeaseWatcher:
             self._trusted = range(0)
             return False
         lease = standing.lease
-        left = min(lease.grace_ends_at, lease.licence_expires_at or math.inf) - standing.now
+        left = lease.grace_ends_at - standing.now
         self._trusted = range(clock, clock + int(min(left, 2 * _SECONDS_BETWEEN_CHECKS)))
         return True
 

@@ -35,6 +35,8 @@ _FILES = sa.Table(
 _TABLES = (
     schema.settings,
     schema.licences,
+    schema.search_keys,
+    schema.refusals,
     schema.plans,
     schema.trial_devices,
     schema.password_links,

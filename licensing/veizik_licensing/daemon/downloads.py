@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from veizik_base.blobs import S3Store, blob_name
 from veizik_base.hints import ask_vendor
 from veizik_base.times import DAY, HOUR, MINUTE
-from veizik_licensing.daemon import stock
+from veizik_licensing.daemon import refusals, stock
 from veizik_licensing.daemon.access.proofs import Proof
 from veizik_licensing.daemon.problems import Denied, Problem
 from veizik_licensing.daemon.seating import device_keys, leases, seats
@@ -33,7 +33,8 @@ def grant(service: Service, proof: Proof, wanted: WantedFile, *, sender: str, ba
     with service.writing("device") as tx:
         holder = device_keys.require_holder(tx, proof.thumbprint)
         proof.spend(tx)
-        denial = _denial(tx, holder, wanted.model)
+        if denial := _denial(tx, holder, wanted.model):
+            refusals.record(tx, denial, holder.licence.id, holder.device_id)
     if denial:
         raise denial
     # No transaction is open here, since a slow store would hold up every renewal.
@@ -75,7 +76,7 @@ def no_such_file(model: str) -> Problem:
 
 def _denial(tx: Transaction, holder: KeyHolder, model: str) -> Denied | None:
     licence, terms = holder.licence, holder.licence.terms
-    if denial := licence.denial(tx.now):
+    if denial := licence.renewal_denial(tx.now):
         return denial
     if not holder.enabled:
         return leases.device_off(holder)

@@ -17,6 +17,8 @@ from veizik_base.blobs import BlobStore
 from veizik_base.errors import InputError, UsageError, VeizikError
 from veizik_base.platform.locks import locked
 from veizik_base.schema import JsonReader
+from veizik_licensing.daemon import refusals
+from veizik_licensing.daemon.problems import Problem
 from veizik_licensing.daemon.seating import ephemeral, seats
 from veizik_licensing.daemon.seating.occupancy import SeatsFull
 from veizik_licensing.daemon.state import (
@@ -98,13 +100,20 @@ class Service:
     def writing(self, actor: str) -> Iterator[Transaction]:
         if self._keys_checked_at != int(self.clock()):
             self.check_keys()
+        tx = None
         try:
             with self.database.writing() as db:
-                yield self._transaction(db, actor)
-        except SeatsFull as full:
-            # The rollback has undone the record of it.
-            with self.database.writing() as db:
-                seats.record_shortage(self._transaction(db, actor), full)
+                tx = self._transaction(db, actor)
+                yield tx
+        except Problem as why:
+            # The rollback has undone any record of it.
+            if isinstance(why, SeatsFull) or (tx and tx.applicant):
+                with self.database.writing() as db:
+                    after = self._transaction(db, actor)
+                    if isinstance(why, SeatsFull):
+                        seats.record_shortage(after, why)
+                    if tx and tx.applicant:
+                        refusals.record(after, why, *tx.applicant)
             raise
 
     @contextmanager

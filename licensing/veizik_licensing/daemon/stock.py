@@ -6,9 +6,12 @@ credentials.
 
 import json
 import logging
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
+
+from msgspec.structs import replace
 
 from veizik_base.addresses import is_loopback
 from veizik_base.blobs import BlobStore, FolderStore, S3Store, open_store
@@ -16,17 +19,19 @@ from veizik_base.errors import InputError, UsageError, VeizikError
 from veizik_base.schema import JsonReader, Schema
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.storage import schema
-from veizik_licensing.daemon.storage.database import setting
+from veizik_licensing.daemon.storage.database import Transaction, setting
+from veizik_licensing.protocol import ALL_PUBLIC
 from veizik_manifests.model_note import ModelNote
 
 _LOG = logging.getLogger(__name__)
-_SETTING = "private models"
+_SETTING, _CATALOGUE = "private models", "catalogue"
 
 
 class _Listing(Schema, frozen=True):
     format: int = 1
     folder: str | None = None
     models: tuple[str, ...] = ()
+    public: tuple[str, ...] = ()  # the ones among them that `all` covers
 
 
 def attach(service: Service, location: str) -> None:
@@ -50,24 +55,39 @@ def record(service: Service) -> None:
     if (store := service.weights) is None:
         return
     try:
-        models = _models_in(store)
+        listing = _list(store)
     except VeizikError as error:
         _LOG.warning("Private models can't be fetched yet. %s %s", error.message, error.hint)
-        models = known_models(service)
-    folder = store.location if isinstance(store, FolderStore) else None
-    listing = _Listing(folder=folder, models=tuple(models))
+        with service.reading() as tx:
+            listing = _stored(tx)
+    listing = replace(listing, folder=store.location if isinstance(store, FolderStore) else None)
     with service.writing("service") as tx:
         tx.put(schema.settings, name=_SETTING, value=json.dumps(listing.to_json()))
 
 
+def record_catalogue(service: Service, keys: Iterable[str]) -> None:
+    """Store the keys of the public models that come with the program."""
+    with service.writing("service") as tx:
+        tx.put(schema.settings, name=_CATALOGUE, value=",".join(keys))
+
+
 def known_models(service: Service) -> list[str]:
-    """Return the vendor's own models as the store last listed them. A folder is read again."""
     with service.reading() as tx:
-        listing = JsonReader("The list of models").parse(setting(tx.db, _SETTING) or "{}", _Listing)
-    if listing.folder:
-        with suppress(InputError):
-            return _models_in(FolderStore(Path(listing.folder)))
-    return list(listing.models)
+        return list(_stored(tx).models)
+
+
+def review(tx: Transaction, before: Sequence[str], after: Sequence[str]) -> dict[str, list[str]]:
+    """Return the models that a change of terms takes away, and the names that are not known.
+
+    `all` does not cover a name that is not known, since that may be a private model's.
+    """
+    listing = _stored(tx)
+    public = {ALL_PUBLIC, *listing.public, *setting(tx.db, _CATALOGUE).split(",")}
+    covered = {*after, *public} if not after or ALL_PUBLIC in after else set(after)
+    return {
+        "models_removed": [name for name in before or [ALL_PUBLIC] if name not in covered],
+        "unknown_models": [it for it in after if it not in public and it not in listing.models],
+    }
 
 
 def publishers_note(store: BlobStore) -> ModelNote:
@@ -81,5 +101,15 @@ def publishers_note(store: BlobStore) -> ModelNote:
         return ModelNote()
 
 
-def _models_in(store: BlobStore) -> list[str]:
-    return sorted({*store.models(), *publishers_note(store).public})
+def _stored(tx: Transaction) -> _Listing:
+    """Return the vendor's own models as the store last listed them. A folder is read again."""
+    listing = JsonReader("The list of models").parse(setting(tx.db, _SETTING) or "{}", _Listing)
+    if listing.folder:
+        with suppress(InputError):
+            return _list(FolderStore(Path(listing.folder)))
+    return listing
+
+
+def _list(store: BlobStore) -> _Listing:
+    public = tuple(publishers_note(store).public)
+    return _Listing(models=tuple(sorted({*store.models(), *public})), public=public)

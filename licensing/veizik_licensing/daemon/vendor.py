@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import sqlalchemy as sa
 from veizik_base.errors import UsageError
 from veizik_base.files import producing
 from veizik_base.times import LAST_TIME, format_duration, iso_time
+from veizik_licensing.daemon import refusals, stock
 from veizik_licensing.daemon.access import approvals, granting, owners, password_links
 from veizik_licensing.daemon.audit import events
 from veizik_licensing.daemon.problems import Conflict, Denied
@@ -20,13 +22,14 @@ from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.storage import schema
 from veizik_licensing.daemon.storage.database import Transaction, digest
 from veizik_licensing.daemon.storage.schema import device_keys, devices, enrolment_tokens
-from veizik_licensing.daemon.terms import licences, plans
-from veizik_licensing.daemon.terms.licences import Licence
+from veizik_licensing.daemon.terms import licences, plans, search
+from veizik_licensing.daemon.terms.licences import Licence, Terms
 from veizik_licensing.lease import Lease
 from veizik_licensing.licence_key import new_key
 from veizik_licensing.protocol import OfflineRequest
 
 _ACTIONS = {"active": "resumed", "suspended": "suspended", "revoked": "revoked"}
+_IDS_A_QUERY = 1000
 
 
 def summary(tx: Transaction, licence: Licence) -> dict[str, Any]:
@@ -49,16 +52,28 @@ def _summary(tx: Transaction, licence: Licence, usage: Usage) -> dict[str, Any]:
 
 
 def details(tx: Transaction, name: str) -> dict[str, Any]:
-    """Return a licence's summary with all its devices."""
-    licence = licences.find(tx, name)
-    listed = [device.as_json() for device in seats.list_devices(tx, licence, None)]
-    return {**summary(tx, licence), "devices": listed}
+    """Return a licence's summary with all its devices. `name` may be a device's id."""
+    licence = licences.find_by_any_name(tx, name)
+    return {**with_refused_devices(tx, licence), "devices": list_devices(tx, licence)}
+
+
+def with_refused_devices(tx: Transaction, licence: Licence) -> dict[str, Any]:
+    return {**summary(tx, licence), "refused_devices": refusals.unlisted(tx, licence.id)}
+
+
+def list_devices(
+    tx: Transaction, licence: Licence, limit: int | None = None, after: str = ""
+) -> list[dict[str, Any]]:
+    found = seats.list_devices(tx, licence, limit, after)
+    refused = refusals.of_devices(tx, licence.id, found[0].id, found[-1].id) if found else {}
+    return [device.as_json() | {"last_refusal": refused.get(device.id)} for device in found]
 
 
 def issue(tx: Transaction, given: Mapping[str, Any], password_hash: str) -> dict[str, Any]:
     """Issue a licence, and return its summary with its key. Only the key's hash is stored."""
     key, terms = new_key(), plans.new_terms(tx, given)
-    return {"key": key, **summary(tx, licences.issue(tx, terms, key, password_hash))}
+    licence = licences.issue(tx, terms, key, password_hash)
+    return {"key": key, **summary(tx, licence), **stock.review(tx, terms.models, terms.models)}
 
 
 def issue_with_link(tx: Transaction, given: Mapping[str, Any], public_url: str) -> dict[str, Any]:
@@ -74,7 +89,9 @@ def list_licences(
     reference: str | None = None,
     after: str = "",
     limit: int | None = None,
+    **filters: str | None,
 ) -> list[Licence]:
+    """Return licences in order of id. `filters` are those of `search.find`."""
     column = schema.licences.c
     query = sa.select(schema.licences).where(column.id > after).order_by(column.id).limit(limit)
     if reference is not None:
@@ -82,7 +99,13 @@ def list_licences(
     if expiring_within is not None:
         soon = column.expires_at.between(tx.now + 1, tx.now + expiring_within)
         query = query.where(soon, column.status != "revoked")
-    return [Licence.from_row(row) for row in tx.db.execute(query)]
+    if (found := search.find(tx.db, filters)) is None:
+        return [Licence.from_row(row) for row in tx.db.execute(query)]
+    ids = sorted(it for it in found if it > after)
+    batches = (ids[start : start + _IDS_A_QUERY] for start in range(0, len(ids), _IDS_A_QUERY))
+    queries = (query.where(column.id.in_(batch)) for batch in batches)
+    rows = (row for each in queries for row in tx.db.execute(each).all())
+    return [Licence.from_row(row) for row in islice(rows, limit)]
 
 
 def amend(tx: Transaction, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,23 +114,34 @@ def amend(tx: Transaction, name: str, given: Mapping[str, Any]) -> dict[str, Any
     Devices get the new terms as they renew. Raises `Denied` if the licence is revoked.
     """
     before = _lock_unless_revoked(tx, name)
-    after = replace(before, terms=plans.amended_terms(tx, before.terms, given))
+    after = change_terms(tx, before, plans.amended_terms(tx, before.terms, given))
+    switched_off = [device.id for device in seats.switch_off_surplus(tx, after)]
+    models = stock.review(tx, before.terms.models, after.terms.models)
+    return {**summary(tx, after), "switched_off": switched_off, **models}
+
+
+def change_terms(tx: Transaction, before: Licence, terms: Terms) -> Licence:
+    """Store and audit a locked licence's new terms, and return the licence with them."""
+    after = replace(before, terms=terms)
     events.announce_if_expired(tx, before)
     old, new = before.terms.as_json(), after.terms.as_json()
+    licences.update(tx, after, **terms.as_row())
     if changes := {term: value for term, value in new.items() if value != old[term]}:
-        licences.update(tx, after, **after.terms.as_row())
+        search.update(tx.db, after.id, new)
         tx.audit("licence.amended", after.id, **changes, was={term: old[term] for term in changes})
-    switched_off = [device.id for device in seats.switch_off_surplus(tx, after)]
-    return {**summary(tx, after), "switched_off": switched_off}
+    return after
 
 
 def renew(tx: Transaction, name: str, duration: str | None = None) -> dict[str, Any]:
     """Add time to a licence, from the later of now and its end. The default is its plan's duration.
 
-    Raises `Conflict` if it has no end, and `Denied` if it is revoked.
+    Raises `Conflict` if it has no end or is a subscription, and `Denied` if it is revoked.
     """
     licence = _lock_unless_revoked(tx, name)
     terms = licence.terms
+    if terms.subscription:
+        message = "The licence is a subscription, so the shop's next statement would undo that."
+        raise Conflict("is_subscription", message, "Have the shop state a later `paid_until`.")
     if terms.expires_at is None and not terms.trial_pending:
         hint = "To give it an end, amend its `expires`."
         raise Conflict("never_ends", "The licence never ends, so it can't be renewed.", hint)
@@ -210,6 +244,11 @@ def offline_lease(
             "or free one with `veizik licensing release --device`."
         )
         raise
+
+
+def set_plan(tx: Transaction, plan: plans.Plan) -> dict[str, Any]:
+    before = plans.get(tx, plan.name) or plan
+    return plans.save(tx, plan) | stock.review(tx, before.models, plan.models)
 
 
 def audit_log(

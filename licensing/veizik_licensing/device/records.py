@@ -36,7 +36,10 @@ _TIME = RecordFormat(_Time)
 
 def retry_seconds(lease: Lease) -> int:
     """Return the pause between attempts: an hour, or a tenth of a lease if that is less."""
-    return max(1, min(HOUR, (lease.expires_at - lease.issued_at) // 10))
+    length = lease.expires_at - lease.issued_at
+    if lease.subscription:  # The paid date may cut its lease to seconds, before days of grace.
+        length = max(length, min(HOUR, lease.grace_ends_at - lease.issued_at))
+    return max(1, min(HOUR, length // 10))
 
 
 @dataclass(frozen=True)

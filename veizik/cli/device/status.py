@@ -103,17 +103,19 @@ def _rows(standing: Standing, device: str, licensee: Licensee | None) -> list[tu
         return f"{show_time(seconds)} ({show_relative(seconds, standing.now)})"
 
     rows = [("State", standing.state), ("Device", device)]
+    if standing.licence_id:
+        rows.append(("Licence id", standing.licence_id))
     if standing.plan:
         rows.append(("Plan", standing.plan))
     if lease := standing.lease:
-        ends = lease.licence_expires_at
+        ends, until = lease.licence_expires_at, "paid until" if lease.subscription else "until"
         rows += [
             ("Owner", lease.owner),
             ("Seats", f"{lease.seats:,}"),
             ("Models", lease.coverage),
             ("Air-gap lease" if lease.offline else "Lease", f"until {moment(lease.expires_at)}"),
             ("Grace", f"until {moment(lease.grace_ends_at)}"),
-            ("Licence", "no end date" if ends is None else f"until {moment(ends)}"),
+            ("Licence", "no end date" if ends is None else f"{until} {moment(ends)}"),
         ]
     if licensee and licensee.self_signed:
         rows.append(("Publisher", "self-signed: this machine issued its own engine and licence"))

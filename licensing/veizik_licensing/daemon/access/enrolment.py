@@ -150,6 +150,7 @@ def enrol(
         holder = device_keys.holder_of(tx, request.thumbprint)
         if holder and (holder.licence.id, holder.device_id) == (licence.id, device.id):
             return leases.renew(tx, request)
+        tx.applicant[:] = licence.id, device.id, device.name
         token = _usable(tx, hashed)
         _check_may_join(tx, licence, device.id, token)
         _update(tx, licence.id, token.name, uses=token.uses + 1)

@@ -53,7 +53,8 @@ def announce_ends(service: Service) -> None:
     _undo_early_marks(service, column.announced_soon, EXPIRY_NOTICE)
     _undo_early_marks(service, column.announced_expired, 0)
     with service.reading() as tx:
-        near = sa.select(licences).where(column.status != "revoked")
+        lapsed = ~column.subscription | (column.expires_at + column.grace_seconds <= tx.now)
+        near = sa.select(licences).where(column.status != "revoked", lapsed)
         unannounced = sa.case(
             (column.expires_at <= tx.now, column.announced_expired), else_=column.announced_soon
         ).is_distinct_from(column.expires_at)
@@ -67,7 +68,7 @@ def announce_ends(service: Service) -> None:
 
 def announce_if_expired(tx: Transaction, licence: Licence) -> bool:
     """Return whether the licence's end has passed, and record that if it is news."""
-    expired = licence.terms.expires_at is not None and licence.terms.expires_at <= tx.now
+    expired = licence.terms.stops_at <= tx.now
     if expired:
         _announce(tx, licence, "licence.expired", licences.c.announced_expired)
     return expired

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 
 from veizik_base.times import DAY
+from veizik_licensing.daemon import refusals
 from veizik_licensing.daemon.problems import Denied
 from veizik_licensing.daemon.seating import device_keys, ephemeral, holding, seats
 from veizik_licensing.daemon.seating.device_keys import KeyHolder
@@ -64,7 +65,9 @@ def activate(
 
     The caller must have locked `licence`. Raises `Denied` if the licence is not active or is full.
     """
-    if denial := licence.denial(tx.now):
+    tx.applicant[:] = licence.id, device.id, device.name
+    # A container that restarts is no new device.
+    if denial := licence.renewal_denial(tx.now) if is_ephemeral else licence.denial(tx.now):
         raise denial
     previous = device_keys.holder_of(tx, request.thumbprint)
     if previous and (previous.licence.id, previous.device_id) != (licence.id, device.id):
@@ -95,7 +98,7 @@ def renew_without_lock(tx: Transaction, holder: KeyHolder, request: DeviceReques
 
     Most renewals take this path, because they change no seat.
     """
-    if holder.ephemeral or holder.licence.terms.reclaim or holder.licence.denial(tx.now):
+    if holder.ephemeral or holder.licence.terms.reclaim or holder.licence.renewal_denial(tx.now):
         return None
     lease = _new_lease(tx, holder.licence, holder.device_id, request)
     if not _record_lease(tx, lease, request):
@@ -112,7 +115,7 @@ def renew(tx: Transaction, request: DeviceRequest) -> Lease | Refusal:
     holder = device_keys.require_holder(tx, request.thumbprint, lock=True)
     licence = holder.licence
     _record_versions(tx, holder, request)
-    denial = licence.denial(tx.now) or (
+    denial = licence.renewal_denial(tx.now) or (
         seats.claim(tx, licence, holder.device_id) if holder.enabled else device_off(holder)
     )
     if denial is None:
@@ -124,9 +127,10 @@ def renew(tx: Transaction, request: DeviceRequest) -> Lease | Refusal:
     seats.update(tx, licence.id, holder.device_id, **holding.seen_at(tx.now))
     device_keys.mark_returned(tx, holder, request.thumbprint)
     _LOG.debug("Device %s is refused a lease: %s.", holder.device_id, denial.code)
+    refusals.record(tx, denial, licence.id, holder.device_id)
     why = {"reason": denial.code, "message": denial.message, "hint": denial.hint}
-    plan = licence.terms.plan
-    return Refusal(holder.device_id, request.nonce, issued_at=tx.now, plan=plan, **why)
+    why |= {"plan": licence.terms.plan, "licence_id": licence.id}
+    return Refusal(holder.device_id, request.nonce, issued_at=tx.now, **why)
 
 
 def deactivate(tx: Transaction, thumbprint: str) -> None:
@@ -175,15 +179,16 @@ def _new_lease(
         seconds, grace = min(seconds, ephemeral.MAX_LEASE_SECONDS), ephemeral.GRACE_SECONDS
     expires = tx.now + seconds
     ends = expires + grace
-    last = ends if terms.expires_at is None else terms.expires_at
+    # Only a subscription gets a lease past its end. That lease needs a length, to hold a seat.
+    last = terms.expires_at if tx.now < (terms.expires_at or 0) else None
     offset = 0 if request.clock is None else tx.now - request.clock
     all_public = ALL_PUBLIC in terms.models
     return Lease(
         device_id=device_id,
         nonce=request.nonce,
         issued_at=tx.now,
-        expires_at=min(expires, last),
-        grace_ends_at=min(ends, last),
+        expires_at=min(expires, last or terms.stops_at),
+        grace_ends_at=min(ends, terms.stops_at),
         licence_id=licence.id,
         licence_expires_at=terms.expires_at,
         owner=terms.owner,
@@ -195,6 +200,7 @@ def _new_lease(
         offline=request.offline_seconds is not None,
         trial_seconds=terms.trial_seconds,
         ephemeral=is_ephemeral,
+        subscription=terms.subscription,
     )
 
 

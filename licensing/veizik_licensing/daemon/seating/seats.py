@@ -21,6 +21,7 @@ from veizik_licensing.daemon.terms.licences import Licence
 from veizik_licensing.protocol import Description, checked_name
 
 _MAX_DEVICES_NAMED = 10
+_MAX_IDS_IN_QUERY = 1000
 
 
 def usage(tx: Transaction, licence: Licence, *, without: str = "") -> Usage:
@@ -33,10 +34,12 @@ def usage(tx: Transaction, licence: Licence, *, without: str = "") -> Usage:
 def usages(tx: Transaction, licences: list[Licence]) -> list[Usage]:
     """Return `usage` for each of the licences, with one query."""
     ids, reclaim = [licence.id for licence in licences], schema.licences.c.reclaim
+    # A search finds a few licences that are far apart, and a list more than a query can name.
+    theirs = devices.c.licence_id.in_(ids) if len(ids) <= _MAX_IDS_IN_QUERY else sa.true()
     query = (
         sa.select(devices.c.licence_id, *holding.counts(tx, reclaim))
         .join_from(devices, schema.licences)
-        .where(devices.c.licence_id.between(min(ids, default=""), max(ids, default="")))
+        .where(theirs)
         .group_by(devices.c.licence_id)
     )
     counts = {row[0]: row[1:] for row in tx.db.execute(query)}

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,9 @@ class Transaction:
     db: sa.Connection
     now: int
     actor: str
+    # The licence's id, and the id and name of a device that asks to join it. If the transaction
+    # then ends in a refusal, that is recorded after the rollback.
+    applicant: list[str] = field(default_factory=list)
 
     def audit(self, action: str, licence_id: str | None, **detail: object) -> None:
         entry = {"at": self.now, "licence_id": licence_id, "actor": self.actor, "action": action}

@@ -8,6 +8,7 @@ from sqlalchemy import (
     ForeignKeyConstraint,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -53,7 +54,18 @@ licences = Table(
     # Each holds the `expires_at` for which its event was last recorded.
     Column("announced_soon", BigInteger),
     Column("announced_expired", BigInteger),
+    Column("email", Text),
+    Column("subscription", Boolean, nullable=False, server_default=false()),
+    Column("statement", Text),  # JSON: the newest that a subscription's shop has made
     Index("licences_by_reference", "reference", unique=True),
+)
+
+search_keys = Table(
+    "search_keys",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("licence_id", Text, ForeignKey("licences.id"), primary_key=True),
+    Index("search_keys_by_licence", "licence_id"),
 )
 
 plans = Table(
@@ -100,6 +112,7 @@ devices = Table(
     Column("switched_off", Boolean, nullable=False, server_default=false()),
     # The end of an air-gap lease whose seat the owner took back.
     Column("returned_until", BigInteger, nullable=False, server_default="0"),
+    Index("devices_by_id", "id"),
 )
 
 device_keys = Table(
@@ -211,6 +224,19 @@ password_links = Table(
     Column("keep_until", BigInteger, nullable=False),
 )
 
+refusals = Table(
+    "refusals",
+    metadata,
+    Column("licence_id", Text, ForeignKey("licences.id"), primary_key=True),
+    Column("device_id", Text, primary_key=True),  # It need not be in `devices`.
+    Column("name", Text, nullable=False),
+    Column("at", BigInteger, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("keep_until", BigInteger, nullable=False),
+    Index("refusals_by_device", "device_id"),
+)
+
 counters = Table(
     "counters",
     metadata,
@@ -236,4 +262,4 @@ replies = Table(
     Column("keep_until", BigInteger, nullable=False),
 )
 
-EXPIRING = (copies, approvals, sessions, password_links, counters, spent_proofs, replies)
+EXPIRING = (copies, approvals, sessions, password_links, refusals, counters, spent_proofs, replies)

@@ -16,6 +16,7 @@ from veizik_base.hints import ask_vendor
 from veizik_base.schema import CHANNEL, STABLE
 from veizik_base.times import (
     DAY,
+    LAST_TIME,
     format_duration,
     iso_time,
     parse_duration,
@@ -25,6 +26,7 @@ from veizik_base.times import (
 from veizik_licensing.daemon.problems import Conflict, Denied, NotFound
 from veizik_licensing.daemon.storage.database import Transaction, digest
 from veizik_licensing.daemon.storage.schema import licences, trial_devices
+from veizik_licensing.daemon.terms import search
 from veizik_licensing.licence_key import parse_key, plain_symbols
 from veizik_licensing.protocol import ALL_PUBLIC, checked_name
 from veizik_licensing.standing import notice_seconds
@@ -35,6 +37,7 @@ _MAX_CHANNELS = 50
 MAX_SEATS = 10_000_000
 MAX_LEASE = 3660 * DAY
 _MAX_MODELS = 200
+_MAX_EMAIL = 254
 _ID = re.compile("lic_[0-9a-f]{12}")
 _NEARLY_A_KEY = re.compile("VZ.{20,30}")  # A shorter one, such as VZ-1042, is a reference.
 
@@ -57,15 +60,23 @@ class Terms:
     reference: str | None = None  # the vendor's own name for the licence, such as an order number
     trial_seconds: int = 0  # 0 unless the licence is a trial
     trial_pending: bool = False  # True until the first activation sets the trial's end.
+    email: str | None = None
+    subscription: bool = False  # True once a shop's statements set `expires_at`, the paid date.
 
     @property
     def named_models(self) -> tuple[str, ...]:
         return tuple(model for model in self.models if model != ALL_PUBLIC)
 
+    @property
+    def stops_at(self) -> int:
+        """When its devices stop. A subscription's keep their grace, since payments come late."""
+        end = LAST_TIME if self.expires_at is None else self.expires_at
+        return end + self.grace_seconds if self.subscription else end
+
     def ends_soon(self, now: int) -> bool:
         """Return whether it is time to warn of the licence's end, or that end has passed."""
-        notice = notice_seconds(self.trial_seconds)
-        return self.expires_at is not None and self.expires_at - now <= notice
+        notice = 0 if self.subscription else notice_seconds(self.trial_seconds)
+        return self.stops_at - now <= notice
 
     def changed(self, now: int, changes: Mapping[str, Any]) -> Terms:
         """Return these terms with changes from the command line or the admin API applied.
@@ -101,6 +112,8 @@ class Terms:
             "allow_ephemeral": self.allow_ephemeral,
             "channels": list(self.channels),
             "reference": self.reference,
+            "email": self.email,
+            "subscription": self.subscription,
             "trial": bool(self.trial_seconds),
             "pending_trial": format_duration(self.trial_seconds) if self.trial_pending else None,
         }
@@ -125,6 +138,7 @@ class Terms:
             plan=checked_name(self.plan, "The plan's name"),
             models=tuple(dict.fromkeys(checked_name(m, "A model's name") for m in self.models)),
             reference=_checked_reference(self.reference) if self.reference else None,
+            email=_checked_email(self.email) if self.email else None,
         )
 
 
@@ -160,7 +174,7 @@ class Licence:
         return "expired" if self.status == "active" and ended else self.status
 
     def denial(self, now: int) -> Denied | None:
-        """Return the reason that this licence gives no leases, or None if it is active."""
+        """Return the reason that this licence takes no new device, or None if it is active."""
         state = self.state(now)
         if state == "expired":
             message = f"The licence expired on {show_time(self.terms.expires_at or 0)}."
@@ -169,6 +183,10 @@ class Licence:
             hint = ask_vendor("Contact its vendor.")
             return Denied(f"licence_{state}", f"The licence is {state}.", hint)
         return None
+
+    def renewal_denial(self, now: int) -> Denied | None:
+        """Return the reason that this licence's devices must stop, or None if they may run."""
+        return None if self.status == "active" and now < self.terms.stops_at else self.denial(now)
 
 
 def joined(terms: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,6 +211,7 @@ def issue(tx: Transaction, terms: Terms, key: str, password_hash: str) -> Licenc
     with _unique_reference():
         added = tx.db.execute(sa.insert(licences).returning(licences), row)
     licence = Licence.from_row(added.one())
+    search.add(tx.db, [row])
     tx.audit("licence.issued", licence.id, **terms.as_json())
     return licence
 
@@ -219,8 +238,18 @@ def find(tx: Transaction, name: str, *, lock: bool = False) -> Licence:
     if row is None:
         if _NEARLY_A_KEY.fullmatch(plain_symbols(name)):
             parse_key(name)  # This says how a key is mistyped.
-        raise NotFound("There is no such licence.", "`veizik licensing list` shows their ids.")
+        raise NotFound("There is no such licence.", "Try `veizik licensing list --search TEXT`.")
     return Licence.from_row(row)
+
+
+def find_by_any_name(tx: Transaction, name: str) -> Licence:
+    """Do as `find`, or else return the licence on which the device with that id was last seen."""
+    try:
+        return find(tx, name)
+    except NotFound:
+        if seen := search.with_device(tx.db, name):
+            return find(tx, max(seen, key=seen.__getitem__))
+        raise
 
 
 def has_reference(text: str) -> sa.ColumnElement[bool]:
@@ -277,6 +306,13 @@ def _checked_reference(text: str) -> str:
     if _ID.fullmatch(reference.lower()) or _is_key(reference):
         raise UsageError("A reference can't be a licence's id or key.", "Use the order's number.")
     return reference
+
+
+def _checked_email(text: str) -> str:
+    address = text.strip()
+    if len(address) > _MAX_EMAIL or UNPRINTABLE.search(text) or "@" not in address[1:-1]:
+        raise UsageError("That is not an e-mail address.", "Give one such as it@example.com.")
+    return address
 
 
 @contextmanager

@@ -12,9 +12,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from veizik_base.errors import UsageError
+from veizik_base.report import plural
 from veizik_base.times import DAY, format_duration, parse_duration
+from veizik_licensing.daemon.problems import Conflict, NotFound
 from veizik_licensing.daemon.storage.database import Transaction
-from veizik_licensing.daemon.storage.schema import plans
+from veizik_licensing.daemon.storage.schema import licences, plans
 from veizik_licensing.daemon.terms.licences import Terms, joined, split
 from veizik_licensing.protocol import checked_name
 
@@ -53,7 +55,7 @@ class Plan:
             seconds = None if duration.strip().lower() == "never" else parse_length(duration)
         if trial and seconds is None:
             raise UsageError("A trial plan needs a duration.", "Give one, such as 14d.")
-        checked = self._copied_to(Terms(owner="anyone")).changed(0, given)
+        checked = self.copied_to(Terms(owner="anyone")).changed(0, given)
         return Plan(
             name=checked.plan,
             seats=given.get("seats", self.seats),
@@ -66,7 +68,7 @@ class Plan:
         """Return `terms` on this plan, with the end that a new licence would have."""
         length = self.duration_seconds or 0
         return replace(
-            self._copied_to(terms),
+            self.copied_to(terms),
             expires_at=now + length if length and not self.trial else None,
             trial_seconds=length if self.trial else 0,
             trial_pending=self.trial,
@@ -86,7 +88,7 @@ class Plan:
         ends_trial = terms.trial_seconds and not self.trial
         first_end = terms.expires_at is None and terms.plan != self.name
         if not (terms.trial_pending or ends_trial or first_end):
-            return self._copied_to(terms)
+            return self.copied_to(terms)
         moved = self.start(terms, now)
         if moved.expires_at and terms.expires_at:
             return replace(moved, expires_at=max(moved.expires_at, terms.expires_at))
@@ -108,7 +110,7 @@ class Plan:
             "channels": list(self.channels),
         }
 
-    def _copied_to(self, terms: Terms) -> Terms:
+    def copied_to(self, terms: Terms) -> Terms:
         copied = {name: getattr(self, name) for name in _COPIED}
         return replace(terms, plan=self.name, seats=self.seats or terms.seats, **copied)
 
@@ -140,9 +142,17 @@ def save(tx: Transaction, plan: Plan) -> dict[str, Any]:
     return plan.as_json()
 
 
-def amend(tx: Transaction, name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Change the given terms of a plan, which is added if there is none."""
-    return save(tx, (get(tx, name) or Plan(name=name)).changed(changes))
+def delete(tx: Transaction, name: str) -> dict[str, Any]:
+    """Delete a plan and return it. Raises `Conflict` if a licence that is not revoked is on it."""
+    if (plan := get(tx, name)) is None:
+        raise NotFound(f"There is no plan {name!r}.", "`veizik licensing plan list` lists them.")
+    on_it = (licences.c.plan == plan.name) & (licences.c.status != "revoked")
+    if count := tx.db.scalar(sa.select(sa.func.count()).where(on_it)):
+        message = f"The plan {plan.name!r} has {plural(count, 'licence')}."
+        raise Conflict("plan_in_use", message, "Move each to another plan, or revoke it.")
+    tx.db.execute(sa.delete(plans).where(plans.c.name == plan.name))
+    tx.audit("plan.deleted", None, name=plan.name)
+    return plan.as_json()
 
 
 def new_terms(tx: Transaction, given: Mapping[str, Any]) -> Terms:
@@ -154,11 +164,14 @@ def new_terms(tx: Transaction, given: Mapping[str, Any]) -> Terms:
 
 def amended_terms(tx: Transaction, terms: Terms, given: Mapping[str, Any]) -> Terms:
     """Return `terms` with the named plan applied, and then the explicit changes in `given`."""
-    if (name := given.get("plan")) is not None:
-        # A licence's plan may be a label that no plan defines.
-        plan = get(tx, name) if name == terms.plan else _require_if_any(tx, name)
-        terms = plan.move(terms, tx.now) if plan else terms
+    if (name := given.get("plan")) is not None and (plan := named(tx, name, terms)):
+        terms = plan.move(terms, tx.now)
     return terms.changed(tx.now, given)
+
+
+def named(tx: Transaction, name: str, terms: Terms) -> Plan | None:
+    """Return the plan that a licence is to be on. Its present plan may be only a label."""
+    return get(tx, name) if name == terms.plan else _require_if_any(tx, name)
 
 
 def _require_if_any(tx: Transaction, name: str) -> Plan | None:

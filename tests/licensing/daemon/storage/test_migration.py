@@ -8,6 +8,7 @@ from alembic import command, config
 from tests.support.daemon import PASSWORD, Clock, Daemon
 from tests.support.enrolment import Caller, new_token
 from veizik_base.times import DAY
+from veizik_licensing.daemon import vendor
 from veizik_licensing.daemon.access import owners
 from veizik_licensing.daemon.audit import events
 from veizik_licensing.daemon.state import SQLITE
@@ -38,6 +39,13 @@ def test_an_upgrade_does_not_announce_licences_that_expired_long_ago(database, t
     with Daemon(tmp_path, database, Clock()) as daemon:
         found = events.read(daemon.service, 0, 10)["events"]
     assert [(it["licence_id"], it["action"]) for it in found] == [("soon", "licence.expires_soon")]
+
+
+def test_a_licence_from_before_the_upgrade_is_found_by_its_owner(database, tmp_path):
+    rows = [{**LICENCE, "id": it, "key_digest": it, "owner": f"Café {it}"} for it in ("a", "b")]
+    first_database(tmp_path, database, licences=rows)
+    with Daemon(tmp_path, database, Clock()) as daemon, daemon.service.reading() as tx:
+        assert [it.id for it in vendor.list_licences(tx, search="cafe b")] == ["b"]
 
 
 def test_a_token_does_not_switch_on_a_device_that_was_off_before_the_upgrade(database, tmp_path):

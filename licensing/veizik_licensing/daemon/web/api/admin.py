@@ -9,16 +9,17 @@ from pydantic import BaseModel
 
 from veizik_base.errors import UsageError, VeizikError
 from veizik_base.times import iso_time, parse_duration
-from veizik_licensing.daemon import vendor
+from veizik_licensing.daemon import subscriptions, vendor
 from veizik_licensing.daemon.access import granting, owners, tokens
 from veizik_licensing.daemon.audit import events
-from veizik_licensing.daemon.seating import seats, versions
+from veizik_licensing.daemon.problems import Conflict
+from veizik_licensing.daemon.seating import versions
 from veizik_licensing.daemon.storage.database import Transaction
 from veizik_licensing.daemon.terms import licences, plans
 from veizik_licensing.daemon.web import context
 from veizik_licensing.daemon.web.api import admin_forms as forms
 from veizik_licensing.daemon.web.api import replies
-from veizik_licensing.protocol import OfflineRequest
+from veizik_licensing.protocol import OfflineRequest, checked_name
 
 IdempotencyKey = Annotated[
     str | None, Header(min_length=1, max_length=255, description="Makes a change safe to retry")
@@ -34,6 +35,10 @@ class Admin:
         self.target = f"{request.method} {request.url.path}"
         with self.service.reading() as tx:
             self.name = tokens.authenticate(tx, self.token)
+        known = [it.alias for it in request.scope["route"].dependant.query_params]
+        if unknown := sorted(request.query_params.keys() - known):  # Ignored, it would match all.
+            hint = f"This route takes {', '.join(known) or 'none'}."
+            raise UsageError(f"There is no query parameter {unknown[0][:40]!r}.", hint)
 
     def change(
         self,
@@ -86,6 +91,23 @@ async def issue(request: Request, admin: Caller, body: forms.NewLicence) -> JSON
     return await context.in_hashing_thread(request, add)
 
 
+@router.put("/subscriptions/{reference:path}", **_answers(replies.SubscribedLicence))
+async def state_subscription(
+    request: Request, admin: Caller, reference: str, body: forms.Subscription
+) -> JSONResponse:
+    """Make the licence follow the newest statement. The first issues it, and gets the `key`."""
+    name, stated = checked_name(reference, "A reference"), body.statement()
+    url = context.public_url(request) if body.password_link else None
+
+    def accept(tx: Transaction) -> dict[str, Any]:
+        return subscriptions.accept(tx, name, stated, link_url=url, token=body.enrolment_token)
+
+    try:
+        return await context.in_hashing_thread(request, lambda: admin.change(body, accept))
+    except Conflict:  # Another request has just issued the licence.
+        return await context.in_hashing_thread(request, lambda: admin.change(body, accept))
+
+
 @router.get("/licences", **_answers(replies.LicencePage))
 def list_licences(
     admin: Caller,
@@ -93,21 +115,29 @@ def list_licences(
     limit: Count = 100,
     expiring: str | None = None,
     reference: str | None = None,
+    owner: str | None = None,
+    email: str | None = None,
+    device: str | None = None,
+    search: str | None = None,
 ) -> JSONResponse:
-    """List licences. `expiring`, such as `30d`, selects those that end within that time."""
+    """List licences. `expiring`, such as `30d`, selects those that end within that time.
+
+    `search` takes an id, or words of an owner, an address or a reference. The rest match whole.
+    """
+    filters = {"owner": owner, "email": email, "device": device, "search": search}
     within = None if expiring is None else parse_duration(expiring)
     with admin.service.reading() as tx:
         found = vendor.list_licences(
-            tx, expiring_within=within, reference=reference, after=after, limit=limit
+            tx, expiring_within=within, reference=reference, after=after, limit=limit, **filters
         )
         next_id = found[-1].id if len(found) == limit else None
         return JSONResponse({"licences": vendor.summaries(tx, found), "next": next_id})
 
 
-@router.get("/licences/{licence}", **_answers(replies.Licence))
+@router.get("/licences/{licence}", **_answers(replies.ShownLicence))
 def show(admin: Caller, licence: LicenceName) -> JSONResponse:
     with admin.service.reading() as tx:
-        return JSONResponse(vendor.summary(tx, licences.find(tx, licence)))
+        return JSONResponse(vendor.with_refused_devices(tx, licences.find_by_any_name(tx, licence)))
 
 
 @router.patch("/licences/{licence}", **_answers(replies.AmendedLicence))
@@ -171,9 +201,9 @@ def list_its_devices(
     admin: Caller, licence: LicenceName, after: After = "", limit: Count = 100
 ) -> JSONResponse:
     with admin.service.reading() as tx:
-        found = seats.list_devices(tx, licences.find(tx, licence), limit, after)
-    next_id = found[-1].id if len(found) == limit else None
-    return JSONResponse({"devices": [device.as_json() for device in found], "next": next_id})
+        found = vendor.list_devices(tx, licences.find(tx, licence), limit, after)
+    next_id = found[-1]["id"] if len(found) == limit else None
+    return JSONResponse({"devices": found, "next": next_id})
 
 
 @router.post("/licences/{licence}/devices/{device}/switch-off", **_answers(replies.Device))
@@ -212,11 +242,17 @@ def list_plans(admin: Caller) -> JSONResponse:
         return JSONResponse({"plans": [plan.as_json() for plan in plans.list_plans(tx)]})
 
 
-@router.put("/plans/{name:path}", **_answers(replies.Plan))
+@router.put("/plans/{name:path}", **_answers(replies.SavedPlan))
 def set_plan(admin: Caller, name: str, body: forms.PlanTerms) -> JSONResponse:
     """Add a plan, or replace it whole. The licences that are already on it keep their terms."""
     plan = plans.Plan(name=name).changed(body.model_dump())
-    return admin.change(body, lambda tx: plans.save(tx, plan))
+    return admin.change(body, lambda tx: vendor.set_plan(tx, plan))
+
+
+@router.delete("/plans/{name:path}", **_answers(replies.Plan))
+def delete_plan(admin: Caller, name: str) -> JSONResponse:
+    """Delete a plan that has no licences, apart from revoked ones."""
+    return admin.change(None, lambda tx: plans.delete(tx, name))
 
 
 @router.get("/events", **_answers(replies.EventPage))

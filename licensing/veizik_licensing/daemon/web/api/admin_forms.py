@@ -1,6 +1,12 @@
 """These are the bodies of the admin API's requests."""
 
-from pydantic import BaseModel, ConfigDict, Field
+import re
+from typing import Annotated, Literal
+
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
+
+from veizik_base.times import LAST_TIME
+from veizik_licensing.daemon.subscriptions import Statement
 
 _DISCONNECT = "Also deactivate every device and revoke every enrolment token"
 
@@ -28,6 +34,7 @@ class Amendment(_Form):
     allow_air_gap: bool | None = Field(None, description="Let the owner answer air-gap requests")
     allow_ephemeral: bool | None = Field(None, description="Let the owner use ephemeral tokens")
     channels: list[str] | None = Field(None, description="Those whose private files it may fetch")
+    email: str | None = Field(None, description="The customer's address, to find the licence by")
 
 
 class _FirstPassword(_Form):
@@ -68,6 +75,31 @@ class PlanTerms(_Form):
     allow_air_gap: bool | None = None
     allow_ephemeral: bool | None = None
     channels: list[str] | None = None
+
+
+def _to_end_of_day(time: object) -> object:
+    return re.sub(r"^\d{4}-\d\d-\d\d$", r"\g<0>T23:59:59Z", time) if isinstance(time, str) else time
+
+
+class Subscription(_Form):
+    """All that is true of a subscription at one time. A time has a zone, or is in Unix seconds."""
+
+    owner: str
+    plan: str
+    paid_until: Annotated[AwareDatetime, BeforeValidator(_to_end_of_day)] = Field(strict=False)
+    as_of: AwareDatetime = Field(strict=False, description="The time of the shop's event")
+    status: Literal["active", "suspended"] = "active"
+    seats: int | None = Field(None, ge=1, description="By default the plan's, or 1")
+    email: str | None = None
+    trial: bool = Field(False, description="A trial plan implies it")
+    enrolment_token: bool = Field(False, description="Give one, unless that has been done")
+    password_link: bool = Field(False, description="Give one, if this issues the licence")
+
+    def statement(self) -> Statement:
+        facts = self.model_dump(exclude={"enrolment_token", "password_link"})
+        facts["paid_until"] = max(0, min(int(self.paid_until.timestamp()), LAST_TIME))
+        facts["as_of"] = self.as_of.timestamp()
+        return Statement(**facts)
 
 
 class AirGapRequest(_Form):

@@ -44,6 +44,8 @@ class Licence(BaseModel):
     allow_ephemeral: bool = False
     channels: list[str] = ["stable"]
     reference: str | None = None
+    email: str | None = None
+    subscription: bool = False
     trial: bool = False
     pending_trial: str | None = Field(None, description="A trial's length, until it starts")
     seats_used: int
@@ -55,13 +57,42 @@ class LicenceWithKey(Licence):
     key: str = Field(description="The service does not store it")
 
 
-class IssuedLicence(LicenceWithKey):
+class _ModelReview(BaseModel):
+    models_removed: list[str] = Field([], description="The models that this change took away")
+    unknown_models: list[str] = Field([], description="The names that are no known model's key")
+
+
+class IssuedLicence(LicenceWithKey, _ModelReview):
     password_link: str | None = None
     password_link_expires_at: datetime | None = None
 
 
-class AmendedLicence(Licence):
+class AmendedLicence(Licence, _ModelReview):
     switched_off: list[str] = Field(description="The devices that exceeded the seats")
+
+
+class SubscribedLicence(AmendedLicence):
+    applied: bool = Field(description="False if the statement is not the newest, or is a repeat")
+    key: str | None = Field(None, description="Only the reply that issues the licence has it")
+    enrolment_token: str | None = None
+    password_link: str | None = None
+    password_link_expires_at: datetime | None = None
+
+
+class LastRefusal(BaseModel):
+    at: datetime
+    reason: str
+    message: str
+
+
+class RefusedDevice(BaseModel):
+    id: str
+    name: str
+    last_refusal: LastRefusal
+
+
+class ShownLicence(Licence):
+    refused_devices: list[RefusedDevice] = Field(description="Those that are not among its devices")
 
 
 class PasswordReset(Licence):
@@ -96,8 +127,12 @@ class Device(BaseModel):
     ephemeral: bool = False
 
 
+class ListedDevice(Device):
+    last_refusal: LastRefusal | None
+
+
 class DevicePage(BaseModel):
-    devices: list[Device]
+    devices: list[ListedDevice]
     next: str | None = Field(description=_NEXT)
 
 
@@ -120,6 +155,10 @@ class Plan(BaseModel):
     allow_air_gap: bool = False
     allow_ephemeral: bool = False
     channels: list[str] = ["stable"]
+
+
+class SavedPlan(Plan, _ModelReview):
+    pass
 
 
 class PlanList(BaseModel):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -32,7 +33,7 @@ def proxy_to(daemon):
                 self.end_headers()
                 return self.wfile.write(reply.read())
 
-        do_GET = do_POST = do_PUT = do_PATCH = forward
+        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -89,6 +90,11 @@ def test_a_generated_client_calls_every_admin_route(simple, http, tmp_path, monk
         with client:
             call("set_plan", "pro", body=models.PlanTerms(seats=2, duration="365d"))
             assert call("list_plans").plans[0].seats == 2
+            now = datetime.now(UTC)
+            facts = models.Subscription("B", "pro", paid_until=now, as_of=now, enrolment_token=True)
+            assert call("state_subscription", "sub_1", body=facts).enrolment_token
+            call("set_plan", "old", body=models.PlanTerms())
+            assert call("delete_plan", "old").name == "old"
             order = models.NewLicence(owner="Acme", plan="pro", reference="A 1", password_link=True)
             sold = call("issue", body=order, idempotency_key="A 1")
             assert (

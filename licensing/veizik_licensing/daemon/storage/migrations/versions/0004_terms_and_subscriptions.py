@@ -5,6 +5,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
+from veizik_licensing.daemon.terms import search
+
 revision = "0004"
 down_revision = "0003"
 
@@ -24,6 +26,7 @@ _KEPT = {
 def upgrade() -> None:
     _add_terms()
     _add_stale_copies()
+    _add_subscriptions_and_support()
 
 
 def _add_terms() -> None:
@@ -53,6 +56,32 @@ def _add_stale_copies() -> None:
         ),
         sa.Index("copies_by_device", "licence_id", "device_id"),
     )
+
+
+def _add_subscriptions_and_support() -> None:
+    op.add_column("licences", sa.Column("email", sa.Text))
+    op.add_column("licences", _flag("subscription"))
+    op.add_column("licences", sa.Column("statement", sa.Text))
+    op.create_index("devices_by_id", "devices", ["id"])
+    op.create_table(
+        "refusals",
+        sa.Column("licence_id", sa.Text, sa.ForeignKey("licences.id"), primary_key=True),
+        sa.Column("device_id", sa.Text, primary_key=True),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("at", sa.BigInteger, nullable=False),
+        sa.Column("reason", sa.Text, nullable=False),
+        sa.Column("message", sa.Text, nullable=False),
+        sa.Column("keep_until", sa.BigInteger, nullable=False),
+        sa.Index("refusals_by_device", "device_id"),
+    )
+    op.create_table(
+        "search_keys",
+        sa.Column("key", sa.LargeBinary, primary_key=True),
+        sa.Column("licence_id", sa.Text, sa.ForeignKey("licences.id"), primary_key=True),
+        sa.Index("search_keys_by_licence", "licence_id"),
+    )
+    db = op.get_bind()
+    search.add(db, db.execute(sa.text("SELECT id, owner, reference FROM licences")).mappings())
 
 
 def _required(name: str, kind: type[sa.types.TypeEngine[Any]], default: str) -> sa.Column[Any]:
