@@ -13,6 +13,7 @@ from tests.support.damage import flip_a_bit
 from tests.support.hub import FakeHub
 from tests.support.serving import serving
 from veizik.vendor.models import NewModel, add_model
+from veizik_base.errors import UsageError
 from veizik_base.report import SILENT
 from veizik_installer.publish import Publisher
 from veizik_installer.store import Store
@@ -33,9 +34,12 @@ def shop(user, tmp_path):
         publisher.amend(daemon.url, authority, release)
         root = Store(user.home.data).require().root_sha256
 
-        def sell(key, version, path, **options):
+        def sign(key, version, path, **options):
             new = NewModel(key=key, version=version, paths=[path], **options)
             add_model(publisher, user.home, new, SILENT)
+
+        def sell(*model, **options):
+            sign(*model, **options)
             publisher.release(release, weights_to=str(weights))
 
         def customer(name, models, source=release):
@@ -111,8 +115,14 @@ def test_private_adapter_over_a_catalogue_model(shop, tmp_path):
 
 
 def test_adapter_keeps_the_version_of_the_base_that_it_was_signed_over(shop, tmp_path):
-    shop.sell("acme", "1.0.0", shop.model.gguf(), private=False)
-    shop.sell("tune", "1.0.0", lora.peft_folder(tmp_path / "peft"), base="acme")
+    shop.sign("acme", "1.0.0", shop.model.gguf(), private=False)
+    shop.sign("tune", "1.0.0", folder := lora.peft_folder(tmp_path / "peft"), base="acme")
+    with pytest.raises(UsageError, match="is an adapter over acme"):
+        shop.sign("acme", "1.0.0", shop.model.gguf("f16"))
+    shop.user("import", "mine", shop.model.gguf())
+    with pytest.raises(UsageError, match="could not fetch mine"):
+        shop.sign("other", "1.0.0", folder, base="mine")
+    shop.publisher.release(shop.release, weights_to=str(shop.weights))
     buyer = shop.customer("buyer", "all,tune")
     buyer("pull", "tune")
     assert files(buyer, "tune")[:1] == files(buyer, "acme")

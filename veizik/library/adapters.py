@@ -52,20 +52,18 @@ def import_adapter(
         raise InputError(
             f"Only converted files of {base.key} are here.", "Pull or import it again."
         )
+    make_folder(store.folder)
     with tempfile.TemporaryDirectory(prefix=".adapter-", dir=store.folder) as scratch:
         (found,) = importing.pinned([find_adapter(path, headers, Path(scratch))], digests)
-        adapter, folder = found.variant, store.records_folder(key)
+        adapter = found.variant
         if found.paths[0].is_relative_to(scratch):
-            adapter = replace(adapter, path=folder / f"adapter-{adapter.sha256[:16]}.gguf")
-            make_folder(folder, 0o755)
+            adapter = replace(adapter, path=store.converted_adapter(key, adapter.sha256))
+            make_folder(store.records_folder(key))
             sync(found.paths[0])
             found.paths[0].replace(adapter.paths[0])
     variants = (*borrowed, adapter)
     model = replace(base, key=key, name=key, aliases=(), source=Local(), variants=variants)
-    model = importing.record(known, replace(model, replaces=None).over(described(base)))
-    for earlier in {*folder.glob("adapter-*.gguf")} - {adapter.path}:
-        earlier.unlink()
-    return model
+    return importing.record(known, replace(model, replaces=None).over(described(base)))
 
 
 def require_base(key: str, base: Model) -> None:

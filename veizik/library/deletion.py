@@ -76,6 +76,7 @@ class Remover:
         self, store: WeightsStore, removing: str | None = None, reporter: Reporter = SILENT
     ) -> None:
         self._store, self._reporter, self.removal = store, reporter, Removal()
+        self._removing = removing
         imports = [each for each in store.readable_imports() if isinstance(each.source, Local)]
         kept = [it for each in imports for it in each.variants if it not in each.borrowed]
         for key in store.recorded() if removing else ():
@@ -108,7 +109,7 @@ class Remover:
 
     def delete(self, variant: Variant) -> None:
         for path, file in variant.placed:
-            if path.is_relative_to(self._store.records_folder("")):  # a converted adapter
+            if path == self._store.converted_adapter(self._removing or "", file.sha256):
                 self._count(path.parent, disk.size_of(path))
                 path.unlink(missing_ok=True)
             elif path.resolve() in self._kept:

@@ -210,6 +210,13 @@ class WeightsStore:
             base=model.base,
         )
         _IMPORT.write(self.records_folder(model.key) / "import.json", record)
+        converted = self.records_folder(model.key).glob(self.converted_adapter("", "*").name)
+        for earlier in {*converted} - {each.path for each in model.variants}:
+            earlier.unlink()
+
+    def converted_adapter(self, key: str, sha256: str) -> Path:
+        """Return the place of an import's adapter that was made from a PEFT folder."""
+        return self.records_folder(key) / f"adapter-{sha256}.gguf"
 
     def forget_import(self, key: str) -> None:
         (self.records_folder(key) / "import.json").unlink(missing_ok=True)

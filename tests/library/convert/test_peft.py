@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 from tests.support import lora, synthetic, tiny_qwen
 from veizik.library.adapters import find_adapter, read_adapter
-from veizik.library.convert import layout
+from veizik.library.convert import layout, peft
 from veizik.library.convert.checkpoint import open_checkpoint
 from veizik.library.convert.conversion import convert_model
 from veizik.library.convert.metadata import header_of
@@ -110,7 +110,8 @@ REFUSED = {
     "activated": ({"alora_invocation_tokens": [1, 2]}, "alora"),
     "experts": ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
     "an unknown option": ({"use_magic": True}, "use_magic"),
-    "a slow pattern": ({"alpha_pattern": {"(.*)*x": 1}}, "can't apply"),
+    "a slow pattern": ({"alpha_pattern": {"(.|.|.)*(.|.)*[0-9]": 1}}, "timed out"),
+    "a huge pattern": ({"alpha_pattern": {"(a{99999}){99999}": 1}}, "damaged"),
     "a wrong pattern": ({"alpha_pattern": {"[": 1}}, "wrong pattern"),
     "a whole weight": ({"extra": {"base_model.model.lm_head.weight": ones(8, 8)}}, "low-rank"),
     "a bias": ({"extra": {f"{DOWN}.lora_B.bias": ones(256)}}, "low-rank"),
@@ -126,7 +127,8 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("options", "cause"), REFUSED.values(), ids=REFUSED)
-def test_what_the_engine_would_apply_otherwise_is_refused(tmp_path, options, cause):
+def test_what_the_engine_would_apply_otherwise_is_refused(tmp_path, monkeypatch, options, cause):
+    monkeypatch.setattr(peft, "_PATTERN_SECONDS", 0.5)
     folder = lora.peft_folder(tmp_path / "peft", **options)
     with pytest.raises(InputError, match=cause):
         find_adapter(folder, [read_header(tiny_qwen.dense().gguf())], tmp_path)

@@ -5,14 +5,16 @@ of columns to `down`.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from math import sqrt
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gguf
 import numpy as np
+import regex
 from msgspec import field
 
 from veizik.library.convert.formats import Floats, decode
@@ -23,7 +25,7 @@ from veizik.library.convert.shards import PEFT_CONFIG, PEFT_WEIGHTS, plain_name,
 from veizik.library.convert.writer import read_rows
 from veizik.model.gguf_header import Header
 from veizik_base.errors import InputError, explaining
-from veizik_base.schema import Schema
+from veizik_base.schema import Schema, matching
 
 MERGE = "Merge the adapter into its base model with peft's merge_and_unload, and use the result."
 OTHER_BASE = "Give --base the model that the adapter was trained on."
@@ -38,14 +40,15 @@ _HARMLESS = frozenset(
 )
 # The others, such as PiSSA, also change the base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_MAX_PATTERNS = 4096
+_PATTERN_SECONDS = 10
+_Pattern = Annotated[str, matching("[^{]{0,300}", "a short pattern")]  # A count can fill memory.
 
 
 class _Config(Schema, frozen=True):
     peft_type: str
     lora_alpha: Number = 8
     use_rslora: bool = False
-    alpha_pattern: dict[str, Number] = field(default_factory=dict)
+    alpha_pattern: dict[_Pattern, Number] = field(default_factory=dict)
     init_lora_weights: bool | str = True
 
 
@@ -57,7 +60,7 @@ def convert_adapter(folder: Path, base: Header, output: Path) -> None:
             "Make a GGUF file of it with llama.cpp's convert_lora_to_gguf.py, and name that.",
         )
     pairs = dict(_read_pairs(folder, _read_config(folder / PEFT_CONFIG)))
-    converted = {}
+    converted: dict[str, Floats] = {}
     for tensor in model_layout(base.architecture, shape_of(base), 0, ()):
         if any(part.source in pairs and len(part.shape) == 2 for part in tensor.parts):
             down, up = _joined([_arranged(folder, tensor, part, pairs) for part in tensor.parts])
@@ -88,9 +91,6 @@ def _read_config(path: Path) -> _Config:
     odd = [key for key in values.keys() - _HARMLESS - {*_Config.__struct_fields__} if values[key]]
     odd += [config.peft_type] * (config.peft_type.upper() != "LORA")
     odd += [str(config.init_lora_weights)] * (config.init_lora_weights not in _PLAIN_STARTS)
-    # These are regular expressions, and one with many repeats could take for ever.
-    odd += [key for key in config.alpha_pattern if re.search(r"\)[*+{?]|([*+{?][^*+{?]*){4}", key)]
-    odd += ["so many patterns"] * (len(config.alpha_pattern) > _MAX_PATTERNS)
     if odd:
         raise InputError(f"{path} uses {min(odd)[:100]}, which the engine can't apply.", MERGE)
     return config
@@ -101,10 +101,6 @@ def _read_pairs(folder: Path, config: _Config) -> Iterator[tuple[str, tuple[Floa
     path = folder / PEFT_WEIGHTS
     if not path.exists() and path.with_suffix(".bin").exists():
         raise InputError(f"The adapter in {folder} is a PyTorch pickle.", "Save it as safetensors.")
-    try:
-        patterns = {re.compile(rf"(.*\.)?({key})$"): it for key, it in config.alpha_pattern.items()}
-    except re.error as cause:
-        reader_of(folder / PEFT_CONFIG).fail(f"'alpha_pattern' has a wrong pattern ({cause})")
     halves: dict[str, dict[str, Floats]] = {}
     for name, stored in read_shard(path).items():
         if (
@@ -115,15 +111,30 @@ def _read_pairs(folder: Path, config: _Config) -> Iterator[tuple[str, tuple[Floa
             raise InputError(f"{path} has {name[:200]}, which is not a low-rank change.", MERGE)
         rows, width = stored.shape
         halves.setdefault(found[1], {})[found[2]] = decode(read_rows(stored, [range(rows)], width))
+    alphas = _alphas(folder, config, halves)
     for module, pair in halves.items():
         if len(pair) != 2 or (rank := len(pair["A"])) != pair["B"].shape[1]:
             reader_of(path).fail(f"the halves of {module} don't match")
         if not all(np.isfinite(half).all() for half in pair.values()):
             reader_of(path).fail(f"{module} has values that are not numbers")
-        alpha = next((it for key, it in patterns.items() if key.match(module)), config.lora_alpha)
-        up = pair["B"] * np.float32(alpha / (sqrt(rank) if config.use_rslora else rank))
+        up = pair["B"] * np.float32(alphas[module] / (sqrt(rank) if config.use_rslora else rank))
         if up.any() and pair["A"].any():  # Training on text leaves a vision tower's at zero.
             yield f"{plain_name(module)}.weight", (pair["A"], up)
+
+
+def _alphas(folder: Path, config: _Config, modules: Collection[str]) -> dict[str, float]:
+    """Give each module the alpha of the first pattern that matches its name, as peft does."""
+    alphas = dict.fromkeys(modules, config.lora_alpha)
+    deadline = time.monotonic() + _PATTERN_SECONDS
+    try:
+        for key, alpha in reversed(config.alpha_pattern.items()):
+            pattern = regex.compile(rf"(.*\.)?({key})$")
+            for module in modules:
+                if pattern.match(module, timeout=max(deadline - time.monotonic(), 0)):
+                    alphas[module] = alpha
+    except (regex.error, RecursionError, TimeoutError) as cause:
+        reader_of(folder / PEFT_CONFIG).fail(f"'alpha_pattern' has a wrong pattern ({cause})")
+    return alphas
 
 
 def _arranged(

@@ -133,10 +133,10 @@ def _from_path(path: Path, mode: Mode) -> ModelInfo:
     if checkpoints:
         return _from_config(checkpoints[0] / "config.json", mode)
     header = read_model_header(models[0])
-    if not any(name.startswith("blk.") for name in header.tensors):
+    if not any(name.startswith("blk.") and ".lora_" not in name for name in header.tensors):
         raise InputError(
             f"{models[0]} holds no language model's layers.",
-            "Name the model's own GGUF file, not a projector or a vocabulary.",
+            "Name the model's own GGUF file, not a projector, an adapter or a vocabulary.",
         )
     projector = projectors[0].stat().st_size if projectors else 0
     return from_header(models[0].name, header, projector)
