@@ -1,5 +1,6 @@
 """Describes a model for `models` and `show`. The keys are those of their JSON."""
 
+import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from veizik_base.errors import InputError, IntegrityError, MachineError, VeizikE
 from veizik_base.hints import sentences
 from veizik_base.report import Reporter
 from veizik_installer.store import Store
+
+_TOOLS_VARIABLE = re.compile(r"\{[{%][^{}]*\btools\b")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +110,7 @@ def details(model: Model, known: KnownModels) -> dict[str, Any]:
     """Return the summary, with each mode's download and each file that is here."""
     modes = {} if model.imported else MODES
     return asdict(Summaries(known).of(model)) | {
+        "tools": _takes_tools(model, known),
         "mode_download_bytes": {name: _download_size(model, mode) for name, mode in modes.items()},
         "files": [
             {
@@ -120,6 +124,15 @@ def details(model: Model, known: KnownModels) -> dict[str, Any]:
             for path, file in each.placed
         ],
     }
+
+
+def _takes_tools(model: Model, known: KnownModels) -> bool | None:
+    """Return whether the chat template tells the model of tools, or None if that is not known."""
+    for each in known.store.here(model):
+        if each.role == "model":
+            with suppress(InputError):  # A checkpoint is not a GGUF file yet.
+                return bool(_TOOLS_VARIABLE.search(read_header(each.paths[0]).chat_template))
+    return model.architecture.startswith("qwen35") or None
 
 
 def _context(model: Model) -> int | None:

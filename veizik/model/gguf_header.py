@@ -26,6 +26,7 @@ _MAX_STRINGS = 1 << 22
 _TOKENS, _TOKEN_TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 _CONTROL_TOKENS = "veizik.control_tokens"
 _CONTROL_TYPE = 3
+_TEMPLATE, _LONGEST_TEMPLATE = "tokenizer.chat_template", 1 << 18
 # llama.cpp finds the other parts of a split model by this name, beside the first.
 PART_NAME = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")
 # These are the values of llama.cpp's llama_ftype.
@@ -49,7 +50,7 @@ class Tensor(Schema, frozen=True, array_like=True):
 
 
 class Header(Schema, frozen=True):
-    metadata: Mapping[str, Any]  # without long lists and long text
+    metadata: Mapping[str, Any]  # without long lists, and long text other than the chat template
     tensors: Mapping[str, Tensor]
 
     @property
@@ -76,6 +77,10 @@ class Header(Schema, frozen=True):
     def control_tokens(self) -> dict[int, str]:
         """Tokens such as <|im_end|>, which steer the model and are no part of any text."""
         return dict(self.metadata.get(_CONTROL_TOKENS, ()))
+
+    @property
+    def chat_template(self) -> str:
+        return str(self.metadata.get(_TEMPLATE, ""))
 
     def number(self, key: str) -> int:
         """Return a number under the architecture's prefix, such as "block_count", or else 0."""
@@ -193,7 +198,8 @@ class _Reader:
         for _ in range(key_count):
             key = self._string()
             starts[key] = self._at
-            value = self._value(self._take("I")[0])
+            longest = _LONGEST_TEMPLATE if key == _TEMPLATE else _LONGEST_KEPT
+            value = self._value(self._take("I")[0], longest)
             if key and value is not None:
                 metadata[key] = value
         placed = sorted(self._tensor() for _ in range(tensor_count))
@@ -237,9 +243,9 @@ class _Reader:
         kind, offset = self._take("IQ")
         return offset, name, shape, kind
 
-    def _value(self, kind: int) -> Any:
+    def _value(self, kind: int, longest: int) -> Any:
         if kind == _STRING:
-            return self._string()
+            return self._string(longest)
         if kind != _ARRAY:
             return self._take(self._code(kind))[0]
         kind, count = self._take("IQ")
@@ -259,10 +265,10 @@ class _Reader:
             at += 8 + length(data, at)[0]
         self._at = at
 
-    def _string(self) -> str | None:
+    def _string(self, longest: int = _LONGEST_KEPT) -> str | None:
         length = self._take("Q")[0]
         start, self._at = self._at, self._at + length
-        if length > _LONGEST_KEPT:
+        if length > longest:
             return None
         return self._data[start : self._at].decode(errors="replace")
 

@@ -21,13 +21,18 @@ HISTORIES = ["u1taau", "suu", "usu", "uasu", "uaau", "sau", "u1tu", "u1ts", "u2t
 
 
 @pytest.fixture(scope="module")
-def served(world, tmp_path_factory):
+def owner(world, tmp_path_factory):
     user, dense = world.new_user(tmp_path_factory.mktemp("user")), tiny_qwen.dense()
     for key, name in TEMPLATES.items():
         folder = shutil.copytree(dense.checkpoint, tmp_path_factory.mktemp(key) / "checkpoint")
         (folder / "chat_template.jinja").write_text(synthetic.chat_template(name))
         user("import", key, replace(dense, checkpoint=folder).gguf())
-    with serving(user, "--context", 2048, "--slots", 1) as served:
+    return user
+
+
+@pytest.fixture(scope="module")
+def served(owner):
+    with serving(owner, "--context", 2048, "--slots", 1) as served:
         yield served
 
 
@@ -58,3 +63,10 @@ def test_any_order_of_turns_is_answered_and_no_text_is_lost(served, model):
     for letters in HISTORIES:
         texts = sum(letter.isalpha() for letter in letters)
         assert length(letters, "12") - length(letters, "1") == texts, letters
+
+
+@pytest.mark.parametrize("model", ["gemma", "llama"])
+def test_show_lists_tools_for_the_models_that_the_server_gives_them_to(owner, served, model):
+    takes = served.post(model=model, tools=[{"function": {"name": "f"}}]).status_code == 200
+    assert takes == (model == "llama")
+    assert (", tools\n" in owner("show", model).out) == takes

@@ -187,3 +187,22 @@ def test_a_tool_that_was_found_later_is_described_there_and_can_be_called(qwen):
     history = [*HELLO, says("system", {"type": "tool_addition", "tool": late})]
     reply = message(qwen, messages=history, tool_choice={"type": "any"}, max_tokens=60)
     assert reply.content[0].name == "late"
+
+
+def test_qwen_reads_calls_together_and_a_late_system_message_in_its_place(qwen):
+    call = {"id": "c", "function": {"name": "f", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "c", "content": "ok"}
+    calling = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call, call]}
+    reply = qwen.chat([*HELLO, calling, result, result, says("developer", text("Stop."))])
+    called = "\n<tool_call>\n<function=f>\n</function>\n</tool_call>"
+    answered = "\n<tool_response>\nok\n</tool_response>"
+    turns = [
+        "user\nHello",
+        f"assistant\n<think>\nHm.\n</think>\n{called * 2}",
+        f"user{answered * 2}",
+        "user\n<system>\nStop.\n</system>",
+    ]
+    prompt = "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns)
+    plain = qwen.complete(f"{prompt}<|im_start|>assistant\n<think>\n\n</think>\n\n")
+    assert reply.usage.prompt_tokens == plain.usage.prompt_tokens
+    assert reply.choices[0].message.content == plain.choices[0].text

@@ -121,9 +121,9 @@ def _context(row: dict[str, Any]) -> str:
 
 
 def _abilities(row: dict[str, Any]) -> str:
-    words = {"thinking": "thinking", "vision": "images", "video": "video"}
+    words = {"thinking": "thinking", "vision": "images", "video": "video", "tools": "tools"}
     first = "text" if row["kind"] == CHAT else row["kind"]
-    return ", ".join([first, *(word for key, word in words.items() if row[key])])
+    return ", ".join([first, *(word for key, word in words.items() if row.get(key))])
 
 
 def pull(

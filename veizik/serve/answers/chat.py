@@ -61,8 +61,9 @@ class _Prompt:
         self.conversation = conversation = Conversation(request, engine, tools.instruction())
         self._has_user = any(message["role"] == "user" for message in conversation.messages)
         self.continues = None
-        wanted = request.continue_final_message and request.messages[-1].role == "assistant"
-        if wanted and not tools.forced:
+        last = request.messages[-1]
+        wanted = request.continue_final_message and last.role == "assistant"
+        if wanted and not (last.tool_calls or tools.forced):
             self.continues, thinking = conversation.continue_last(
                 thinking=thinking, as_json=bool(self.schema)
             )

@@ -61,7 +61,7 @@ class Conversation:
             may_refuse = not uses_tools and (number == len(given) - 1 or role in _INSTRUCTING)
             if role == "user":
                 required(message.content, f"{where}.content")
-            parts = [
+            parts: list[Any] = [
                 self._part(part, role, f"{where}.content[{place}]", may_refuse=may_refuse)
                 for place, part in enumerate(message.content or ())
             ]
@@ -152,7 +152,8 @@ def _message(turn: Turn, escape: Callable[[str], str]) -> dict[str, Any]:
         # Lines are joined before escaping, or a control token could be spelt across two.
         parts += [{"type": "text", "text": escape("\n".join(run))}] if is_text else run
     only_text = len(parts) == 1 and "text" in parts[0]
-    message = {"role": turn.role, "content": parts[0]["text"] if only_text else parts}
+    content = parts[0]["text"] if only_text else parts
+    message: dict[str, Any] = {"role": turn.role, "content": content}
     if turn.role == "tool":
         message["tool_call_id"] = escape(turn.call_id)
     if turn.thinking:
