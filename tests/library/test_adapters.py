@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 from tests.support import lora, tiny_qwen
 from tests.support.hub import FakeHub
+from tests.support.serving import serving
 
 BASE = "qwen35_0p8b"
 LOAD = """
@@ -68,6 +70,26 @@ def test_run_resumes_only_with_its_own_adapter(user, tmp_path):
     user(*run, "--resume")
     user("import", "tune", lora.gguf_file(tmp_path / "2.gguf", seed=1), "--base", BASE)
     assert "other weights" in user(*run, "--resume", code=2).err
+
+
+def test_running_server_takes_up_a_new_adapter(user, tmp_path):
+    ask = ("chat", "tune", "Hi", "--max-tokens", 4, "--temperature", 0, "--debug")
+    user("import", "tune", lora.gguf_file(tmp_path / "1.gguf"), "--base", BASE)
+    with serving(user, "--context", 512):
+        first = user(*ask)
+        user("import", "tune", lora.gguf_file(tmp_path / "2.gguf", seed=1), "--base", BASE)
+        second = user(*ask)
+    assert all("The running server answers" in each.err for each in (first, second))
+    assert first.out != second.out
+
+
+def test_adapter_uses_the_projector_of_its_base(user, tmp_path):
+    folder = lora.peft_folder(tmp_path / "peft", 0, dict(list(lora.MODULES.items())[::2]))
+    user("import", "tune", folder, "--base", "qwen36_35b_a3b")
+    Image.new("RGB", (64, 64), "red").save(image := tmp_path / "red.png")
+    record = user("run", "tune", "Hi", "--tokens", 2, "--image", image, "--json").json()
+    assert record["weights"]["projector_sha256"] != record["weights"]["adapter_sha256"]
+    assert record["sandbox"] == user("run", BASE, "Hi", "--tokens", 1, "--json").json()["sandbox"]
 
 
 @pytest.mark.parametrize("order", [("tune", BASE), (BASE, "tune")])

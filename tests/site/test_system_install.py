@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.site.steps import HELLO, POLICY, SYSTEM, files_of, install, offer
-from tests.support import machines
+from tests.support import lora, machines
 from tests.support.daemon import PASSWORD
 from tests.support.needs import unavailable
 from tests.support.serving import serving
@@ -103,6 +103,20 @@ def test_root_imports_for_everyone_and_an_account_for_itself(shared, site):
     shared.alice("remove", "mine")
     shared.root("remove", "--system", "tune")
     assert not list(shared.path(f"{SYSTEM}/cache").rglob("tune*"))
+
+
+def test_adapters_of_root_and_of_an_account_share_the_installs_base(shared):
+    folder = lora.peft_folder(shared.folder / "peft")
+    shared.shell(f"chmod -R a+rX {folder}")
+    shared.root("import", "--system", "ours", folder, "--base", "qwen35_0p8b")
+    shared.alice("import", "mine", folder, "--base", "qwen35_0p8b")
+    for name in ("ours", "mine"):
+        weights = shared.alice("run", name, *HELLO, "--json").json()["weights"]
+        assert weights["path"].startswith(SYSTEM)
+        assert weights["adapter_sha256"]
+    shared.alice("remove", "mine")
+    shared.root("remove", "--system", "ours")
+    shared.alice("run", "qwen35_0p8b", *HELLO)
 
 
 def test_advice_about_an_accounts_import_never_names_the_shared_model(shared, site):
