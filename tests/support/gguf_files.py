@@ -3,7 +3,7 @@
 from gguf import GGUFReader, GGUFValueType, GGUFWriter
 
 
-def rewrite(source, path, *, parts=1, values=None, tensors=None):
+def rewrite(source, path, *, parts=1, values=None, tensors=None, without=()):
     """Copy `source` to `path` with more `values` and `tensors`, and return the files written."""
     reader = GGUFReader(source)
     count = len(reader.tensors) + len(tensors or {})
@@ -12,7 +12,7 @@ def rewrite(source, path, *, parts=1, values=None, tensors=None):
     architecture = fields.pop("general.architecture").contents()
     writer = GGUFWriter(path, architecture, split_max_tensors=-(-count // parts) * (parts > 1))
     for name, field in fields.items():
-        if name not in (values or {}):
+        if name not in (*(values or {}), *without):
             inner = field.types[-1] if field.types[0] == GGUFValueType.ARRAY else None
             writer.add_key_value(name, field.contents(), field.types[0], inner)
     for name, number in (values or {}).items():

@@ -6,10 +6,13 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, wraps
+from itertools import takewhile
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 from veizik.guard.verify import VerifiedModel
 from veizik.model.settings import with_sampling
+from veizik.model.templates import chosen_template, require_template
 from veizik.prompt.sampling import sampling_settings
 from veizik.site.config import SAMPLING_NAMES
 from veizik_base.errors import UsageError
@@ -38,10 +41,28 @@ if TYPE_CHECKING:
 _MODELS: weakref.WeakKeyDictionary[Llama, VerifiedModel] = weakref.WeakKeyDictionary()
 
 
-def attach(llama: Llama, verified: VerifiedModel) -> None:
+def attach(
+    llama: Llama, verified: VerifiedModel, bindings: ModuleType, *, own_format: bool
+) -> None:
+    """`own_format` says that the caller has told `Llama` how to write a conversation."""
+    if not own_format:
+        _set_template(llama, verified, bindings)
     kind: type = type(llama)
     _wrap_methods(kind)
     _MODELS[llama] = verified
+
+
+def _set_template(llama: Llama, verified: VerifiedModel, bindings: ModuleType) -> None:
+    model, header = verified.model, verified.weights.header
+    if template := chosen_template(model):
+        ids = (llama.token_eos(), llama.token_bos())
+        eos, bos = (llama._model.token_get_text(each) if each >= 0 else "" for each in ids)
+        if llama._model.add_bos_token() and "bos_token" not in template:  # as the server does
+            template = "{{ bos_token }}" + template
+        formatter = bindings.llama_chat_format.Jinja2ChatFormatter
+        llama.chat_handler = formatter(template, eos, bos, stop_token_ids=ids[:1]).to_chat_handler()
+    elif not header.chat_template:  # `Llama` would fall back on Llama 2's.
+        llama.chat_handler = lambda **request: require_template(model, header)
 
 
 @cache
@@ -80,16 +101,27 @@ def _with_settings(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _defaults(verified: VerifiedModel, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the sampling and the system message that `serve` would give such a request."""
+    """Return the settings that `serve` would give such a request."""
     model, chat = with_sampling(verified.model, verified.settings), "messages" in given
     as_text = (given.get("response_format") or {}).get("type", "text") == "text"
     free = chat and as_text and not given.get("grammar")  # A grammar leaves no room to think.
     chosen, prose = {it: given.get(it) for it in SAMPLING_NAMES}, free and not given.get("tools")
     values = sampling_settings(model, chosen, thinking=free and bool(model.thinking), prose=prose)
-    system, messages = verified.settings.system, given.get("messages", ())
-    if chat and system and not any(it.get("role") in ("system", "developer") for it in messages):
-        values["messages"] = [{"role": "system", "content": system}, *messages]
+    settings, messages = verified.settings, given.get("messages", ())
+    if settings.stop and as_text and not given.get("stop"):
+        values["stop"] = list(settings.stop)
+    if settings.max_tokens and "max_tokens" not in given:
+        values["max_tokens"] = settings.max_tokens
+    if chat:
+        system = list(takewhile(_is_system, messages))
+        late = any(map(_is_system, messages)) and not system
+        opening = settings.messages if late else settings.opening(system)
+        values["messages"] = [*opening, *messages[len(system) :]]
     return values
+
+
+def _is_system(message: Mapping[str, Any]) -> bool:
+    return message.get("role") in ("system", "developer")
 
 
 def _refuse_ignored_format(given: Mapping[str, Any]) -> None:

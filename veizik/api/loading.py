@@ -205,7 +205,8 @@ def _construct(
             f"The engine could not load {verified.model.key}: {cause}.",
             "Pass verbose=True to see why. A smaller n_ctx needs less memory.",
         ) from cause
-    attach(llama, verified)
+    own_format = bool(options.get("chat_format") or options.get("chat_handler"))
+    attach(llama, verified, bindings, own_format=own_format)
     llama.model_path = str(verified.weights.model.path)  # Each completion names it.
     llama._stack.callback(verified.weights.close)  # `Llama.close` unwinds this stack.
     return llama

@@ -19,6 +19,7 @@ from veizik.engine.start import licensed_model, verified_model
 from veizik.guard.verify import ModelRequest, Selection, VerifiedModel
 from veizik.guard.weights import WeightsChangedError
 from veizik.model.context import CHAT_CONTEXT, require_trained_context, trained_context
+from veizik.model.templates import require_template, template_digest
 from veizik.site import Site
 from veizik_base.errors import MachineError, VeizikError
 from veizik_base.report import SILENT, Reporter
@@ -77,6 +78,7 @@ class Engine:
         verified = None
         if not self._hold:
             verified = verified_model(site, request, reporter)
+            require_template(verified.model, verified.weights.header)
             require_trained_context(verified.weights.header, options.context or 0)
         if old:
             old.close()  # Its memory may be needed.
@@ -158,9 +160,12 @@ class Engine:
             adapter = licensed.model.adapter
             if held.adapter_sha256 != (adapter.sha256 if adapter else ""):
                 raise MachineError("it has another adapter under that name.")
+            if held.template_sha256 != template_digest(licensed.model):
+                raise MachineError("it has another chat template under that name.")
             if held.weights_sha256 != self._weights:
                 self.header = header_of(licensed, held.weights_sha256)
                 self._weights = held.weights_sha256
+            require_template(licensed.model, self.header)
             # A flag that asks for more than the model has is explained on the usual path.
             least = self._options.context or min(needed or 0, trained_context(self.header))
             if held.context < least:

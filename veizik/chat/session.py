@@ -101,8 +101,12 @@ class Chat:
 
     @property
     def default_system(self) -> str:
-        """The system message that config.toml gives the model."""
+        """The system message of the model's settings."""
         return self.engine.licensed.settings.system
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self.options.max_tokens or self.engine.licensed.settings.max_tokens
 
     def sampling(self, *, prose: bool = True) -> dict[str, Any]:
         chosen = {**self.options.sampling, "seed": self.options.seed}
@@ -135,7 +139,7 @@ class Chat:
         self._unanswered = unanswered
 
     def settings(self) -> dict[str, Any]:
-        return self.sampling() | {"max_tokens": self.options.max_tokens, "context": self.context}
+        return self.sampling() | {"max_tokens": self.max_tokens, "context": self.context}
 
     def change(self, name: str, value: Any) -> None:
         """Change a setting, or with None restore its default. A context loads the model again."""
@@ -237,10 +241,12 @@ class Chat:
             # Inside a string, this token would make the engine read the rest as a tool call.
             call = self.engine.client.call("/tokenize", {"content": CALL_TAGS[0]})["tokens"]
             request["logit_bias"] = {str(call[0]): False} if len(call) == 1 else {}
+        else:
+            request["stop"] = list(self.engine.licensed.settings.stop)
         if penalises_prompt(request):
             request |= self._spare_prompt(request)
         request |= {"return_progress": True, "timings_per_token": True, "id_slot": self.engine.slot}
-        request["max_tokens"] = min(room, self.options.max_tokens or room)
+        request["max_tokens"] = min(room, self.max_tokens or room)
         if self.thinking:
             request["reasoning_budget_tokens"] = thinking_budget(request["max_tokens"])
         return request
@@ -296,8 +302,9 @@ class Chat:
         return bias.fields(request, call("/tokenize", text)["tokens"])
 
     def _cut_short_note(self) -> str:
-        if self.stats and self.stats.written_tokens == self.options.max_tokens:
-            return "The answer was stopped by --max-tokens."
+        if self.stats and self.stats.written_tokens == self.max_tokens:
+            limit = "--max-tokens" if self.options.max_tokens else "the model's max_tokens setting"
+            return f"The answer was stopped by {limit}."
         return f"The answer was stopped by the end of the context. {self._context_hint()}".strip()
 
     def _context_hint(self) -> str:
@@ -307,7 +314,7 @@ class Chat:
     @property
     def _answer_reserve(self) -> int:
         """The number of tokens to keep free for an answer."""
-        return min(self.context // 4, self.options.max_tokens or CHAT_CONTEXT // 4)
+        return min(self.context // 4, self.max_tokens or CHAT_CONTEXT // 4)
 
     def _make_room(self, new: Turn) -> int:
         """Forget old turns if need be, and return the tokens that are left for the answer."""
@@ -346,6 +353,11 @@ class Chat:
         # Thinking is kept apart from the answer here, so its tags in a message are only text.
         escape = escaper(self.engine.header, *THINK_TAGS)
         shown = messages(self.conversation.system, earlier, new, escape, vision=self.vision)
+        start, examples = (
+            int(bool(self.conversation.system)),
+            self.engine.licensed.settings.messages,
+        )
+        shown[start:start] = [{**it, "content": escape(it["content"])} for it in examples]
         return {"messages": shown, **thinking_fields(self.thinking)}
 
     def _find_thinking(self) -> None:

@@ -58,7 +58,9 @@ def embed(
             raise InputError(f"Text {number} is not UTF-8.", "Convert it, as `iconv` does.")
     reporter = console.REPORTER
     verified = verified_model(
-        Site.locate(), ModelRequest(model, weights=weights, mode=mode, kind=EMBEDDING), reporter
+        Site.locate(),
+        ModelRequest(model, weights=weights, mode=mode, kind=EMBEDDING, use_settings=True),
+        reporter,
     )
     stdin: Any = sys.stdin.buffer
     results = session.embed_batches(
@@ -67,7 +69,7 @@ def embed(
         [texts] if texts else lines.read_lines(stdin),
         reporter,
         noun="Text" if texts else "Line",
-        truncate=truncate,
+        truncate=truncate or verified.settings.truncate,
         dimensions=dimensions,
     )
     with closing(results):

@@ -23,7 +23,9 @@ def load_options(
     threads: int | None = None,
     gpu: GpuChoice = None,
 ) -> LoadOptions:
-    context = context or min(DEFAULT_CONTEXT, longest_context(verified))
+    context = context or min(
+        verified.settings.context or DEFAULT_CONTEXT, longest_context(verified)
+    )
     require_context(verified, context)
     return LoadOptions(context, threads=threads, gpu=gpu)
 

@@ -30,6 +30,7 @@ class LoadedEngine(Schema, frozen=True):
     weights_type: str
     engine_sha256: str
     adapter_sha256: str = ""
+    template_sha256: str = ""
 
 
 class Client:

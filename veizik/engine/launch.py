@@ -12,7 +12,10 @@ from veizik.engine.memory.placement import LoadOptions, Placement
 from veizik.guard.verify import VerifiedModel
 from veizik.guard.weights import Weights, by_name
 from veizik.model.kinds import ENCODERS, pooling_of
+from veizik.model.model import Model
+from veizik.model.templates import chosen_template
 from veizik.prompt.normalise import has_word_pieces
+from veizik_base.errors import explaining
 from veizik_base.platform.child import Child
 from veizik_base.platform.contention import openmp_settings
 from veizik_base.platform.sandbox import Access
@@ -113,6 +116,15 @@ def give_weights(child: Child, weights: Weights) -> list[str]:
     if weights.adapter:  # The engine would split the file's own name at a comma.
         flags += ["--lora", str(child.give({"adapter.gguf": weights.adapter_files[0].open_path}))]
     return flags
+
+
+def give_template(child: Child, model: Model) -> list[str]:
+    """Return the flags for a chat template that replaces the one in the weights."""
+    if not (template := chosen_template(model)):
+        return []
+    with explaining("give the chat template to the engine"):
+        (path := child.folder / "template.jinja").write_text(template, encoding="utf-8")
+    return ["--chat-template-file", str(path)]
 
 
 def environment(

@@ -16,6 +16,7 @@ from veizik.engine.loading import start_and_load
 from veizik.engine.memory.placement import LoadOptions, Machine, place
 from veizik.guard.verify import VerifiedModel
 from veizik.model.context import require_trained_context, trained_context
+from veizik.model.templates import template_digest
 from veizik.site.confinement import confinement
 from veizik_base.errors import MachineError, VeizikError
 from veizik_base.hints import sentences
@@ -149,6 +150,7 @@ class Server(Client):
                     str(verified.engine.binaries / "llama-server"),
                     *("--host", str(self.socket)),
                     *launch.give_weights(self.child, verified.weights),
+                    *launch.give_template(self.child, verified.model),
                     *launch.arguments(verified, self.load_options, placement, options),
                 ]
                 start_and_load(self.child, command, settings, meanwhile, options.on_line)
@@ -195,6 +197,7 @@ class Server(Client):
             adapter_sha256=weights.adapter.sha256 if weights.adapter else "",
             weights_type=weights.model.type,
             engine_sha256=verified.engine.sha256,
+            template_sha256=template_digest(verified.model),
         )
 
     def close(self) -> None:

@@ -10,14 +10,14 @@ from dataclasses import InitVar, dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from veizik.guard.engine import CheckedEngine, check_engine, require_runnable
 from veizik.guard.lease import lease_records, require_cover
 from veizik.guard.permission import licensed_as, require_allowed
 from veizik.guard.weights import Vision, Weights, WeightsCheck
 from veizik.guard.withdrawals import require_not_withdrawn
-from veizik.model.kinds import CHAT, require_kind
+from veizik.model.kinds import CHAT, require_kind, with_pooling
 from veizik.model.lookup import KnownModels
 from veizik.model.model import Model
 from veizik.model.modes import Mode, find_mode, mode_for
@@ -93,7 +93,9 @@ def select(site: Site, request: ModelRequest, reporter: Reporter) -> Selection:
             _warn_once(reporter, warning)
     model, alias = known.find(request.name), config.alias(request.name)
     if not request.use_settings and alias != model.key and len(config.models.get(alias, ())) > 1:
-        reporter.note(f"{alias} means {model.key}. Its settings apply only to chat and serve.")
+        reporter.note(
+            f"{alias} means {model.key}. Its settings apply only to chat, serve and embed."
+        )
     if request.kind:
         require_kind(model.key, model.kind, request.kind)
     if request.check_options:
@@ -102,9 +104,7 @@ def select(site: Site, request: ModelRequest, reporter: Reporter) -> Selection:
     policy.require_engine(engine.installed)
     require_allowed(model, engine.catalogue, known.store)
 
-    settings = (
-        settings_for(config, request.name, model) if request.use_settings else ModelSettings()
-    )
+    settings = settings_for(config if request.use_settings else Config(), request.name, model)
     mode = mode or (find_mode(settings.mode) if settings.mode else None)
     digests = known.store.digest_cache(reporter, quick=config.weights_check == "quick")
     return Selection(
@@ -141,6 +141,8 @@ def verify(selection: Selection) -> VerifiedModel:
     """
     require_licensed(selection)
     weights = selection.files.verify()
+    header = with_pooling(weights.header, selection.model.settings.get("pooling"))
+    weights = structs.replace(weights, header=header)
     selection.stopwatch.lap("check_weights")
     return VerifiedModel(**vars(selection), weights=weights, proof=_PROOF)
 

@@ -12,6 +12,8 @@ from veizik.model.gguf_header import read_header
 from veizik.model.lookup import KnownModels
 from veizik.model.model import CHECKPOINT, Model, Repository
 from veizik.model.modes import MODES, Mode
+from veizik.model.settings import settings_table
+from veizik.model.templates import chosen_template
 from veizik.prompt.thinking import cannot_think
 from veizik_base.errors import InputError, IntegrityError, MachineError, VeizikError
 from veizik_base.hints import sentences
@@ -106,11 +108,13 @@ class Summaries:
         return next(filter(None, reasons), "")
 
 
-def details(model: Model, known: KnownModels) -> dict[str, Any]:
+def details(name: str, known: KnownModels) -> dict[str, Any]:
     """Return the summary, with each mode's download and each file that is here."""
+    model = known.find(name)
     modes = {} if model.imported else MODES
     return asdict(Summaries(known).of(model)) | {
         "tools": _takes_tools(model, known),
+        "settings": settings_table(known.config, name, model),
         "mode_download_bytes": {name: _download_size(model, mode) for name, mode in modes.items()},
         "files": [
             {
@@ -128,6 +132,8 @@ def details(model: Model, known: KnownModels) -> dict[str, Any]:
 
 def _takes_tools(model: Model, known: KnownModels) -> bool | None:
     """Return whether the chat template tells the model of tools, or None if that is not known."""
+    if template := chosen_template(model):
+        return bool(_TOOLS_VARIABLE.search(template))
     for each in known.store.here(model):
         if each.role == "model":
             with suppress(InputError):  # A checkpoint is not a GGUF file yet.

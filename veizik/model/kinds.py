@@ -19,7 +19,17 @@ DOCUMENT_OFFSET = "veizik.document_token_offset"
 
 def kind_of(header: Header) -> str:
     """Return the kind of the model in a GGUF file: CHAT, EMBEDDING or RERANK."""
-    return {None: CHAT, "rank": RERANK}.get(pooling_of(header), EMBEDDING)
+    return kind_with(pooling_of(header))
+
+
+def kind_with(pooling: str | None) -> str:
+    return {None: CHAT, "rank": RERANK}.get(pooling, EMBEDDING)
+
+
+def with_pooling(header: Header, pooling: str | None) -> Header:
+    """Return the header as if it stated the pooling of a model's settings, if they have one."""
+    stated = {f"{header.architecture}.pooling_type": POOLING_TYPES[pooling]} if pooling else {}
+    return Header({**header.metadata, **stated}, header.tensors)
 
 
 def first_command(key: str, kind: str) -> str:
@@ -38,6 +48,12 @@ def require_kind(key: str, kind: str, wanted: str) -> None:
         RERANK: ("a reranker", f"Run `veizik serve {key}`, and send requests to /v1/rerank."),
     }.get(kind, ("a newer kind of model", "Upgrade veizik."))
     job = {CHAT: "generate text", EMBEDDING: "embed text", RERANK: "rerank documents"}[wanted]
+    if kind == CHAT:  # An embedding model's file may not say what it is.
+        pooling = "rank" if wanted == RERANK else "last"
+        command += (
+            f' If it was trained to {job}, set `pooling` under [models."{key}"] in config.toml, '
+            f'as in pooling = "{pooling}".'
+        )
     raise UsageError(
         f"{key} is {noun}, so it can't {job}.",
         f"{command} `veizik models` shows each model's kind.",

@@ -6,17 +6,19 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from veizik.model.catalogue import NO_IMPORTS, Catalogue, find_model
 from veizik.model.model import CHECKPOINT, SHAPE_KEYS, Model, Repository, vision_options, with_role
+from veizik.model.settings import with_weights_settings
 from veizik.model.store import WeightsStore
 from veizik.site import Site
 from veizik.site.config import Config
 from veizik.site.spelling import HUB_PREFIX, plain_name, split_hub_name
-from veizik_base.errors import UsageError
+from veizik_base.errors import InputError, UsageError
 from veizik_base.hints import Hint, InstallCommand, sentences
 
 _LOG = logging.getLogger(__name__)
@@ -105,6 +107,13 @@ class KnownModels:
 
     def get(self, key: str) -> Model:
         """Return the model that has this key, with the paths of its variants."""
+        model = self._located(key)
+        # The commands that start a model have already reported a mistake in config.toml.
+        with suppress(InputError, UsageError):
+            return with_weights_settings(self.config, model)
+        return with_weights_settings(Config(), model)
+
+    def _located(self, key: str) -> Model:
         if damage := self.catalogue.damaged.get(key):
             raise type(damage)(damage.message, damage.hint)
         listed = self._listed.get(key)
@@ -140,7 +149,7 @@ def with_namesake(imported: Model, namesake: Model | None) -> Model:
         and all(namesake.shape.get(key) == imported.shape.get(key) for key in SHAPE_KEYS)
     ):
         model = replace(namesake, source=model.source, variants=model.variants, replaces=namesake)
-        model = replace(model, base=imported.base)
+        model = replace(model, base=imported.base, settings=imported.settings)
     elif namesake:
         aliases = (namesake.name, *namesake.aliases)
         model = replace(model, name=f"{model.key} (other shapes)", aliases=aliases)

@@ -138,6 +138,7 @@ class Model(Struct, frozen=True):
     options: tuple[str, ...] = ()  # flags beyond those that every model takes
     thinking: bool | None = None  # whether it thinks by default; None if it can't
     sampling: Mapping[str, Any] = field(default_factory=dict)  # under "thinking" and "plain"
+    settings: Mapping[str, Any] = field(default_factory=dict)  # as in a [models.NAME] table
     shape: Mapping[str, Any] = field(default_factory=dict)  # named as in config.json
     source: Source = Hub()
     variants: tuple[Variant, ...] = ()  # in the order of ROLES

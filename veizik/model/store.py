@@ -68,6 +68,7 @@ class _Import(Schema, frozen=True, kw_only=True):
     revision: str = ""  # the Hub's commit, if `pull` fetched it
     kind: str = ""
     base: Base | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 _IMPORT = RecordFormat(_Import, 3)
@@ -139,13 +140,16 @@ class WeightsStore:
         """Return a header that the guard has saved, since reading the file's would slow a start."""
         for store in filter(None, (self._system, self)):
             with suppress(IntegrityError, MachineError):
-                if header := _HEADER.read(store.folder / "headers" / f"{sha256}.json"):
+                if header := _HEADER.read(store._header_path(sha256)):
                     return header
         return None
 
     def save_header(self, sha256: str, header: Header) -> None:
         with suppress(MachineError):
-            _HEADER.write(self.folder / "headers" / f"{sha256}.json", header)
+            _HEADER.write(self._header_path(sha256), header)
+
+    def _header_path(self, sha256: str) -> Path:
+        return self.folder / "headers" / f"{sha256}-2.json"  # The first form lacks the template.
 
     def locate(self, listed: Model) -> Model:
         """Give each variant of a catalogue's model the path where it is, or would be pulled to.
@@ -188,6 +192,7 @@ class WeightsStore:
                 kind=record.kind or _kind_from_header(record.architecture, variants[0]),
                 architecture=record.architecture,
                 shape=record.shape,
+                settings=record.settings,
                 source=Repository(record.origin, revision=record.revision) if snapshot else source,
                 variants=variants,
             ).over(record.base)
@@ -208,6 +213,7 @@ class WeightsStore:
             revision=model.source.revision if isinstance(model.source, Repository) else "",
             kind=model.kind,
             base=model.base,
+            settings=dict(model.settings),
         )
         _IMPORT.write(self.records_folder(model.key) / "import.json", record)
         converted = self.records_folder(model.key).glob(self.converted_adapter("", "*").name)

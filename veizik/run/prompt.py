@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veizik.engine.server import Server
+from veizik.model.templates import require_template
 from veizik.prompt.control_tokens import escaper
 from veizik.prompt.normalise import normalise
 from veizik.prompt.thinking import thinking_fields, thinks_by_default
@@ -73,7 +74,9 @@ class PromptInput:
 
     def _conversation(self, server: Server) -> dict[str, Any]:
         verified = server.verified
-        content: Any = escaper(verified.weights.header)(self.text)
+        require_template(verified.model, verified.weights.header)
+        escape = escaper(verified.weights.header)
+        content: Any = escape(self.text)
         if self.pictures:
             parts: list[dict[str, Any]] = []
             for words, picture in self.pictures:
@@ -81,4 +84,6 @@ class PromptInput:
                 parts.append({"type": "image_url", "image_url": {"url": picture.data_url}})
             content = [*parts, {"type": "text", "text": content}]
         thinking = thinks_by_default(verified.model, server.call)
-        return {"messages": [{"role": "user", "content": content}], **thinking_fields(thinking)}
+        opening = [{**it, "content": escape(it["content"])} for it in verified.settings.opening()]
+        messages = [*opening, {"role": "user", "content": content}]
+        return {"messages": messages, **thinking_fields(thinking)}

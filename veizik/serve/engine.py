@@ -17,6 +17,7 @@ from veizik.engine.server import Server
 from veizik.guard.weights import Weights
 from veizik.model.kinds import CHAT
 from veizik.model.model import Model
+from veizik.model.settings import ModelSettings
 from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
 from veizik.prompt.normalise import normalise
 from veizik.prompt.sampling import PromptBias
@@ -85,7 +86,7 @@ class EngineInfo:
     escape: Callable[[str], str]  # for a client's text; it normalises too
     escape_generated: Callable[[str], str]  # for the model's text, when it is sent back
     max_thinking: int | None = None  # the server's --reasoning-budget
-    system: str = ""  # config.toml's system message, for a request that has none
+    settings: ModelSettings = field(default_factory=ModelSettings)  # of the name that was used
     limit_is_ceiling: bool = False  # whether a max_tokens past the context is lowered, not refused
     embedder: Embedder | None = None  # for an embedding model or a reranker
     caches: PromptCaches | None  # None while the engine has one caller, and chooses slots itself

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any
 
 from veizik.site.spelling import plain_name
 from veizik.site.toml_file import TomlError, parse_toml
-from veizik_base.errors import UsageError
+from veizik_base.errors import InputError, UsageError
 from veizik_base.files import read_text
 
 _MAX_BYTES = 1 << 20
@@ -21,6 +22,7 @@ MIN_CONTEXT = 16
 # The lowest and highest value of each number that a model's table may have.
 _RANGES = {
     "context": (MIN_CONTEXT, 1 << 24),
+    "max_tokens": (1, 1 << 30),
     "temperature": (0, 100),
     "top_p": (0, 1),
     "top_k": (0, 2**31 - 1),
@@ -29,9 +31,30 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
     "repeat_penalty": (0.01, 100),
 }
-SAMPLING_NAMES = tuple(name for name in _RANGES if name != "context")
-_WHOLE_NUMBERS = ("context", "top_k")
+SAMPLING_NAMES = tuple(name for name in _RANGES if name not in ("context", "max_tokens"))
+_WHOLE_NUMBERS = ("context", "max_tokens", "top_k")
 _TEXTS = ("model", "mode", "system")
+# These say how to read the weights, so they hold in every command, and no alias can have its own.
+WEIGHTS_SETTINGS = ("template", "pooling")
+TEMPLATE_NAMES = ("chatml", "gemma", "llama3", "phi3")
+_POOLINGS = ("mean", "cls", "last", "rank")
+# A test of each other setting's value, and what it must be.
+_FORMS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "stop": (
+        lambda it: _is_list(it, lambda stop: isinstance(stop, str) and 0 < len(stop) <= 1024, 64),
+        'a list of up to 64 short texts, as in ["User:"]',
+    ),
+    "messages": (
+        lambda it: _is_list(it, _is_message, 1024),
+        'a list such as [{role = "user", content = "Hi"}, {role = "assistant", content = "Ahoy"}]',
+    ),
+    "template": (
+        lambda it: isinstance(it, str) and (it in TEMPLATE_NAMES or _is_jinja(it)),
+        f"a .jinja file, Jinja text that uses `messages`, or one of {', '.join(TEMPLATE_NAMES)}",
+    ),
+    "pooling": (lambda it: it in _POOLINGS, f"one of {', '.join(_POOLINGS)}, in quotes"),
+    "truncate": (lambda it: isinstance(it, bool), "true or false"),
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +80,7 @@ class Config:
 
         try:
             values = parse_toml(read_text(path, "settings file", _MAX_BYTES))
-            values["models"] = _read_models(values.get("models", {}))
+            values["models"] = _read_models(values.get("models", {}), path.parent)
             values["gpu_variables"] = _read_variables(values.get("gpu_variables", {}))
             if "gpu" in values:
                 values["gpu"] = _read_gpu(values["gpu"])
@@ -136,7 +159,7 @@ def _read_variables(table: object) -> dict[str, str]:
 
 def _as_number(setting: str, value: Any) -> Any:
     """Take a number in quotes as its flag would. Return any other value as it is."""
-    if not isinstance(value, str) or setting in _TEXTS:
+    if not isinstance(value, str) or setting not in (*_RANGES, "threads"):
         return value
     if setting == "context" and (found := re.fullmatch(r"([0-9]{1,9})[kK]", value.strip())):
         return int(found[1]) * 1024
@@ -146,7 +169,7 @@ def _as_number(setting: str, value: Any) -> Any:
     return value
 
 
-def _read_models(tables: object) -> dict[str, dict[str, Any]]:
+def _read_models(tables: object, folder: Path) -> dict[str, dict[str, Any]]:
     """Check the tables under [models]. Raise ValueError for the first mistake."""
     if not isinstance(tables, dict) or not all(isinstance(each, dict) for each in tables.values()):
         raise ValueError("a model's settings go under a heading such as [models.qwen35_9b]")
@@ -156,16 +179,48 @@ def _read_models(tables: object) -> dict[str, dict[str, Any]]:
             raise ValueError(f"{name[:100]!r} can't be the name of a model")
         if name.strip().casefold() in models:
             raise ValueError(f"the model {name!r} has two tables")
-        for setting, value in table.items():
-            table[setting] = _as_number(setting, value)
-            if fault := setting_fault(setting, table[setting]):
-                raise ValueError(f"for the model {name[:100]!r}, {fault}")
-        models[name.strip().casefold()] = table
+        try:
+            models[name.strip().casefold()] = read_settings(table, folder)
+        except ValueError as fault:
+            raise ValueError(f"for the model {name[:100]!r}, {fault}") from None
     for name, table in models.items():
         target = table.get("model", "").strip().casefold()
         if target != name and "model" in models.get(target, {}):
             raise ValueError(f"the alias {name!r} must name a model, not the alias {target!r}")
+        if target and (own := [setting for setting in WEIGHTS_SETTINGS if setting in table]):
+            raise ValueError(f"{own[0]} belongs in the table of {target!r}, not of its alias")
     return models
+
+
+def read_settings(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Check the table of a file in `folder`. Raise ValueError, with a clause, for a mistake."""
+    settings = {setting: _as_number(setting, value) for setting, value in table.items()}
+    if isinstance(stop := settings.get("stop"), str):
+        settings["stop"] = [stop]
+    if isinstance(name := settings.get("template"), str) and name.endswith(".jinja"):
+        path = folder / os.path.expanduser(name)  # noqa: PTH111 (never raises)
+        try:
+            settings["template"] = read_text(path, "template", _MAX_BYTES)
+        except InputError as cause:
+            raise ValueError(f"the template can't be read: {cause.message.rstrip('.')}") from None
+    for setting, value in settings.items():
+        if fault := setting_fault(setting, value):
+            raise ValueError(fault)
+    return settings
+
+
+def _is_list(value: object, fits: Callable[[Any], bool], most: int) -> bool:
+    return isinstance(value, list) and len(value) <= most and all(map(fits, value))
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or value.keys() != {"role", "content"}:
+        return False
+    return value["role"] in ("user", "assistant") and isinstance(value["content"], str)
+
+
+def _is_jinja(text: str) -> bool:
+    return "messages" in text and ("{{" in text or "{%" in text)
 
 
 def setting_fault(setting: str, value: Any) -> str:
@@ -177,7 +232,10 @@ def setting_fault(setting: str, value: Any) -> str:
         if type(value) in ((int,) if whole else (int, float)) and lowest <= value <= highest:
             return ""
         return f"{setting} must be a {'whole ' if whole else ''}number from {lowest} to {highest}"
+    if setting in _FORMS:
+        fits, form = _FORMS[setting]
+        return "" if fits(value) else f"{setting} must be {form}"
     if isinstance(value, dict):
         return 'a name that has a dot needs quotes, as in [models."Qwen3.5-9B"]'
-    settings = ", ".join((*_TEXTS, *_RANGES))
+    settings = ", ".join((*_TEXTS, *_RANGES, *_FORMS))
     return f"there is no setting {setting[:60]!r}; the settings are {settings}"

@@ -190,7 +190,7 @@ def test_settings_and_aliases_apply_and_options_override_them(user):
     out = user("chat", "poet", "--temperature", 0.5, "--lines", stdin=script).out
     for said in ("Rhyme.", "top_k 7", "temperature 0.5", "640 tokens", "no system message"):
         assert said in out
-    assert "apply only to chat and serve" in user("run", "poet", "Hi", "--tokens", 1).err
+    assert "apply only to chat, serve" in user("run", "poet", "Hi", "--tokens", 1).err
 
 
 def test_run_points_to_chat(reader):

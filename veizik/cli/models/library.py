@@ -1,5 +1,6 @@
 """`veizik models`, `show`, `pull`, `import` and `remove`."""
 
+import json
 import shlex
 from contextlib import suppress
 from dataclasses import asdict
@@ -78,7 +79,7 @@ def show(model: ModelName, as_json: console.JsonFlag = False) -> None:
     Example: `veizik show qwen35_4b`
     """
     known = known_models(Site.locate())
-    row = details(known.find(model), known)
+    row = details(model, known)
     if as_json:
         console.say_json(row)
         return
@@ -95,6 +96,9 @@ def show(model: ModelName, as_json: console.JsonFlag = False) -> None:
         ("Context", row["context"] and f"{_context(row)} tokens"),
         ("Abilities", _abilities(row)),
     ]
+    for name, value in row["settings"].items():
+        text = json.dumps(value, ensure_ascii=False)
+        lines.append(("Setting", f"{name} = {text[:200]}{'...' * (len(text) > 200)}"))
     for mode, size in row["mode_download_bytes"].items():
         lines.append(("Download", size and f"{format_size(size)} for {mode}"))
     for file in row["files"]:

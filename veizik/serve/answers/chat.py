@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from veizik.engine.protocol import encode
+from veizik.model.templates import require_template
 from veizik.prompt.sampling import penalises_prompt
 from veizik.prompt.schemas import Simplifier
 from veizik.prompt.thinking import thinking_budget, thinking_fields
@@ -11,13 +12,15 @@ from veizik.serve.answers.answer import Answer, AnswerPlan
 from veizik.serve.answers.bodies import ChatRequest
 from veizik.serve.answers.conversation import Conversation
 from veizik.serve.answers.reply import Generate, Reply
-from veizik.serve.answers.sampling import sampling, seed, spare_prompt
+from veizik.serve.answers.sampling import sampling, seed, spare_prompt, with_defaults
 from veizik.serve.answers.tools import Tools, answer_schema
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError, invalid
+from veizik_base.errors import UsageError
 
 
 async def prepare_chat(request: ChatRequest, engine: EngineInfo, reply: Reply) -> Generate:
+    request, engine = with_defaults(request, engine)
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true.")
     prompt = _Prompt(request, engine)
@@ -52,6 +55,10 @@ class _Prompt:
 
     def __init__(self, request: ChatRequest, engine: EngineInfo) -> None:
         self._request, self._engine, self._simplifier = request, engine, Simplifier()
+        try:
+            require_template(engine.model, engine.weights.header)
+        except UsageError as cause:
+            raise invalid("model", f"{cause.message} {cause.hint}") from None
         self.tools = tools = Tools.read(request, engine, self._simplifier)
         self._wanted, where = (None, "") if tools.forced else answer_schema(request)
         self.schema = self._wanted and self._simplifier.simplify(self._wanted, where)

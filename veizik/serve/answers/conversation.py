@@ -75,12 +75,13 @@ class Conversation:
             elif any(parts):
                 # Few templates take one here, and at the front it would change the whole prompt.
                 turns.append(Turn("user", ["<system>", *parts, "</system>"]))
+        turns[:0] = [Turn(it["role"], [it["content"]]) for it in engine.settings.messages]
         turns = engine.rules.arrange(
             [*turns, Turn("user", [instruction])] if instruction else turns
         )
         if uses_tools and engine.rules.drops_thinking:
             keep_thinking(turns)
-        if leading := "\n\n".join(filter(None, system or [engine.system])):
+        if leading := "\n\n".join(filter(None, system or [engine.settings.system])):
             turns.insert(0, Turn("system", [leading]))
         self.messages = [_message(turn, engine.escape) for turn in turns]
 

@@ -4,7 +4,7 @@ from veizik.engine.protocol import Json, encode
 from veizik.prompt.sampling import penalises_prompt
 from veizik.serve.answers.bodies import MAX_CHOICES, TextRequest
 from veizik.serve.answers.reply import Generate, Reply, Usage
-from veizik.serve.answers.sampling import sampling, seed, spare_prompt
+from veizik.serve.answers.sampling import sampling, seed, spare_prompt, with_defaults
 from veizik.serve.answers.stops import StopFinder
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import invalid
@@ -14,6 +14,7 @@ _FIELDS = ["content", "stop", "stop_type", "timings", "completion_probabilities"
 
 
 async def prepare_text(request: TextRequest, engine: EngineInfo, reply: Reply) -> Generate:
+    request, engine = with_defaults(request, engine)
     if request.choices > MAX_CHOICES:
         raise invalid("n", f"n times the number of prompts may be at most {MAX_CHOICES}.")
     if request.best_of > request.n:

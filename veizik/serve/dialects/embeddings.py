@@ -35,7 +35,10 @@ _Document = Annotated[str, BeforeValidator(_as_text)]
 
 class _Request(JsonObject):
     model: str = ""
-    truncate: bool = Field(False, validation_alias=AliasChoices("truncate", "truncation"))
+    truncate: bool | None = Field(None, validation_alias=AliasChoices("truncate", "truncation"))
+
+    def cuts(self, model: HeldModel) -> bool:
+        return model.engine.settings.truncate if self.truncate is None else self.truncate
 
 
 class EmbeddingRequest(_Request):
@@ -59,7 +62,7 @@ async def embed(pool: Pool, request: EmbeddingRequest, caller: str) -> Json:
         assert embedder is not None
         if (dimensions or 0) > embedder.dimensions:
             raise invalid("dimensions", f"this model gives at most {embedder.dimensions}.")
-        steps = embedder.embed(request.input, truncate=request.truncate, dimensions=dimensions)
+        steps = embedder.embed(request.input, truncate=request.cuts(model), dimensions=dimensions)
         result = await _run(steps, model, "input")
     encode = floats if request.encoding_format == "float" else _as_base64
     data = [
@@ -73,7 +76,7 @@ async def rerank(pool: Pool, request: RerankRequest, caller: str) -> Json:
     async with pool.use(request.model, RERANK, caller) as model:
         embedder = model.engine.embedder
         assert embedder is not None
-        steps = embedder.rerank(request.query, request.documents, truncate=request.truncate)
+        steps = embedder.rerank(request.query, request.documents, truncate=request.cuts(model))
         result = await _run(steps, model, "documents")
     results: list[Json] = []
     for index, score in sorted(enumerate(result.values), key=lambda pair: -pair[1]):

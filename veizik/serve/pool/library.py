@@ -17,7 +17,7 @@ from veizik.model.settings import ModelSettings, settings_for
 from veizik.model.store import WeightsStore
 from veizik.serve.errors import NoSuchModelError, for_log, quoted
 from veizik.site import Site
-from veizik.site.config import Config
+from veizik.site.config import WEIGHTS_SETTINGS, Config
 from veizik.site.folders import POLICY_FILE
 from veizik_base.errors import UnavailableError, UsageError, VeizikError
 from veizik_base.hints import run
@@ -133,7 +133,12 @@ def _offer(engine: CheckedEngine, config: Config, store: WeightsStore, model: Mo
     return Offer(
         model=model,
         settings=settings_for(config, "", model),
-        revision=(engine.installed.path, model.version, variants),
+        revision=(
+            engine.installed.path,
+            model.version,
+            variants,
+            [model.settings.get(name) for name in WEIGHTS_SETTINGS],
+        ),
     )
 
 

@@ -275,7 +275,7 @@ class Pool:
         engine = replace(
             engine,
             model=with_sampling(offer.model, offer.settings),
-            system=offer.settings.system,
+            settings=offer.settings,
             thinks=engine.thinks if None in (asked, engine.thinks) else asked,
             max_thinking=self._settings.max_thinking,
             limit_is_ceiling=self.pinned is None,
