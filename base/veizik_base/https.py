@@ -20,7 +20,7 @@ from requests.utils import get_netrc_auth, select_proxy
 from urllib3.exceptions import DecodeError, HTTPError
 
 from veizik_base.addresses import is_loopback
-from veizik_base.pace import TooSlowError, paced
+from veizik_base.pace import MAX_CONNECTIONS, TooSlowError, paced
 
 CHECK_NETWORK = (
     "Check the network and the proxy settings (HTTPS_PROXY, ALL_PROXY, NO_PROXY), then try again."
@@ -201,7 +201,7 @@ class _Adapter(HTTPAdapter):
     """Uses the system's trust store, and gives up on a server that drips its answer."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(pool_maxsize=MAX_CONNECTIONS)
         # Connections are pooled by context, so sharing one context lets them be reused.
         self._context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 

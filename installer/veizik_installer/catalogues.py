@@ -7,10 +7,11 @@ from veizik_base import disk
 from veizik_base.errors import IntegrityError
 from veizik_base.files import write_atomically
 from veizik_base.report import Reporter
-from veizik_installer.download import TELL_PUBLISHER, MissingError, read
+from veizik_installer.download import MissingError, read
 from veizik_installer.index import Index
 from veizik_installer.machine import version_key
 from veizik_installer.model_records import AcceptedModel
+from veizik_installer.remote import TELL_PUBLISHER
 from veizik_installer.slots import Slot
 from veizik_installer.sources import Source
 from veizik_installer.store import PublisherFolder, PublisherRecord

@@ -3,28 +3,33 @@
 import hashlib
 import logging
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 import requests
 
-from veizik_base import disk, https, pace
+from veizik_base import disk, https
 from veizik_base.errors import IntegrityError, UnavailableError, explaining
-from veizik_base.hints import ask_vendor
 from veizik_base.report import SILENT, Reporter
 from veizik_installer import web
+from veizik_installer.partial import PartialFile, bytes_held, discard, partial_path, record_path
+from veizik_installer.remote import TELL_PUBLISHER, Body, Remote, too_long
+from veizik_installer.reuse import Reusable
+from veizik_installer.transfer import Transfer
 from veizik_installer.web import Client, TransientError
-from veizik_manifests.digests import Digester, Digests
+from veizik_manifests.digests import Digests
 
 _LOG = logging.getLogger(__name__)
-TELL_PUBLISHER = ask_vendor(
-    "Nothing was installed. Try again or use another mirror; if it persists, tell the publisher."
-)
+# Stores differ in how they refuse an address that has expired.
+EXPIRED_STATUSES = (400, 401, 403, 410, 618)
+Send = Callable[..., requests.Response]  # `Client.send`, with all but its headers given
 _CHUNK_BYTES = 256 << 10
 
 
@@ -44,21 +49,6 @@ class _MissingOnServerError(StatusError, MissingError):
 
 
 @dataclass(frozen=True)
-class Body:
-    start: int  # the offset that was asked for, or 0 if it was not honoured
-    total: int | None  # the whole file's length, if the source says
-    chunks: Iterator[bytes]
-
-
-class Remote(Protocol):
-    @property
-    def address(self) -> str:
-        """Where the file is. It holds no secret, so messages may show it."""
-
-    def open(self, offset: int) -> AbstractContextManager[Body]: ...
-
-
-@dataclass(frozen=True)
 class LocalFile:
     path: Path
 
@@ -67,13 +57,13 @@ class LocalFile:
         return str(self.path)
 
     @contextmanager
-    def open(self, offset: int) -> Iterator[Body]:
+    def open(self, offset: int, end: int | None = None) -> Iterator[Body]:
         with self._reading():
             if not self.path.is_file():
                 raise MissingError(f"{self.path} is missing.", "Copy the whole release again.")
             total, file = self.path.stat().st_size, self.path.open("rb", buffering=0)
         with file:
-            yield Body(file.seek(offset), total, self._chunks(file))
+            yield Body(file.seek(offset), total, self._chunks(file), local=True)
 
     def _chunks(self, file: BinaryIO) -> Iterator[bytes]:
         with self._reading():
@@ -86,39 +76,66 @@ class LocalFile:
             yield
 
 
-@dataclass(frozen=True)
 class WebFile:
-    client: Client
-    address: str
-    token: str = field(default="", repr=False)
-    headers: Mapping[str, str] = field(default_factory=dict)
-    secret_query: str = field(default="", repr=False)  # a signature, which `address` leaves out
+    """A file on a server. Its connections share the address that the first was redirected to."""
+
+    def __init__(
+        self,
+        client: Client,
+        address: str,
+        token: str = "",
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.client, self.address, self._token, self._headers = client, address, token, headers
+        self._direct: Send | None = None
+        self._locating = threading.Lock()
 
     @contextmanager
-    def open(self, offset: int) -> Iterator[Body]:
-        headers = {**self.headers, **({"Range": f"bytes={offset}-"} if offset else {})}
-        with self.client.send(
-            "GET", self.address, token=self.token, headers=headers, secret_query=self.secret_query
-        ) as response:
+    def open(self, offset: int, end: int | None = None) -> Iterator[Body]:
+        wanted = {"Range": f"bytes={offset}-{end - 1 if end else ''}"} if offset or end else {}
+        with self._send({**(self._headers or {}), **wanted}) as response:
             status, given = response.status_code, response.headers
             # The length and range of a compressed answer say nothing about the file.
             chunks, plain = self._chunks(response), not https.is_compressed(response)
-            if status == 200 and not offset:
-                length = re.fullmatch(r"[0-9]{1,18}", given.get("Content-Length", ""))
+            length = re.fullmatch(r"[0-9]{1,18}", given.get("Content-Length", ""))
+            total = int(length[0]) if length and plain else None
+            if status == 200 and not offset and (not end or (total or 0) > end):
                 self._refuse_web_page(response, first := next(chunks, b""))
-                chunks = chain([first], chunks)
-                yield Body(0, int(length[0]) if length and plain else None, chunks)
+                yield Body(0, total, chain([first], chunks))
                 return
-            if not offset or status not in (200, 206, 416):
+            if not wanted or (offset and status not in (200, 206, 416)):
                 raise self._status_error(response)
-            part = rf"bytes {offset}-[0-9]+/(?:([0-9]{{1,18}})|\*)"
+            part = rf"bytes {offset}-([0-9]{{1,18}})/(?:([0-9]{{1,18}})|\*)"
             found = re.fullmatch(part, given.get("Content-Range", ""))
             if status == 206 and plain and found:
-                yield Body(offset, int(found[1]) if found[1] else None, chunks)
+                stop = int(found[1]) + 1 if end and offset <= int(found[1]) < end else None
+                yield Body(offset, int(found[2]) if found[2] else None, chunks, stop)
                 return
-        # A 200 for a range may hold the whole file, only its rest, or an error's text.
-        with self.open(0) as body:
+        # A 200 for a range may hold the whole file, only its rest, or an error's text. Some servers
+        # take only a range that has no end.
+        with self.open(offset if end else 0) as body:
             yield body
+
+    def _locate(self) -> Send:
+        return partial(self.client.send, "GET", self.address, token=self._token)
+
+    def _send(self, headers: Mapping[str, str]) -> requests.Response:
+        """Use the shared address. Once it has expired, one connection asks for the next."""
+        while True:
+            if direct := self._direct:
+                try:
+                    if (response := direct(headers=headers)).status_code not in EXPIRED_STATUSES:
+                        return response
+                    response.close()
+                except TransientError as error:
+                    if error.status not in EXPIRED_STATUSES or error.wait:
+                        raise
+            with self._locating:
+                if self._direct is direct:
+                    send = self._locate()
+                    if (response := send(headers=headers)).ok:
+                        self._direct = partial(send, redirected_to=response.url)
+                    return response
 
     def _chunks(self, response: requests.Response) -> Iterator[bytes]:
         try:
@@ -135,11 +152,11 @@ class WebFile:
                 "Check the address. A proxy, a mirror or the network may want you to sign in.",
             )
 
-    def _status_error(self, response: requests.Response) -> StatusError:
-        status, route = response.status_code, self.client.route(self.address)
+    def _status_error(self, response: requests.Response) -> UnavailableError:
+        status, route = response.status_code, self.client.route(response.url)
         # Object stores answer 403 for a name that they don't hold. A proxy can answer for a
         # server only over plain HTTP.
-        by_proxy = status == 407 or (status == 403 and route and self.address.startswith("http:"))
+        by_proxy = status == 407 or (status == 403 and route and response.url.startswith("http:"))
         kind = _MissingOnServerError if status in (403, 404) and not by_proxy else StatusError
         error = kind(
             f"{self.address} answered HTTP {status}{route if by_proxy else ''}.",
@@ -176,7 +193,14 @@ def sha256_of(remote: Remote) -> str:
 
 
 def download(
-    remote: Remote, path: Path, size: int, sha256: str, reporter: Reporter = SILENT, label: str = ""
+    remote: Remote,
+    path: Path,
+    size: int,
+    sha256: str,
+    reporter: Reporter = SILENT,
+    label: str = "",
+    *,
+    reusable: Reusable | None = None,
 ) -> Digests:
     """Download a file to `path`, which appears only once it has that size and digest.
 
@@ -185,25 +209,25 @@ def download(
     IntegrityError is raised only for what one connection gave from the first byte. The digests are
     returned so that the caller need not read the file again for its BLAKE3.
     """
-    partial = partial_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    disk.require_space(path.parent, size - disk.size_of(partial))
+    disk.require_space(path.parent, size - bytes_held(path))
     try:
         with (
             disk.needing(path.parent, size),
             reporter.task(label or f"Downloading {path.name}", size) as progress,
         ):
             wrong = ""  # the digest of a download that came in one piece
-            for ranges in (True, False):
-                with partial.open("a+b") as file:
-                    transfer = _Transfer(remote, file, size, progress, ranges=ranges)
+            for ranges, known in ((True, reusable), (False, None)):
+                with PartialFile.open(path, size) as file:
+                    transfer = Transfer(remote, file, known, progress, ranges=ranges)
                     found = transfer.finish(reporter)
                 if found.sha256 == sha256:
-                    partial.replace(path)
+                    record_path(path).unlink()
+                    partial_path(path).replace(path)
                     return found
-                _LOG.debug("Discarded %s, whose SHA-256 is %s.", partial.name, found.sha256)
-                partial.unlink()
-                wrong = wrong if transfer.resumed else found.sha256
+                _LOG.debug("Discarded a download of %s with SHA-256 %s.", path.name, found.sha256)
+                discard(path)
+                wrong = found.sha256 if transfer.in_one_answer else wrong
         if not wrong:
             raise UnavailableError(
                 f"The download of {remote.address} was cut, and its pieces don't make the file.",
@@ -215,101 +239,5 @@ def download(
             TELL_PUBLISHER,
         )
     except (IntegrityError, disk.FullError):
-        partial.unlink(missing_ok=True)
+        discard(path)
         raise
-
-
-def partial_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.partial")
-
-
-class _Transfer:
-    """Fills an open file to `size` bytes, and reconnects for as long as that makes progress."""
-
-    def __init__(
-        self,
-        remote: Remote,
-        file: BinaryIO,
-        size: int,
-        progress: Callable[[int], None],
-        *,
-        ranges: bool,
-    ) -> None:
-        self._remote, self._file, self._size, self._progress = remote, file, size, progress
-        self._hasher, self._done, self._ranges = Digester(), 0, ranges
-        self.resumed = False  # whether the bytes came from more than one answer
-
-    def finish(self, reporter: Reporter) -> Digests:
-        """Fetch the bytes that the file lacks, and return the digests of the whole."""
-        self._read_file()
-        self.resumed = self._done > 0
-        if self._done < self._size:
-            web.retrying(
-                self._continue,
-                tries=len(web.PAUSES) + 1,
-                # A few bytes on each connection would never finish, so they are no progress.
-                progress=lambda: self._done // pace.MIN_BYTES,
-                reporter=reporter,
-            )
-        return self._hasher.result()
-
-    def _continue(self) -> None:
-        if (held := self._done) == self._size:  # The connection was cut after the last byte.
-            return
-        self.resumed = held > 0
-        try:
-            self._append()
-        except IntegrityError as error:
-            if not held:
-                raise
-            # The length of an answer to a resumed download says nothing about the file.
-            self._ranges = False
-            if self._done > held:
-                self._file.truncate(held)
-                self._read_file()
-            raise TransientError(
-                f"{self._remote.address} did not answer with the rest of the file.",
-                "Try again later, or use another mirror.",
-            ) from error
-        if self._done < self._size:
-            raise TransientError(
-                f"The download of {self._remote.address} was cut.", web.CHECK_NETWORK
-            )
-
-    def _append(self) -> None:
-        with self._remote.open(self._done if self._ranges else 0) as body:
-            if body.total not in (None, self._size):
-                raise wrong_size(self._remote, body.total, self._size)
-            _LOG.debug("Fetching %s from byte %d.", self._remote.address, body.start)
-            position = body.start
-            for chunk in body.chunks:
-                # If the server can't resume, the bytes that are here stay, in case of another cut.
-                new, position = chunk[self._done - position :], position + len(chunk)
-                if position > self._size:
-                    raise too_long(self._remote, self._size)
-                self._file.write(new)
-                self._advance(new)
-
-    def _read_file(self) -> None:
-        self._hasher, self._done = Digester(), 0
-        self._file.seek(0)
-        while chunk := self._file.read(_CHUNK_BYTES):
-            self._advance(chunk)
-
-    def _advance(self, chunk: bytes) -> None:
-        self._hasher.update(chunk)
-        self._done += len(chunk)
-        self._progress(self._done)
-
-
-def wrong_size(remote: Remote, found: int | None, size: int) -> IntegrityError:
-    return IntegrityError(
-        f"{remote.address} has {found:,} bytes, not the {size:,} that were signed for it.",
-        TELL_PUBLISHER,
-    )
-
-
-def too_long(remote: Remote, limit: int) -> IntegrityError:
-    return IntegrityError(
-        f"{remote.address} is longer than the {limit:,} bytes that it may have.", TELL_PUBLISHER
-    )

@@ -28,9 +28,11 @@ from veizik_base.report import Reporter
 from veizik_installer import catalogues
 from veizik_installer.archive import unpack
 from veizik_installer.choose import Choice, label, newest_client
-from veizik_installer.download import TELL_PUBLISHER, MissingError, download, partial_path, read
+from veizik_installer.download import MissingError, download, read
 from veizik_installer.index import MAX_INDEX_BYTES, SUMS_NAME, Index, IndexEntry, listed_digests
 from veizik_installer.machine import version_key
+from veizik_installer.partial import bytes_held
+from veizik_installer.remote import TELL_PUBLISHER
 from veizik_installer.slots import CLIENT_KEY, VersionId
 from veizik_installer.sources import Source, open_source
 from veizik_installer.store import (
@@ -288,7 +290,7 @@ class Installer:
         self._refuse_noexec()
         disk.remove(archive)
         needed = entry.size + entry.unpacked_size
-        disk.require_space(self._store.folder, needed - disk.size_of(partial_path(archive)))
+        disk.require_space(self._store.folder, needed - bytes_held(archive))
         _check_sums(entry, release)
         remote = release.file(name, entry.tag)
         download(remote, archive, entry.size, entry.sha256, self._reporter, f"Fetching {name}")

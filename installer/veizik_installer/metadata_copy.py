@@ -10,8 +10,8 @@ from pathlib import Path
 from tuf.api.metadata import Metadata
 
 from veizik_base.files import write_atomically
-from veizik_installer.download import Body, Remote
 from veizik_installer.index import Index
+from veizik_installer.remote import Body, Remote
 from veizik_installer.sources import Folder, Source
 from veizik_installer.store import Origin
 from veizik_installer.trust import fetch_index
@@ -73,8 +73,8 @@ class _RecordedFile:
         return self.remote.address
 
     @contextmanager
-    def open(self, offset: int) -> Iterator[Body]:
-        with self.remote.open(offset) as body:
+    def open(self, offset: int, end: int | None = None) -> Iterator[Body]:
+        with self.remote.open(offset, end) as body:
             yield replace(body, chunks=self._keep(body.chunks))
 
     def _keep(self, chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from veizik_installer import web
-from veizik_installer.download import Body, LocalFile, Remote, too_long, wrong_size
+from veizik_installer.download import LocalFile
 from veizik_installer.model_records import AcceptedModel
+from veizik_installer.remote import Body, Remote, require_size, too_long
 from veizik_installer.sources import Source
 from veizik_installer.web import TransientError
 
@@ -31,9 +32,9 @@ class Slice:
         return self.file.address
 
     @contextmanager
-    def open(self, offset: int) -> Iterator[Body]:
+    def open(self, offset: int, end: int | None = None) -> Iterator[Body]:
         with self.file.open(self.start + offset) as body:
-            yield Body(offset, self.size, _first_bytes(body.chunks, self.size - offset))
+            yield Body(offset, self.size, _first_bytes(body.chunks, self.size - offset), local=True)
 
 
 def _first_bytes(chunks: Iterator[bytes], count: int) -> Iterator[bytes]:
@@ -53,26 +54,32 @@ class Joined:
         return f"{self.parts[0][0].address} with its other parts"
 
     @contextmanager
-    def open(self, offset: int) -> Iterator[Body]:
-        with closing(self._chunks(offset)) as chunks:
-            yield Body(offset, None, chunks)
+    def open(self, offset: int, end: int | None = None) -> Iterator[Body]:
+        """Answer a range only as far as the end of the part that it starts in."""
+        parts, before = list(self.parts), 0
+        while offset >= before + parts[0][1]:
+            before += parts.pop(0)[1]
+        (part, size), *later = parts
+        with part.open(offset - before, end and min(end - before, size)) as body:
+            require_size(part, body, size)
+            whole = replace(body, start=before + body.start, total=None)
+            if body.end:
+                yield replace(whole, end=before + body.end)
+                return
+            with closing(_to_the_end(body, part, size, later)) as chunks:
+                yield replace(whole, chunks=chunks)
 
-    def _chunks(self, offset: int) -> Generator[bytes, None, None]:
-        for part, size in self.parts:
-            if offset < size:
-                yield from self._rest_of(part, offset, size)
-            offset = max(0, offset - size)
 
-    @staticmethod
-    def _rest_of(part: Remote, offset: int, size: int) -> Iterator[bytes]:
-        with part.open(offset) as body:
-            if body.total not in (None, size):
-                raise wrong_size(part, body.total, size)
-            done = body.start
-            for chunk in body.chunks:
-                if done + len(chunk) > size:
-                    raise too_long(part, size)
-                yield chunk[max(0, offset - done) :]  # A server that can't resume starts at 0.
-                done += len(chunk)
-        if done < size:
-            raise TransientError(f"The download of {part.address} was cut.", web.CHECK_NETWORK)
+def _to_the_end(
+    body: Body, part: Remote, size: int, later: Sequence[tuple[Remote, int]]
+) -> Generator[bytes, None, None]:
+    done = body.start
+    for chunk in body.chunks:
+        if (done := done + len(chunk)) > size:
+            raise too_long(part, size)
+        yield chunk
+    if done < size:
+        raise TransientError(f"The download of {part.address} was cut.", web.CHECK_NETWORK)
+    if later:
+        with Joined(later).open(0) as rest:
+            yield from rest.chunks

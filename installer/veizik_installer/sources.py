@@ -11,7 +11,8 @@ from veizik_base.errors import UnavailableError
 from veizik_base.hints import ask_vendor
 from veizik_installer import github, web
 from veizik_installer.addresses import GITHUB_PREFIX, base_url, repository_of
-from veizik_installer.download import LocalFile, MissingError, Remote, WebFile
+from veizik_installer.download import LocalFile, MissingError, WebFile
+from veizik_installer.remote import Remote
 
 _LOG = logging.getLogger(__name__)
 

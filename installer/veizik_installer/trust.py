@@ -18,8 +18,9 @@ from veizik_base.errors import IntegrityError, UnavailableError, VeizikError
 from veizik_base.hints import NotInClient, ask_vendor
 from veizik_base.times import show_time
 from veizik_installer import web
-from veizik_installer.download import TELL_PUBLISHER, MissingError, StatusError, read
+from veizik_installer.download import MissingError, StatusError, read
 from veizik_installer.index import INDEX_NAME, MAX_INDEX_BYTES, Index, index_file
+from veizik_installer.remote import TELL_PUBLISHER
 from veizik_installer.sources import Source
 from veizik_installer.store import Origin
 

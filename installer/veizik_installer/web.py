@@ -100,9 +100,13 @@ class Client:
         headers: Mapping[str, str] | None = None,
         body: Any = None,
         secret_query: str = "",
+        redirected_to: str = "",
     ) -> requests.Response:
-        """Send a request once, following redirects. The caller reads the response and closes it."""
-        address = f"{url}?{secret_query}" if secret_query else url
+        """Send a request once, following redirects. The caller reads the response and closes it.
+
+        `redirected_to` is where an earlier request for `url` ended, and saves going there again.
+        """
+        address = redirected_to or (f"{url}?{secret_query}" if secret_query else url)
         for _ in range(_MAX_REDIRECTS):
             # A signed address needs no default login, and an object store refuses one.
             auth = _credentials(address, url, token, allow_default=not secret_query)

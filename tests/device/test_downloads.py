@@ -1,6 +1,7 @@
 """A private model's files go only to devices whose seat, licence and plan allow it."""
 
 import hashlib
+import itertools
 import logging
 import os
 import random
@@ -265,15 +266,17 @@ def test_download_goes_on_after_the_service_restarts(shop, customer, monkeypatch
     path.rename(path.with_name(digest))
     chunks, given = https.chunks, expire_addresses(monkeypatch, shop, 0)
 
+    answers = itertools.count()
+
     def restart_in_first_download(response):
         for number, chunk in enumerate(chunks(response)):
-            if number == 3 and len(given) == 1:
+            if number == 3 and next(answers) == 0:
                 shop.start()
             yield chunk
 
     monkeypatch.setattr(https, "chunks", restart_in_first_download)
     download(customer.remote(sha256=digest), customer.file, size, digest)
-    assert (len(given), customer.file.stat().st_size) == (2, size)
+    assert (len(given), customer.file.stat().st_size) == (1, size)
 
 
 def test_replica_honours_the_address_and_logs_none_of_it(tmp_path, folder, http):

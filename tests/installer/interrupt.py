@@ -11,6 +11,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 from pathlib import Path
 
 from veizik_base.errors import MachineError
@@ -19,7 +20,7 @@ from veizik_installer import install as installer
 from veizik_installer.clients import Clients
 from veizik_installer.store import Origin, Store
 
-TAKES_SPACE = {"BufferedWriter.write", "BufferedRandom.write", "fsync", "mkdir", "symlink"}
+TAKES_SPACE = {"BufferedWriter.write", "pwrite", "fsync", "mkdir", "symlink"}
 # The functions of `os` have no class in their names, so "replace" is not a string's.
 CHANGES = TAKES_SPACE | {"rename", "replace", "unlink", "remove", "rmdir"}
 NOT_REACHED, STOPPED = 0, 3
@@ -38,6 +39,7 @@ def attempt(fault, command, home, point):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     sys.setprofile(watch)
+    threading.setprofile(watch)
     try:
         command(Store(home / "data"))
     except MachineError as error:

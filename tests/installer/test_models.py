@@ -10,7 +10,8 @@ from tests.support.damage import flip_a_bit
 from veizik_base.errors import IntegrityError, UnavailableError, UsageError
 from veizik_installer import install as installer
 from veizik_installer import updates
-from veizik_installer.download import download, partial_path
+from veizik_installer.download import download
+from veizik_installer.partial import partial_path
 from veizik_installer.parts import released_weights
 from veizik_installer.publish import github_releases, models
 from veizik_installer.sources import open_source

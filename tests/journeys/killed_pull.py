@@ -19,6 +19,7 @@ from tests.installer.interrupt import attempt
 from veizik.library.pull import Puller
 from veizik.site import Site
 from veizik_base.report import SILENT
+from veizik_installer.partial import bytes_held
 
 
 def in_child(folder, model, point):
@@ -42,7 +43,8 @@ def main(home, copies, model, step):
         shutil.copytree(home, folder, symlinks=True, copy_function=copy_or_link)
         if (code := in_child(folder, model, point)) != -signal.SIGKILL:
             sys.exit(code)
-        print(sum(path.stat().st_size for path in folder.rglob("*.gguf.partial")), flush=True)
+        begun = (path.with_suffix("") for path in folder.rglob("*.gguf.partial"))
+        print(sum(map(bytes_held, begun)), flush=True)
         if code := in_child(folder, model, None):
             sys.exit(code)
 

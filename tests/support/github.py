@@ -36,13 +36,14 @@ class Reply:
 
 def serve_bytes(request, data):
     """Answer a GET for a file, honouring Range."""
-    wanted = re.fullmatch(r"bytes=(\d+)-", request.headers.get("Range", ""))
+    wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", ""))
     if not wanted:
         return Reply(200, data)
-    start = int(wanted[1])
-    if start >= len(data):
+    first, last = int(wanted[1]), min(int(wanted[2] or len(data)), len(data) - 1)
+    if first > last:
         return Reply(416)
-    return Reply(206, data[start:], {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"})
+    headers = {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
+    return Reply(206, data[first : last + 1], headers)
 
 
 class Server:
@@ -76,6 +77,7 @@ class Server:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.socket.listen(64)  # A download opens many connections at once.
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"

@@ -1,12 +1,13 @@
 """Fetches a private model's files from the addresses that the licence service gives out.
 
-Each connection asks for a new address, so a download outlives any one of them. An address's query
+The connections share an address until it expires, so a download outlives any one address. Its query
 is a secret. It is passed apart from the rest, and never reaches a message or a log.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+import weakref
+from functools import partial
+
+import requests
 
 from veizik.device.lease import enrolled
 from veizik.device.licensee import Licensee
@@ -15,13 +16,12 @@ from veizik_base.errors import NotAllowedError, UnavailableError
 from veizik_base.hints import ask_vendor
 from veizik_installer import web
 from veizik_installer.addresses import is_safe_url
-from veizik_installer.download import Body, Remote, StatusError, WebFile
+from veizik_installer.download import EXPIRED_STATUSES, Send, WebFile
+from veizik_installer.remote import Remote
 from veizik_installer.store import Licensor
 from veizik_licensing.device.client import UnreachableError
 from veizik_manifests.keys import PrivateKey
 
-# Stores differ in how they refuse an address that has expired.
-_EXPIRED_STATUSES = (400, 401, 403, 410)
 _TELL_VENDOR = ask_vendor("Try again later. If it persists, tell the vendor.")
 
 
@@ -43,38 +43,31 @@ def private_file(site: Site, installed: Licensor, model: str, version: str, sha2
     return _PrivateFile(licensee, licensee.device().require_key(), model, version, sha256)
 
 
-@dataclass(frozen=True)
-class _PrivateFile:
-    licensee: Licensee
-    key: PrivateKey
-    model: str
-    version: str
-    sha256: str
+class _PrivateFile(WebFile):
+    def __init__(
+        self, licensee: Licensee, key: PrivateKey, model: str, version: str, sha256: str
+    ) -> None:
+        super().__init__(web.Client(), f"{model} {version} (file {sha256[:12]})")
+        weakref.finalize(self, self.client.close)
+        self._licensee, self._key = licensee, key
+        self._wanted = {"model": model, "version": version, "sha256": sha256}
 
-    @property
-    def address(self) -> str:
-        return f"{self.model} {self.version} (file {self.sha256[:12]})"
-
-    @contextmanager
-    def open(self, offset: int) -> Iterator[Body]:
+    def _locate(self) -> Send:
         place, _, query = self._ask_for_address().partition("?")
         if not is_safe_url(place) or not place.isprintable():
             raise UnavailableError(
                 f"The licence service's address for {self.address} is not HTTPS.", _TELL_VENDOR
             )
-        with closing(web.Client()) as client, ExitStack() as stack:
-            try:
-                body = stack.enter_context(WebFile(client, place, secret_query=query).open(offset))
-            except StatusError as refusal:
-                expired = refusal.status in _EXPIRED_STATUSES
-                kind = web.TransientError if expired else UnavailableError
-                raise kind(refusal.message, _TELL_VENDOR) from None
-            yield body
+        return partial(self.client.send, "GET", place, secret_query=query)
+
+    def _status_error(self, response: requests.Response) -> UnavailableError:
+        expired = response.status_code in EXPIRED_STATUSES
+        kind = web.TransientError if expired else UnavailableError
+        return kind(super()._status_error(response).message, _TELL_VENDOR)
 
     def _ask_for_address(self) -> str:
-        wanted = {"model": self.model, "version": self.version, "sha256": self.sha256}
         try:
-            with self.licensee.connect() as client:
-                return client.download_address(self.key, wanted)
+            with self._licensee.connect() as client:
+                return client.download_address(self._key, self._wanted)
         except UnreachableError as error:  # The service may be restarting.
             raise web.TransientError(error.message, error.hint) from error

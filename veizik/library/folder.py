@@ -7,9 +7,10 @@ from pathlib import Path
 
 from veizik_base import disk
 from veizik_base.errors import InputError, UsageError
-from veizik_installer.download import LocalFile, Remote
+from veizik_installer.download import LocalFile
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.parts import released_weights
+from veizik_installer.remote import Remote
 from veizik_installer.sources import Folder
 from veizik_manifests.catalogue import File
 

@@ -37,10 +37,12 @@ from veizik_base.platform.files import sync
 from veizik_base.platform.processes import users_of
 from veizik_base.report import Reporter
 from veizik_installer import updates
-from veizik_installer.download import Remote, download, partial_path
+from veizik_installer.download import download
 from veizik_installer.installer import finish_rollback, open_installer
 from veizik_installer.model_records import AcceptedModel
+from veizik_installer.partial import bytes_held
 from veizik_installer.parts import released_weights
+from veizik_installer.remote import Remote
 from veizik_installer.sources import open_source
 from veizik_installer.store import Installed, Store
 from veizik_installer.verify import verify_model
@@ -271,7 +273,7 @@ class Packages:
         if absent:
             with self._origin(installed, target, folder) as find:
                 remotes = [find(pin) for _, pin in absent]
-                needed = sum(pin.size - disk.size_of(partial_path(path)) for path, pin in absent)
+                needed = sum(pin.size - bytes_held(path) for path, pin in absent)
                 disk.require_space(self._weights.packaged_folder, needed)
                 for (path, pin), remote in zip(absent, remotes, strict=True):
                     label = f"Fetching {pin.name} {target.version}"

@@ -29,7 +29,8 @@ from veizik_base.hints import Hint
 from veizik_base.report import Reporter, format_size, plural
 from veizik_base.schema import DIGEST, Digest, JsonReader, Natural, Schema, matching
 from veizik_installer import web
-from veizik_installer.download import LocalFile, Remote, StatusError, read
+from veizik_installer.download import LocalFile, StatusError, read
+from veizik_installer.remote import Remote
 from veizik_installer.weights import hub
 from veizik_installer.weights.cache import Snapshot, hub_cache
 from veizik_installer.weights.digest_cache import DigestCache

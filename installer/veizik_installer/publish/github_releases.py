@@ -19,12 +19,13 @@ from veizik_installer import github, web
 from veizik_installer.addresses import (
     base_url,
 )
-from veizik_installer.download import Remote, sha256_of
+from veizik_installer.download import sha256_of
 from veizik_installer.github import Api, Asset, Release
 from veizik_installer.index import SUMS_NAME, write_sums
 from veizik_installer.install_script import SCRIPT_NAME
 from veizik_installer.publish.metadata import MetadataSet
 from veizik_installer.publish.shipment import ReleaseFile, Shipment
+from veizik_installer.remote import Remote
 from veizik_installer.sources import Source
 
 MAX_ASSET_BYTES = (2 << 30) - 1

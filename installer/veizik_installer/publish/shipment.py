@@ -8,11 +8,12 @@ from pathlib import Path
 from veizik_base import disk
 from veizik_base.errors import UnavailableError
 from veizik_base.report import Reporter
-from veizik_installer.download import LocalFile, Remote, sha256_of
+from veizik_installer.download import LocalFile, sha256_of
 from veizik_installer.index import Index, ModelEntry
 from veizik_installer.parts import Slice
 from veizik_installer.publish.models import Models
 from veizik_installer.publish.packs import Packs
+from veizik_installer.remote import Remote
 
 
 @dataclass(frozen=True, kw_only=True)

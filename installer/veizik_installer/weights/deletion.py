@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from veizik_installer.partial import partial_path, record_path
+
 _LOG = logging.getLogger(__name__)
 
 
@@ -26,8 +28,11 @@ def delete_from_cache(path: Path) -> int:
 
 def delete_unfinished(path: Path, sha256: str) -> int:
     """Delete what a stopped download of the file at `path` left. Return the bytes freed."""
-    repository = repository_of(path)
-    return delete_from_cache(repository / "blobs" / f"{sha256}.partial") if repository else 0
+    if (repository := repository_of(path)) is None:
+        return 0
+    blob = repository / "blobs" / sha256
+    delete_from_cache(record_path(blob))
+    return delete_from_cache(partial_path(blob))
 
 
 def names_of(path: Path) -> list[Path]:

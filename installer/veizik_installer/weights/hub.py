@@ -16,7 +16,9 @@ from veizik_base.errors import IntegrityError, UnavailableError
 from veizik_base.platform.accounts import keep_private, make_folder
 from veizik_base.report import Reporter
 from veizik_base.timeouts import within
-from veizik_installer.download import Remote, download, partial_path
+from veizik_installer.download import download
+from veizik_installer.partial import bytes_held
+from veizik_installer.remote import Remote
 from veizik_installer.weights.cache import Snapshot, is_named
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_installer.weights.hub_client import GatedError, HubClient
@@ -51,9 +53,7 @@ def fetch(
             file: snapshot.blob(file) for _, file in files if not is_at(snapshot.path(file), file)
         }
         absent = [file for file, blob in wanted.items() if not is_at(blob, file)]
-        disk.require_space(
-            blobs, sum(file.size - disk.size_of(partial_path(wanted[file])) for file in absent)
-        )
+        disk.require_space(blobs, sum(file.size - bytes_held(wanted[file]) for file in absent))
         for file, blob in wanted.items():
             if file in absent and copy_of:
                 digests.record(

@@ -15,7 +15,8 @@ from huggingface_hub import constants, get_token, hf_hub_url
 from veizik_base.errors import UnavailableError
 from veizik_base.report import SILENT, Reporter
 from veizik_installer import web
-from veizik_installer.download import Body, Remote, StatusError, WebFile
+from veizik_installer.download import StatusError, WebFile
+from veizik_installer.remote import Body, Remote
 
 _SIGN_IN = "Set HF_TOKEN to a valid token, or run `hf auth login`."
 
@@ -42,6 +43,7 @@ class HubClient:
     def __init__(self, reporter: Reporter = SILENT, timeout: float | None = None) -> None:
         self._client, self._reporter = web.Client(timeout), reporter
         self._token: str | None = None
+        self._files: dict[str, WebFile] = {}  # Each keeps the address that it was redirected to.
         self._lock, self._warned = threading.RLock(), False
 
     def close(self) -> None:
@@ -56,26 +58,29 @@ class HubClient:
         return _HubFile(self, repo, address)
 
     @contextmanager
-    def open(self, repo: str, address: str, offset: int) -> Iterator[Body]:
-        """Open an address in `repo`. If the token is refused, try without it."""
+    def open(self, repo: str, address: str, offset: int, end: int | None) -> Iterator[Body]:
+        """Open an address in `repo`. If the token is refused, go on without it."""
         if constants.HF_HUB_OFFLINE:
             raise OfflineError(f"HF_HUB_OFFLINE forbids fetching {address}.")
         token = self._read_token()
+        file = self._files.setdefault(address, WebFile(self._client, address, token))
         with ExitStack() as stack:
             try:
-                body = stack.enter_context(WebFile(self._client, address, token).open(offset))
+                body = stack.enter_context(file.open(offset, end))
             except StatusError as refusal:
                 if refusal.headers.get("X-Error-Code") == "GatedRepo":
                     raise GatedError(repo) from refusal
                 if not token or refusal.status not in (401, 403):
                     raise
                 try:
-                    body = stack.enter_context(WebFile(self._client, address).open(offset))
+                    file = WebFile(self._client, address)
+                    body = stack.enter_context(file.open(offset, end))
                 except StatusError as anonymous:
                     if anonymous.headers.get("X-Error-Code") == "GatedRepo":
                         raise GatedError(repo) from anonymous
                     refusal.hint = f"Your Hugging Face token may have expired. {_SIGN_IN}"
                     raise refusal from None
+                self._files[address] = file
                 self._warn_of_token("was refused")
             yield body
 
@@ -115,6 +120,6 @@ class _HubFile:
     address: str
 
     @contextmanager
-    def open(self, offset: int) -> Iterator[Body]:
-        with self.hub.open(self.repo, self.address, offset) as body:
+    def open(self, offset: int, end: int | None = None) -> Iterator[Body]:
+        with self.hub.open(self.repo, self.address, offset, end) as body:
             yield body

@@ -16,11 +16,12 @@ from veizik_base.errors import UnavailableError, UsageError
 from veizik_base.hints import ask_vendor
 from veizik_base.platform.machine import platform_name
 from veizik_installer import machine
-from veizik_installer.download import LocalFile, Remote
+from veizik_installer.download import LocalFile
 from veizik_installer.index import Index, IndexEntry
 from veizik_installer.install_script import newest_clients
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.parts import Slice
+from veizik_installer.remote import Remote
 from veizik_installer.sources import Source
 from veizik_installer.store import STABLE, Installed, Store
 from veizik_installer.weights.hub_client import HubClient

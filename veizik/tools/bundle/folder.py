@@ -30,10 +30,11 @@ from veizik_base.report import SILENT, Reporter, format_size
 from veizik_base.schema import Digest, Schema
 from veizik_installer import catalogues
 from veizik_installer.archive import unpack
-from veizik_installer.download import download, partial_path
+from veizik_installer.download import download
 from veizik_installer.index import SUMS_NAME, Index, IndexEntry, write_sums
 from veizik_installer.install_script import SCRIPT_NAME, install_script, write_script
 from veizik_installer.metadata_copy import MetadataCopy, copy_metadata, write_metadata
+from veizik_installer.partial import bytes_held
 from veizik_installer.sources import open_source
 from veizik_installer.store import STABLE, Origin, Store
 from veizik_installer.trust import FIRST_ROOT
@@ -190,7 +191,7 @@ class _Folder:
         absent = [item for item in new if not self._is_sound(self.path / item.name, item.pin)]
         for item in absent:
             (self.path / item.name).unlink(missing_ok=True)
-        begun = sum(disk.size_of(partial_path(self.path / item.name)) for item in absent)
+        begun = sum(bytes_held(self.path / item.name) for item in absent)
         disk.require_space(self.path, sum(item.pin.size for item in absent) - begun)
         remotes = [item.local_copy(self._is_sound) or item.remote() for item in absent]
         self.claim(item.name for item in new)
@@ -214,7 +215,7 @@ class _Folder:
 
     def delete_unneeded(self) -> None:
         for path in disk.entries(self.path):
-            name = path.name.removesuffix(".partial")
+            name = path.name.removesuffix(".partial.json").removesuffix(".partial")
             if name in self.record.files and path.name not in self._needed:
                 path.unlink()
         self.save(files=tuple(sorted(self._needed)))
