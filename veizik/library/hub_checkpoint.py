@@ -22,7 +22,8 @@ from veizik.library.importing import Found, read_checkpoint
 from veizik.library.layout import Offer
 from veizik_base.errors import InputError, explaining
 from veizik_installer import web
-from veizik_installer.download import Remote, read
+from veizik_installer.download import read
+from veizik_installer.remote import Remote
 from veizik_installer.weights.cache import Snapshot
 from veizik_manifests.catalogue import File
 
