@@ -34,8 +34,9 @@ def usage(tx: Transaction, licence: Licence, *, without: str = "") -> Usage:
 def usages(tx: Transaction, licences: list[Licence]) -> list[Usage]:
     """Return `usage` for each of the licences, with one query."""
     ids, reclaim = [licence.id for licence in licences], schema.licences.c.reclaim
-    # A search finds a few licences that are far apart, and a list more than a query can name.
-    theirs = devices.c.licence_id.in_(ids) if len(ids) <= _MAX_IDS_IN_QUERY else sa.true()
+    # Both tables are filtered, or PostgreSQL reads one whole. A full list has too many ids to name.
+    named = devices.c.licence_id.in_(ids) & schema.licences.c.id.in_(ids)
+    theirs = named if len(ids) <= _MAX_IDS_IN_QUERY else sa.true()
     query = (
         sa.select(devices.c.licence_id, *holding.counts(tx, reclaim))
         .join_from(devices, schema.licences)
