@@ -76,6 +76,7 @@ class ModelPackage(Schema, frozen=True, kw_only=True):
     options: tuple[str, ...] = ()
     shape: dict[str, Any] = field(default_factory=dict)
     weights: Annotated[tuple[PackagedWeights, ...], Meta(min_length=1)]
+    settings: dict[str, Any] = field(default_factory=dict)  # as in a [models.NAME] table
     base: Base | None = None  # if `weights` is an adapter
     base_weights: tuple[BaseWeights, ...] = ()
 

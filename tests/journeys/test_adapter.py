@@ -1,4 +1,4 @@
-"""A vendor sells a fine-tune as a private adapter over a public base. The weights are random."""
+"""A vendor sells a fine-tune as an adapter and settings over a base. The weights are random."""
 
 import shutil
 from pathlib import Path
@@ -112,6 +112,35 @@ def test_private_adapter_over_a_catalogue_model(shop, tmp_path):
     assert not list(buyer.folder.rglob("*.gguf"))
     buyer("pull", "tune", "--from", tmp_path / "drive", env={"HF_HUB_OFFLINE": 1})
     assert text(buyer, "tune") != first
+
+
+def test_settings_are_signed_inherited_and_overridden(shop, tmp_path):
+    def add(key, version, *rest, **options):
+        words = ("publish", "model", "add", key, "--version", version, "--state", shop.state)
+        return shop.user(*words, *rest, **options)
+
+    def prompt_tokens():
+        reply = buyer("chat", "tune", "Hi", "--json").json()
+        assert reply["generated_tokens"] == 3
+        return reply["prompt_tokens"]
+
+    file, weights = tmp_path / "settings.toml", shop.model.gguf()
+    mistakes = {"temprature = 1": 2, 'model = "x"': 2, 'template = "{{ messages | nothing }}"': 3}
+    for mistake, code in mistakes.items():
+        file.write_text(mistake)
+        add("acme", "1.0.0", weights, "--settings", file, code=code)
+    file.write_text('[models.acme]\nsystem = "You talk like a pirate."\nmax_tokens = 3')
+    assert "anyone can read `system`" in add("acme", "1.0.0", weights, "--settings", file).err
+    assert "Settings: max_tokens, system" in add("acme", "1.1.0", weights, "--public").out
+    template = "{% for it in messages %}{{ it.content }}{% endfor %}"
+    (lora.peft_folder(tmp_path / "peft") / "chat_template.jinja").write_text(template)
+    shop.sell("tune", "1.0.0", tmp_path / "peft", base="acme")
+
+    buyer = shop.customer("buyer", "all,tune")
+    buyer("pull", "tune")
+    signed = prompt_tokens()
+    (buyer.folder / "config.toml").write_text('threads = 1\n[models.tune]\nsystem = ""')
+    assert prompt_tokens() <= len("Hi") < signed
 
 
 def test_adapter_keeps_the_version_of_the_base_that_it_was_signed_over(shop, tmp_path):

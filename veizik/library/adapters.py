@@ -1,8 +1,9 @@
 """Reads a LoRA adapter, checks it against its base, and imports the two as one model."""
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -23,6 +24,7 @@ from veizik.model.gguf_header import (
 from veizik.model.lookup import KnownModels
 from veizik.model.model import ADAPTER, CHECKPOINT, Local, Model, Variant, with_role
 from veizik.model.scan import scan
+from veizik.site.config import setting_fault
 from veizik_base.errors import InputError, UsageError
 from veizik_base.platform.accounts import make_folder
 from veizik_base.platform.files import sync
@@ -63,7 +65,18 @@ def import_adapter(
             found.paths[0].replace(adapter.paths[0])
     variants = (*borrowed, adapter)
     model = replace(base, key=key, name=key, aliases=(), source=Local(), variants=variants)
-    return importing.record(known, replace(model, replaces=None).over(described(base)))
+    settings = settings_over(base.settings, headers[0], found.header)
+    model = replace(model, replaces=None, settings=settings)
+    return importing.record(known, model.over(described(base)))
+
+
+def settings_over(
+    settings: Mapping[str, Any], base: Header | None, adapter: Header | None
+) -> dict[str, Any]:
+    """Add the chat template that an adapter was trained with, unless the base's file has it."""
+    own = adapter.chat_template if adapter else ""
+    differs = not setting_fault("template", own) and not (base and base.chat_template == own)
+    return {**settings, "template": own} if differs else dict(settings)
 
 
 def require_base(key: str, base: Model) -> None:

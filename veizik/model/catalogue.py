@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from veizik.model.model import CHECKPOINT, Model, Release, Service, Variant
+from veizik.site.config import setting_fault
 from veizik.site.spelling import plain_name
 from veizik_base.errors import IntegrityError, UsageError
 from veizik_base.schema import JsonReader
@@ -101,6 +102,8 @@ def packaged_model(package: ModelPackage) -> Model:
         architecture=package.architecture,
         licence=package.licence,
         options=package.options,
+        # A later veizik may sign a setting that this one does not know.
+        settings={name: it for name, it in package.settings.items() if not setting_fault(name, it)},
         shape=package.shape,
         source=(Service if package.private else Release)(package.version, package.min_engine),
         variants=borrowed + variants,

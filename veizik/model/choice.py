@@ -19,7 +19,7 @@ from veizik.model.model import (
     Variant,
     with_role,
 )
-from veizik.model.modes import Mode, mode_for
+from veizik.model.modes import MODES, Mode, mode_for
 
 # Quantising weights that already have few bits loses far more than the new type alone would.
 MIN_SOURCE_BITS = 8
@@ -108,6 +108,7 @@ def downloads(model: Model, mode: Mode | None) -> list[Variant]:
         return [] if isinstance(model.source, Local) else list(model.variants)
     if not (offered := with_role("model", model.variants)):
         return []
+    mode = mode or MODES.get(model.settings.get("mode", ""))
     wanted = mode_for(mode, model.kind)
     as_signed = mode is None and isinstance(model.source, Release)
     chosen = _nearest(wanted, offered)

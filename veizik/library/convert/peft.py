@@ -18,7 +18,7 @@ import regex
 from msgspec import field
 
 from veizik.library.convert.formats import Floats, decode
-from veizik.library.convert.inputs import Number, read_json, reader_of
+from veizik.library.convert.inputs import Number, read_file, read_json, reader_of
 from veizik.library.convert.layout import Part, Tensor, model_layout
 from veizik.library.convert.metadata import shape_of
 from veizik.library.convert.shards import PEFT_CONFIG, PEFT_WEIGHTS, plain_name, read_shard
@@ -78,11 +78,21 @@ def convert_adapter(folder: Path, base: Header, output: Path) -> None:
         file.add_type("adapter")
         file.add_string("adapter.type", "lora")
         file.add_float32("adapter.lora.alpha", 0)  # The engine then applies no scale of its own.
+        if template := _chat_template(folder):
+            file.add_chat_template(template.encode(errors="replace").decode())
         for name, values in converted.items():
             file.add_tensor(name, np.ascontiguousarray(values))
         file.write_header_to_file()
         file.write_kv_data_to_file()
         file.write_tensors_to_file()
+
+
+def _chat_template(folder: Path) -> str:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_file(path)
+    path = folder / "tokenizer_config.json"  # where transformers used to keep it
+    template = read_json(path, dict[str, Any]).get("chat_template") if path.exists() else None
+    return template if isinstance(template, str) else ""
 
 
 def _read_config(path: Path) -> _Config:
