@@ -26,6 +26,7 @@ class PackagedFile(File, frozen=True):
     """One file of a vendor's own model. Servers hold it under its digest, and not its name."""
 
     name: Annotated[str, matching(r"[a-z0-9][a-z0-9._-]{0,199}", "a plain name")]
+    pieces: str = ""  # as `describe_pieces` writes them
 
 
 class PackagedWeights(Schema, frozen=True):

@@ -32,6 +32,7 @@ _EXIT_CODES: dict[type[errors.VeizikError], int] = {
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "33", "cyan": "36"}
 _CONTROLS = dict.fromkeys(c for c in (*range(0x20), *range(0x7F, 0xA0)) if chr(c) not in "\n\t")
 _SECONDS_BETWEEN_LINES = 20
+_SECONDS_OF_SPEED = 10
 _wording: list[Callable[[str], str]] = [str]
 _event_streams: list[TextIO] = []  # the real stderr, with --events
 _WRITING_EVENT = threading.RLock()
@@ -165,14 +166,36 @@ class _ConsoleReporter(Reporter):
     def task(
         self, label: str, total: int | None = None, unit: str = "bytes"
     ) -> AbstractContextManager[Callable[[int], None]]:
+        speed = _Speed()
+
         def amount(done: int) -> str:
             show = format_size if unit == "bytes" else str
             text = f"{show(done)} of {show(total)}" if total else show(done) if done else ""
-            return text if unit == "bytes" or not text else f"{text} {unit}"
+            if unit != "bytes":
+                return text and f"{text} {unit}"
+            if total and (rate := speed.at(done)) > 0:
+                minutes, seconds = divmod(round((total - done) / rate), 60)
+                left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+                text += f", {format_size(rate)}/s, {left} left"
+            return text
 
         if _event_streams:
             return progress_to(_progress_event, clean(label), total)
         return (_bar if sys.stderr.isatty() else _lines)(clean(label), total, amount)
+
+
+class _Speed:
+    """The rate of the last few seconds. What a resumed download starts with does not count."""
+
+    def __init__(self) -> None:
+        self._marks: list[tuple[float, int]] = []
+
+    def at(self, done: int) -> float:
+        now = time.monotonic()
+        if not self._marks or now - self._marks[-1][0] >= 1:
+            self._marks = [*self._marks[-_SECONDS_OF_SPEED:], (now, done)]
+        then, before = self._marks[0]
+        return (done - before) / (now - then) if now - then >= 0.5 else 0
 
 
 def _progress_event(label: str, done: int, total: int | None) -> None:
@@ -189,9 +212,10 @@ def _lines(
 
     def update(done: int) -> None:
         nonlocal last
+        text = amount(done)  # Each call also feeds the rate.
         if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
-            note(f"{label}: {amount(done)}")
+            note(f"{label}: {text}")
 
     yield update
 

@@ -43,6 +43,7 @@ from veizik_installer.model_records import AcceptedModel
 from veizik_installer.partial import bytes_held
 from veizik_installer.parts import released_weights
 from veizik_installer.remote import Remote
+from veizik_installer.reuse import Reusable
 from veizik_installer.sources import open_source
 from veizik_installer.store import Installed, Store
 from veizik_installer.verify import verify_model
@@ -50,6 +51,7 @@ from veizik_installer.weights import hub
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_licensing.lease import PrivateName
 from veizik_manifests.catalogue import File
+from veizik_manifests.pieces import Piece, parse_pieces
 
 _LOG = logging.getLogger(__name__)
 
@@ -125,7 +127,8 @@ class Packages:
             return 0
         old, new = (self._model(installed, it) for it in (slot.current, slot.offered))
         files = {path: pin for each in self._successors(old, new) for path, pin in each.placed}
-        return sum(pin.size for path, pin in files.items() if not path.exists())
+        absent = [pin for path, pin in files.items() if not path.exists()]
+        return sum(pin.size - self._reusable(installed, key, pin).listed_bytes for pin in absent)
 
     def update(self) -> tuple[list[ModelChange], list[VeizikError]]:
         """Bring each model that is here to its newest version. One failure stops no other."""
@@ -277,9 +280,28 @@ class Packages:
                 disk.require_space(self._weights.packaged_folder, needed)
                 for (path, pin), remote in zip(absent, remotes, strict=True):
                     label = f"Fetching {pin.name} {target.version}"
-                    found = download(remote, path, pin.size, pin.sha256, self._reporter, label)
+                    reusable = self._reusable(installed, target.key, pin)
+                    found = download(
+                        remote, path, pin.size, pin.sha256, self._reporter, label, reusable=reusable
+                    )
                     sync(path)
                     self._digests.record(path, found)
+
+    def _reusable(self, installed: Installed, key: str, pin: File) -> Reusable:
+        """Return the pieces of a model's file, and the files here that may hold some of them."""
+        pieces: list[Piece] = []
+        held: dict[Path, list[Piece]] = {}
+        for other in dict.fromkeys((key, *installed.model_versions)):
+            for accepted in installed.slot(other).kept:
+                with suppress(IntegrityError):  # A damaged catalogue only means more to fetch.
+                    package = verify_model(installed.catalogue(accepted), accepted)
+                    for file in (file for each in package.weights for file in each.files):
+                        own = parse_pieces(file.pieces, file.size)
+                        pieces = own if own and file.sha256 == pin.sha256 else pieces
+                        path = self._weights.packaged_folder / other / file.sha256 / file.name
+                        if path.is_file() and (own or other == key):
+                            held[path] = own
+        return Reusable(pieces, held)
 
     @contextmanager
     def _origin(

@@ -10,6 +10,7 @@ import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT = 256
 _FETCH_AGAIN = "Download or convert it again."
 _MAX_PADDING = 4096
+_LONG_ENTRY = 1 << 14
 _MAX_ENTRIES = 1 << 16
 _MAX_STRINGS = 1 << 22
 _TOKENS, _TOKEN_TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
@@ -121,6 +123,16 @@ def header_from_start(start: bytes, size: int, name: str) -> Header | None:
     return None
 
 
+def boundaries(path: Path) -> list[int]:
+    """Return where a file's tensors start, and where its header's long entries start and end."""
+    size, sizes = path.stat().st_size, [it.size for it in read_header(path).tensors.values()]
+    tensors = list(accumulate(sizes, initial=size - sum(sizes)))
+    with _explaining(path), path.open("rb") as file:
+        (reader := _Reader(file.read(tensors[0]), size)).header()
+    long = (span for span in pairwise(reader.entries) if span[1] - span[0] >= _LONG_ENTRY)
+    return [*chain.from_iterable(long), *tensors]
+
+
 def part_paths(first: Path, count: int) -> list[Path]:
     """Return the files that the engine opens when it is given the first of `count` parts."""
     if count == 1:
@@ -187,6 +199,7 @@ class _Reader:
     def __init__(self, data: bytes, size: int) -> None:
         self._data, self._size = data, size
         self._at = 4
+        self.entries: list[int] = []  # where each entry of the metadata ends
 
     def header(self) -> Header:
         version, tensor_count, key_count = self._take("IQQ")
@@ -200,6 +213,7 @@ class _Reader:
             starts[key] = self._at
             longest = _LONGEST_TEMPLATE if key == _TEMPLATE else _LONGEST_KEPT
             value = self._value(self._take("I")[0], longest)
+            self.entries.append(self._at)
             if key and value is not None:
                 metadata[key] = value
         placed = sorted(self._tensor() for _ in range(tensor_count))

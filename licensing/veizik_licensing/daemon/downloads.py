@@ -1,5 +1,6 @@
 """Decides who may fetch a private model's file, records it, and makes an address that expires."""
 
+import secrets
 from dataclasses import dataclass
 
 from veizik_base.blobs import S3Store, blob_name
@@ -50,7 +51,8 @@ def grant(service: Service, proof: Proof, wanted: WantedFile, *, sender: str, ba
     else:
         until = int(service.clock()) + ADDRESS_SECONDS
         tag = service.mac("download", f"{name} {until}")
-        address = f"{base_url}/v1/weights/{name}?token={until}.{tag}"
+        # The id tells the connections of one download from those of another.
+        address = f"{base_url}/v1/weights/{name}?token={until}.{tag}&id={secrets.token_hex(4)}"
     with service.writing(f"device at {sender}") as tx:
         _record(tx, holder, wanted)
     return address

@@ -20,6 +20,7 @@ from veizik_licensing.daemon.web import context
 from veizik_licensing.daemon.web.api import replies
 
 MAX_TRANSFERS = 100  # Each holds two file descriptors, and up to two chunks in memory.
+BUSY_TRANSFERS = 20  # From here on a download gets one connection, so that a fleet shares fairly.
 _CHUNK_BYTES = 256 << 10
 _RANGE = re.compile(r"bytes=([0-9]{1,18})-([0-9]{0,18})|bytes=-([0-9]{1,18})")
 
@@ -37,7 +38,7 @@ class Transfers:
 
     def __init__(self) -> None:
         self.asking, self.reading = CapacityLimiter(4), CapacityLimiter(2)
-        self.running = 0
+        self.running: list[str] = []  # the query of each one's address
 
 
 @router.post("/downloads", **replies.of(replies.Download, "deviceKey"))
@@ -66,7 +67,7 @@ async def send_file(
     file = await to_thread.run_sync(store.open, model, sha256, limiter=transfers.reading)
     if file is None:
         raise downloads.no_such_file(model)
-    return _FileResponse(file, request.headers.get("range", ""), transfers)
+    return _FileResponse(file, request.headers.get("range", ""), request.url.query, transfers)
 
 
 class _FileResponse(Response):
@@ -76,22 +77,25 @@ class _FileResponse(Response):
     after the client has gone.
     """
 
-    def __init__(self, file: BinaryIO, wanted_range: str, transfers: Transfers) -> None:
+    def __init__(self, file: BinaryIO, wanted_range: str, query: str, transfers: Transfers) -> None:
         super().__init__()
         self._file, self._wanted_range, self._transfers = file, wanted_range, transfers
+        self._query = query
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._transfers.running += 1
+        self._transfers.running.append(self._query)
         try:
             await self._response()(scope, receive, send)
         finally:
-            self._transfers.running -= 1
+            self._transfers.running.remove(self._query)
             self._file.close()
 
     def _response(self) -> Response:
-        if self._transfers.running > MAX_TRANSFERS:
+        if len(running := self._transfers.running) > MAX_TRANSFERS:
             message, hint = "Too many downloads are running.", "Try again shortly."
             raise Problem(503, "busy", message, hint, {"Retry-After": "60"})
+        if len(running) > BUSY_TRANSFERS and running.count(self._query) > 1:
+            raise Problem(429, "busy", "Many downloads are running.", "Use one connection.")
         size = os.fstat(self._file.fileno()).st_size
         part = _parse_range(self._wanted_range, size)
         start, end = part or (0, size)
