@@ -138,6 +138,21 @@ class Ollama:
             time.sleep(0.02)
 
 
+class OllamaServer(NamedTuple):
+    port: int
+    pid: int
+    env: dict
+
+
+@contextmanager
+def ollama_server(scratch):
+    port = _free_port()
+    settings = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(scratch)}
+    env = os.environ | settings
+    with _serving(["ollama", "serve"], port, "/api/version", env) as running:
+        yield OllamaServer(*running, env)
+
+
 @contextmanager
 def ollama(scratch, weights, template="{{ .Prompt }}"):
     """Start Ollama with these weights, or yield None if it is not on the PATH."""
@@ -145,10 +160,7 @@ def ollama(scratch, weights, template="{{ .Prompt }}"):
         print("ollama is not on the PATH, so it is left out.", file=sys.stderr)
         yield None
         return
-    port = _free_port()
-    settings = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(scratch)}
-    env = os.environ | settings
-    with _serving(["ollama", "serve"], port, "/api/version", env):
+    with ollama_server(scratch) as (port, _, env):
         (scratch / "Modelfile").write_text(f'FROM "{weights}"\nTEMPLATE """{template}"""\n')
         subprocess.run(["ollama", "create", "peer"], env=env, cwd=scratch, check=True, **QUIET)
         yield Ollama(port, env)

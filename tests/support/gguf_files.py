@@ -15,8 +15,8 @@ def rewrite(source, path, *, parts=1, values=None, tensors=None, without=()):
         if name not in (*(values or {}), *without):
             inner = field.types[-1] if field.types[0] == GGUFValueType.ARRAY else None
             writer.add_key_value(name, field.contents(), field.types[0], inner)
-    for name, number in (values or {}).items():
-        writer.add_uint32(name, number)
+    for name, value in (values or {}).items():
+        (writer.add_string if isinstance(value, str) else writer.add_uint32)(name, value)
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     for name, data in (tensors or {}).items():
