@@ -121,21 +121,20 @@ class WebFile:
 
     def _send(self, headers: Mapping[str, str]) -> requests.Response:
         """Use the shared address. Once it has expired, one connection asks for the next."""
-        while True:
-            if direct := self._direct:
-                try:
-                    if (response := direct(headers=headers)).status_code not in EXPIRED_STATUSES:
-                        return response
-                    response.close()
-                except TransientError as error:
-                    if error.status not in EXPIRED_STATUSES or error.wait:
-                        raise
-            with self._locating:
-                if self._direct is direct:
-                    send = self._locate()
-                    if (response := send(headers=headers)).ok:
-                        self._direct = partial(send, redirected_to=response.url)
+        if known := self._direct:
+            try:
+                if (response := known(headers=headers)).status_code not in EXPIRED_STATUSES:
                     return response
+                response.close()
+            except TransientError as error:
+                if error.status not in EXPIRED_STATUSES or error.wait:
+                    raise
+        with self._locating:
+            if not (send := self._direct) or send is known:
+                response = (send := self._locate())(headers=headers)
+                self._direct = partial(send, redirected_to=response.url)
+                return response
+        return send(headers=headers)
 
     def _chunks(self, response: requests.Response) -> Iterator[bytes]:
         try:

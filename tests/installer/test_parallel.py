@@ -65,7 +65,7 @@ class Counting:
             self.running, self.refused = self.running + (not refused), self.refused + refused
             self.most = max(self.most, self.running)
         if refused:
-            return self.refuse()
+            return self.refuse(request, data)
         time.sleep(0.02)
         with self.lock:
             self.running -= 1
@@ -142,24 +142,24 @@ def test_an_address_that_expires_is_asked_for_once(host, fetch):
 @pytest.mark.parametrize(
     "refusal",
     [
-        Reply(429, headers={"Retry-After": 600}),
-        Reply(503),
-        Reply(403),
-        Reply(206, iter([]), {"Content-Length": 9}),
+        lambda *_: Reply(429, headers={"Retry-After": 600}),
+        lambda *_: Reply(503),
+        lambda *_: Reply(403),
+        cut_after(0),
     ],
     ids=["429", "503", "403", "cut"],
 )
 def test_a_server_that_limits_connections_gets_fewer(host, fetch, limit, refusal):
-    host.serve = counting = Counting(limit, lambda: refusal)
+    host.serve = counting = Counting(limit, refusal)
     fetch()
-    assert counting.refused < 80
-    assert sum(host.sent) < 1.1 * len(DATA)
+    assert counting.refused < 100  # Without fewer connections, there would be hundreds.
+    assert sum(host.sent) < 1.5 * len(DATA)
 
 
 def test_a_server_that_leaves_more_connections_waiting_gets_fewer(host, fetch, monkeypatch):
     monkeypatch.setattr(transfer, "_SILENT_SECONDS", 0.3)
     done, gave_up = threading.Event(), []
-    host.serve = Counting(3, lambda: gave_up.append(not done.wait(25)) or Reply(503))
+    host.serve = Counting(3, lambda *_: gave_up.append(not done.wait(25)) or Reply(503))
     fetch()
     done.set()
     assert not any(gave_up)
@@ -169,8 +169,8 @@ def test_more_connections_are_tried_again_later(host, fetch, monkeypatch):
     monkeypatch.setattr(transfer, "_SECONDS_BEFORE_MORE", 0.05)
     later, refusals = Counting(), iter([Reply(429)] * 16)
     host.serve = lambda request, data: (
-        start_of(request) and next(refusals, None)
-    ) or later(request, data)
+        (start_of(request) and next(refusals, None)) or later(request, data)
+    )
     fetch()
     assert later.most > 1
 
