@@ -213,7 +213,7 @@ def main():
         vendor, customer = Cli(scratch / "vendor"), Cli(scratch / "customer")
         state, service = ("--state", scratch / "publisher"), "https://licence.example.com"
         key = vendor("licensing", "init", "--state", scratch / "service", "--json").json()
-        authority = ("--licence-service", service, "--licence-key", key["authority_key"])
+        authority = ("--licence-service", service, "--licence-key", key["authority_file"])
         root = vendor("publish", "init", *state, *authority, "--json").json()["root_sha256"]
         vendor("publish", "pack", *state, "--version", "1.0.0", timeout=3600)
         publish = partial(in_another_process, release, scratch, options.megabytes)
