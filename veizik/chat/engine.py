@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-from contextlib import ExitStack
+import time
+from collections.abc import Generator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +17,8 @@ from veizik.chat.models import header_of
 from veizik.chat.options import ChatOptions
 from veizik.engine import control
 from veizik.engine.client import Client, LoadedEngine
+from veizik.engine.progress import Progress
+from veizik.engine.protocol import Json, prompt_text
 from veizik.engine.start import licensed_model, verified_model
 from veizik.guard.verify import ModelRequest, Selection, VerifiedModel
 from veizik.guard.weights import WeightsChangedError
@@ -25,10 +29,12 @@ from veizik_base.errors import MachineError, VeizikError
 from veizik_base.report import SILENT, Reporter
 
 if TYPE_CHECKING:
+    from veizik.chat.memory import Memory
     from veizik.engine.server import Server
 
 _LOG = logging.getLogger(__name__)
 _HEALTH_SECONDS = 5
+_SECONDS_BETWEEN_REPORTS = 0.5
 _CHECK_SECONDS = 120  # The server hashes a file again if it was renamed.
 
 
@@ -59,7 +65,7 @@ class Engine:
         """
         self._name, self._options, self._needed = name, options, needed
         self.own: Server | None = None  # None while a server's engine answers
-        self.slot = -1  # the `id_slot` of each answer, which a server with several callers chooses
+        self._memory: Memory | None = None  # of its own engine
         self._hold: ExitStack | None = None
         self._weights = ""  # the digest of the weights that `header` is from
         task = (reporter if options.interactive else SILENT).task
@@ -101,6 +107,37 @@ class Engine:
             _LOG.debug("No running server is used: %s", error.message)
         return self._hold is not None
 
+    def answer(self, request: Json, progress: Progress) -> Generator[Json, None, None]:
+        """Yield an answer's events, starting from the closest saved state. Update `progress`."""
+        text, slot, due = prompt_text(request), -1, 0.0
+        if self._memory:
+            self._memory.restore(text, progress)
+        elif not self.own:
+            begin = control.Begin(text.decode(errors="ignore"), self._saves)
+            slot = self._server.ask(begin, control.ReadySlot, _CHECK_SECONDS).number
+        request = request | {"return_progress": True, "timings_per_token": True, "id_slot": slot}
+        try:
+            with closing(self.client.stream("/v1/chat/completions", request)) as events:
+                for event in events:
+                    progress.update(event)
+                    if not self.own and (progress.phase == "reading" or time.monotonic() > due):
+                        self._server.tell(control.Report(progress))
+                        due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+                    yield event
+        finally:
+            if not self.own:
+                self._server.tell(control.Report(progress))
+
+    def save_prompt(self, *, soon: bool = False) -> None:
+        if self._memory:
+            self._memory.save(soon=soon)
+
+    @property
+    def _saves(self) -> bool:
+        """A restored state rounds differently, so a seed would not repeat an answer."""
+        options = self._options
+        return options.save and options.seed is None and self.licensed.config.save_prompts
+
     def require_unchanged(self) -> None:
         """Raise WeightsChangedError if the weights have changed. Call this before `release`."""
         if self.own:
@@ -118,7 +155,8 @@ class Engine:
     def close(self) -> None:
         self.release()
         if self.own:
-            self.own.close()
+            with self.own:
+                self.save_prompt()
 
     def failure(self, doing: str) -> MachineError:
         return MachineError(
@@ -129,6 +167,7 @@ class Engine:
     def _start(self, verified: VerifiedModel, reporter: Reporter) -> None:
         """Start an engine with the context that the user chose, or else as much as fits."""
         # A question to a server can do without these imports.
+        from veizik.chat.memory import Memory
         from veizik.engine.launch import LaunchOptions
         from veizik.engine.memory.placement import LoadOptions, largest_context
         from veizik.engine.server import Server, configured, machine_for
@@ -142,9 +181,12 @@ class Engine:
             most = largest_context(self.header, verified.mode, known, machine_for(verified, load))
             _LOG.debug("The chat wants %s tokens of context, and %s fit.", wanted, most)
         load = replace(load, context=min(wanted, most))
-        launch = LaunchOptions(suit_load=not options.interactive)
+        launch = LaunchOptions(
+            arguments=("--slot-save-path", "."), suit_load=not options.interactive
+        )
         self.client = self.own = Server(verified, load, launch, reporter)
         self.loaded = self.own.describe()
+        self._memory = Memory(self.own) if self._saves else None
 
     def _borrow(self) -> ExitStack:
         """Hold a server's engine. Raise MachineError unless it is what was asked for."""
@@ -171,7 +213,7 @@ class Engine:
             if held.context < least:
                 raise MachineError(f"it has only {held.context:,} tokens of context.")
             Client(Path(held.socket), self, _HEALTH_SECONDS).call("/health")
-            self.client, self.slot = Client(Path(held.socket), self), held.slot
+            self.client = Client(Path(held.socket), self)
             self.loaded = structs.replace(
                 held,
                 context=min(held.context, self.chosen_context or held.context),

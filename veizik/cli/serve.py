@@ -80,7 +80,7 @@ def serve(
         typer.Option(
             min=1,
             max=_MAX_SLOTS,
-            help="Answers generated at once. Default: 4 if they fit, or 1 with --context auto.",
+            help="Answers generated at once. Default: up to 4, or 1 with --context auto.",
         ),
     ] = None,
     queue: Annotated[
@@ -111,6 +111,15 @@ def serve(
     max_models: Annotated[
         int | None,
         typer.Option(min=1, help="The most models to keep loaded. Default: as many as fit."),
+    ] = None,
+    save: Annotated[
+        bool | None,
+        typer.Option(
+            "--save/--no-save",
+            help="Keep long prompts on disk, so that they are not read again after an unload. "
+            "Default: on, but not with keys or --allow-accounts.",
+            show_default=False,
+        ),
     ] = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Go on in the background; `veizik stop` ends it.")
@@ -156,6 +165,7 @@ def serve(
         max_thinking=reasoning_budget,
         idle_seconds=None if idle is None else _idle_seconds(idle),
         max_models=max_models,
+        save_prompts=bool(save) if access.needs_key or allow_accounts else save,
         many_callers=access.many_callers,
     )
     if systemd_unit:

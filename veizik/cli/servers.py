@@ -1,6 +1,6 @@
 """Defines `veizik ps` and `veizik stop`, which act on this user's running servers."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -14,14 +14,15 @@ from veizik_base.report import format_size, plural
 from veizik_base.times import show_span
 
 _NO_SERVER = "No server is running. `veizik serve --detach` starts one."
+_SHOWN = 2  # answers of each model; --json has them all
 
 
 def ps(as_json: console.JsonFlag = False) -> None:
-    """List the models that your running servers have loaded.
+    """List the models that your running servers have loaded, and what each is doing.
 
     Example: `veizik ps --json`
     """
-    rows: list[dict[str, Any]] = []
+    rows: list[tuple[control.LoadedModel, str]] = []
     urls, silent = [], False
     for connection in control.connections(Site.locate()):
         try:
@@ -31,27 +32,30 @@ def ps(as_json: console.JsonFlag = False) -> None:
             silent = True
             continue
         urls.append(status.url)
-        rows += [model.to_json() | {"url": status.url} for model in status.models]
+        rows += [(model, status.url) for model in status.models]
     if as_json:
-        console.say_json(rows)
+        console.say_json([model.to_json() | {"url": url} for model, url in rows])
     elif rows:
         headings = ("MODEL", "DEVICES", "MEMORY", "CONTEXT", "STATE", "SERVER")
-        console.table([_cells(row) for row in rows], headings)
+        console.table([(*_cells(model), url) for model, url in rows], headings)
     elif urls:
         console.note(f"No model is loaded. The first request to {urls[0]} loads one.")
     elif not silent:
         console.note(_NO_SERVER)
 
 
-def _cells(row: dict[str, Any]) -> tuple[str, ...]:
-    idle = f"idle for {show_span(row['idle_seconds'])}"
+def _cells(row: control.LoadedModel) -> tuple[str, ...]:
+    if not row.slots:
+        return row.model, "", "", "", f"{row.phase} for {show_span(row.loading_seconds)}"
+    state = f"idle for {show_span(row.idle_seconds)}"
+    if row.requests:
+        state = "; ".join([plural(row.requests, "request"), *map(str, row.answers[:_SHOWN])])
     return (
-        row["model"],
-        ", ".join(row["devices"]),
-        format_size(row["memory_bytes"]),
-        f"{row['context']:,}",
-        plural(row["requests"], "request") if row["requests"] else idle,
-        row["url"],
+        row.model,
+        ", ".join(row.devices),
+        format_size(row.memory_bytes),
+        f"{row.context:,}",
+        state,
     )
 
 

@@ -17,6 +17,7 @@ from typing import Literal, TypeVar
 
 from veizik import __version__
 from veizik.engine.client import LoadedEngine
+from veizik.engine.progress import Phase, Progress
 from veizik.site import Site
 from veizik_base.errors import IntegrityError, MachineError
 from veizik_base.platform.machine import host_name
@@ -44,7 +45,7 @@ class Stop(Request, tag="stop", frozen=True):
 
 
 class Hold(Request, tag="hold", frozen=True):
-    """Keep a model and a slot until the connection closes. Its reply is a `Loan`."""
+    """Keep a model and a slot until the connection closes. Its reply is a `LoadedEngine`."""
 
     model: str
     mode: str | None = None
@@ -60,21 +61,37 @@ class WeightsChange(Schema, frozen=True):
     hint: str
 
 
-class Loan(LoadedEngine, frozen=True):
-    slot: int = -1  # the `id_slot` that every answer must name; -1 leaves the choice to the engine
+class Begin(Request, tag="begin", frozen=True):
+    """Follows a `Hold`, and has a slot made ready for a prompt. Its reply is a `ReadySlot`."""
+
+    text: str  # from `prompt_text`
+    on_disk: bool  # whether its state may be restored from the disk, and saved there
+
+
+class ReadySlot(Schema, frozen=True):
+    number: int  # the `id_slot` that the answer must name
+
+
+class Report(Request, tag="report", frozen=True):
+    """Follows a `Begin`, and has no reply."""
+
+    progress: Progress
 
 
 class LoadedModel(Schema, frozen=True):
-    """The field names are the keys of `ps --json`."""
+    """The field names are the keys of `ps --json`. The defaults are for a model that is loading."""
 
     model: str
-    devices: tuple[str, ...]
-    memory_bytes: int
-    idle_seconds: int
-    mode: str
-    context: int
-    slots: int
-    requests: int
+    devices: tuple[str, ...] = ()
+    memory_bytes: int = 0
+    idle_seconds: int = 0
+    mode: str = ""
+    context: int = 0
+    slots: int = 0
+    requests: int = 0
+    phase: Phase = "idle"
+    loading_seconds: int = 0
+    answers: tuple[Progress, ...] = ()
 
 
 class Status(Schema, frozen=True):
@@ -129,6 +146,10 @@ class Connection:
                 "It may be loading its model, so try again. If it is stuck, end that process.",
             ) from cause
 
+    def tell(self, request: Request) -> None:
+        with suppress(OSError):
+            self._channel.sendall(as_line(request))
+
     def status(self, timeout: float = _TIMEOUT_SECONDS) -> Status:
         return self.ask(GetStatus(), Status, timeout)
 
@@ -154,7 +175,7 @@ def connections(site: Site) -> Generator[Connection, None, None]:
 
 
 @contextmanager
-def hold(site: Site, request: Hold) -> Iterator[tuple[Loan, Connection]]:
+def hold(site: Site, request: Hold) -> Iterator[tuple[LoadedEngine, Connection]]:
     """Have a server load a model, and keep it and one of its slots until the block ends.
 
     Raise MachineError unless a server of this version answers and loads the model.
@@ -171,7 +192,7 @@ def hold(site: Site, request: Hold) -> Iterator[tuple[Loan, Connection]]:
             elif status.on_demand:
                 # A load may take any time, but a server that freezes meanwhile must not hang us.
                 answers = partial(_answers, site, connection.pid)
-                yield connection.ask(request, Loan, QUICK_SECONDS, answers), connection
+                yield connection.ask(request, LoadedEngine, QUICK_SECONDS, answers), connection
                 return
     raise MachineError("none loads models on demand.")
 

@@ -19,6 +19,7 @@ _REJECTION = re.compile(
     r"[\s-]*(While executing|Error executing|JSON schema error|Failed to parse (messages|tool))"
 )
 _LONGEST_REASON = 500
+LONGEST_PROMPT_TEXT = 2 << 20
 
 
 class EngineError(Exception):
@@ -32,6 +33,12 @@ class EngineError(Exception):
 def encode(body: object) -> bytes:
     # Half a surrogate pair, which JavaScript leaves when it cuts a string, becomes "?".
     return json.dumps(body, ensure_ascii=False).encode(errors="replace")
+
+
+def prompt_text(body: Json) -> bytes:
+    """Return a request's prompt as one line, by which requests that start alike are found."""
+    parts = [body[name] for name in ("tools", "messages", "input_prefix", "prompt") if name in body]
+    return encode(parts)[:LONGEST_PROMPT_TEXT]
 
 
 def request(path: str, body: object) -> bytes:

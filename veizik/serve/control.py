@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import socket
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import (
     AsyncExitStack,
@@ -13,7 +14,7 @@ from contextlib import (
     contextmanager,
     suppress,
 )
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,9 @@ from starlette.requests import ClientDisconnect
 
 from veizik import __version__
 from veizik.engine import control
-from veizik.engine.control import GetStatus, Hold, LoadedModel, Loan, Refusal, Status, Stop, Stopped
+from veizik.engine.control import GetStatus, Hold, LoadedModel, Refusal, Status, Stop, Stopped
+from veizik.engine.progress import Progress
+from veizik.engine.protocol import LONGEST_PROMPT_TEXT
 from veizik.guard.weights import WeightsChangedError
 from veizik.model.context import AGENT_CONTEXT
 from veizik.model.modes import find_mode
@@ -40,6 +43,17 @@ from veizik_base.schema import JsonReader, Schema
 
 _READER = JsonReader("The request", UsageError)
 _Request: Any = GetStatus | Stop | Hold
+_DuringHold: Any = control.CheckWeights | control.Begin | control.Report
+LONGEST_REQUEST = 4 * LONGEST_PROMPT_TEXT  # JSON's escapes can treble a text.
+
+
+@dataclass
+class _Loan:
+    """What the task that holds a model for `chat` shares with the task that reads its requests."""
+
+    resident: Resident | None = None
+    begins: asyncio.Queue[control.Begin] = field(default_factory=asyncio.Queue)
+    progress: Progress = field(default_factory=Progress)
 
 
 @contextmanager
@@ -99,7 +113,9 @@ class Controller:
 
     def _status(self) -> Status:
         pool = self._pool
-        models = [_describe(each) for each in pool.loader.loaded if not each.ended]
+        models = [
+            _describe(each) for each in pool.loader.residents if not (each.loaded and each.ended)
+        ]
         return Status(__version__, self._url, not (pool.pinned or pool.stopping), pool.open, models)
 
     async def _unload(self, model: str | None) -> Stopped:
@@ -122,32 +138,35 @@ class Controller:
     async def _lend(
         self, request: Hold, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        """Hold a model for `chat`, and say whether its weights have changed each time it asks."""
-        lent: asyncio.Future[Resident] = asyncio.Future()
+        """Hold a model for `chat`, and answer the requests that follow."""
+        lent = _Loan()
 
-        async def answer_checks() -> None:
-            with suppress(OSError, ValueError):
-                while await reader.readline() and lent.done():
-                    try:
-                        while not lent.result().engine.weights.is_settled():
-                            await asyncio.sleep(0.05)
-                        _send(writer, control.WeightsChange("", ""))
-                    except WeightsChangedError as change:
-                        _send(writer, control.WeightsChange(change.message, change.hint))
+        async def listen() -> None:
+            with suppress(OSError, ValueError, UsageError):
+                while (line := await reader.readline()) and lent.resident:
+                    match _READER.parse(line, _DuringHold):
+                        case control.Begin() as begin:
+                            lent.begins.put_nowait(begin)
+                        case control.Report(progress=progress):
+                            for name, value in structs.asdict(progress).items():
+                                setattr(lent.progress, name, value)
+                        case _:
+                            _send(writer, await _weights_change(lent.resident))
 
         async def hold() -> None:
             try:
                 await self._hold(request, pid, writer, lent)
-            except InterruptedError:
-                await asyncio.Future()  # A suspended chat has lost its hold, but may yet ask.
+            except InterruptedError:  # A suspended chat has lost its hold, but may yet ask.
+                while await lent.begins.get():
+                    _send(writer, Refusal("The chat lost its turn while it was suspended."))
             except (VeizikError, ApiError) as error:
-                # The connection ends with this, since `answer_checks` is still its reader.
+                # The connection ends with this, since `listen` is still its reader.
                 _send(writer, Refusal(error.message))
 
-        await unless_disconnected(hold(), answer_checks())
+        await unless_disconnected(hold(), listen())
 
     async def _hold(
-        self, request: Hold, pid: int, writer: asyncio.StreamWriter, lent: asyncio.Future[Resident]
+        self, request: Hold, pid: int, writer: asyncio.StreamWriter, lent: _Loan
     ) -> None:
         """Name a model's engine to `chat`, and hold the model and a slot until cancelled."""
         pool, caller = self._pool, account_caller(account_id())
@@ -169,19 +188,25 @@ class Controller:
                     pool.hold(offer, replace(wanted, context=least), caller)
                 )
             await stack.enter_async_context(held.slot())
-            reply = Loan(**structs.asdict(held.resident.server.describe()))
-            if caches := held.engine.caches:
-                slot = await stack.enter_async_context(caches.slot_for(caller, b"chat"))
+            resident, caches = held.resident, held.engine.caches
+            reply, answering = resident.server.describe(), AsyncExitStack()
+            await stack.enter_async_context(answering)
+            if resident.wanted.shared:
                 relay = await stack.enter_async_context(_relaying(held.engine.socket))
-                reply = structs.replace(reply, slot=slot, socket=str(relay))
-            lent.set_result(held.resident)
+                reply = structs.replace(reply, socket=str(relay))
+            lent.resident = resident
             _send(writer, reply)
             # A chat that was suspended with Ctrl-Z must not keep anything waiting for ever.
-            resident = held.resident
-            while not (
+            while caches and not (
                 (resident.leaving or resident.waiting or pool.stopping) and is_suspended(pid)
             ):
-                await asyncio.sleep(1)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(1):
+                        begin = await lent.begins.get()
+                    await answering.aclose()
+                    text, lent.progress = begin.text.encode(), Progress()
+                    slot = caches.slot_for(caller, text, lent.progress, on_disk=begin.on_disk)
+                    _send(writer, control.ReadySlot(await answering.enter_async_context(slot)))
             raise InterruptedError  # The slot is then treated as after any cancelled request.
 
 
@@ -216,13 +241,31 @@ async def _relaying(engine: Path) -> AsyncIterator[Path]:
         path.unlink(missing_ok=True)
 
 
+async def _weights_change(resident: Resident) -> control.WeightsChange:
+    try:
+        while not resident.engine.weights.is_settled():
+            await asyncio.sleep(0.05)
+    except WeightsChangedError as change:
+        return control.WeightsChange(change.message, change.hint)
+    return control.WeightsChange("", "")
+
+
 def _send(writer: asyncio.StreamWriter, reply: Schema) -> None:
     if not writer.is_closing():
         writer.write(control.as_line(reply))
 
 
 def _describe(resident: Resident) -> LoadedModel:
-    placement = resident.server.placement
+    if not resident.loaded:
+        seconds = int(time.monotonic() - resident.began)
+        return LoadedModel(
+            resident.wanted.key,
+            requests=resident.users,
+            phase=resident.phase,
+            loading_seconds=seconds,
+        )
+    placement, caches = resident.server.placement, resident.engine.caches
+    answers = tuple(caches.answers.values()) if caches else ()
     return LoadedModel(
         model=resident.wanted.key,
         devices=placement.devices,
@@ -232,4 +275,6 @@ def _describe(resident: Resident) -> LoadedModel:
         context=resident.engine.context,
         slots=resident.slots,
         requests=resident.users,
+        phase=answers[0].phase if answers else "reading" if resident.users else "idle",
+        answers=answers,
     )

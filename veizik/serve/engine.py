@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from veizik.embed.embedder import Embedder
-from veizik.engine.protocol import Json, encode
+from veizik.engine.progress import Progress
+from veizik.engine.protocol import Json, encode, prompt_text
 from veizik.engine.server import Server
 from veizik.guard.weights import Weights
 from veizik.model.kinds import CHAT
@@ -37,6 +38,15 @@ _MAX_COUNTS = 1024
 _MAX_COUNTED_BYTES = 8_000_000
 # A token is at least one byte. Twice that allows for what a template adds to each message.
 _MAX_TOKENS_PER_BYTE = 2
+_LONG_PROMPT_BYTES = 2048
+
+
+@dataclass
+class Trace:
+    """What the log says of one request: its model, and the latest answer that it began."""
+
+    model: str = ""
+    progress: Progress = field(default_factory=lambda: Progress("loading"))
 
 
 class TokenCountCache:
@@ -89,8 +99,9 @@ class EngineInfo:
     settings: ModelSettings = field(default_factory=ModelSettings)  # of the name that was used
     limit_is_ceiling: bool = False  # whether a max_tokens past the context is lowered, not refused
     embedder: Embedder | None = None  # for an embedding model or a reranker
-    caches: PromptCaches | None  # None while the engine has one caller, and chooses slots itself
+    caches: PromptCaches | None  # for a chat model
     caller: str = ""  # whose request this is
+    trace: Trace = field(default_factory=Trace)
     counting: asyncio.Lock = field(default_factory=asyncio.Lock)  # for a very long text
 
     @classmethod
@@ -145,11 +156,27 @@ class EngineInfo:
         self, path: str, body: Json, handler: upstream.EventHandler | None = None
     ) -> Any:
         """Post a request that takes a slot, and so meets the prompt cache."""
-        if self.caches is None:
-            return await self.post(path, body, handler)
-        text = encode([body[name] for name in ("tools", "messages", "prompt") if name in body])
-        async with self.caches.slot_for(self.caller, text) as slot:
-            return await self.post(path, body | {"id_slot": slot}, handler)
+        assert self.caches
+        progress = self.trace.progress = Progress()
+
+        def follow(event: Json) -> bool:
+            assert handler
+            progress.update(event)
+            return handler({} if "prompt_progress" in event else event)
+
+        async with self.caches.slot_for(self.caller, prompt_text(body), progress) as slot:
+            if handler:
+                return await self.post(
+                    path, body | {"id_slot": slot, "return_progress": True}, follow
+                )
+            progress.phase = "writing"
+            progress.update(whole := await self.post(path, body | {"id_slot": slot}))
+            return whole
+
+    @staticmethod
+    def is_long(body: Json) -> bool:
+        """Return whether to stream the answer in any case, since only a stream shows progress."""
+        return len(prompt_text(body)) > _LONG_PROMPT_BYTES
 
     async def count(self, body: Json, size: int) -> int:
         """Return the tokens in a chat prompt of `size` bytes. Long ones are counted in turn."""

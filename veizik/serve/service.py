@@ -155,9 +155,11 @@ class _HttpServer(uvicorn.Server):
         pool = self._pool
         if self._private:
             controller = control.Controller(pool, self._url, self.stop)
-            self._control = await asyncio.start_unix_server(controller, sock=self._private.dup())
+            self._control = await asyncio.start_unix_server(
+                controller, sock=self._private.dup(), limit=control.LONGEST_REQUEST
+            )
         watch = partial(pool.lease.watch, partial(_report_lease, self._reporter))
-        chores = (pool.tend(), pool.keep_pinned(), in_thread(watch))
+        chores = (pool.tend(), pool.keep_pinned(), pool.expire_saved_prompts(), in_thread(watch))
         self._chores = [asyncio.create_task(self._stop_if_it_fails(chore)) for chore in chores]
         self._on_started(await _describe(pool, self._url))
 
@@ -181,6 +183,7 @@ class _HttpServer(uvicorn.Server):
         # uvicorn does not know of the answers that `chat` is getting.
         while self._pool.open and not self.force_exit and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
+        await self._pool.loader.save_prompts()
         # `veizik stop` returns when its connection closes, and the memory must be free by then.
         await in_thread(self._pool.loader.close)
 

@@ -3,6 +3,9 @@
 Models load one at a time, in the order in which they were asked for. A model that must make room
 takes no new request, and is unloaded when its last one ends. A request holds one model at most, so
 no request waits for ever, and no answer is cut short.
+
+The engine takes the memory of every slot at its start. So a chat model is loaded with one, and is
+loaded again with more when two requests need it at once.
 """
 
 import asyncio
@@ -12,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -20,6 +24,7 @@ from typing import Any, TypeVar
 from veizik.engine.launch import LaunchOptions
 from veizik.engine.server import Server, machine_for
 from veizik.guard.verify import VerifiedModel
+from veizik.model.kinds import CHAT
 from veizik.serve import prompt_caches
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import NoRoomError, for_log
@@ -37,6 +42,8 @@ _LAUNCH = LaunchOptions(arguments=("--no-prefill-assistant", "--no-slots"), suit
 _FRESH_SECONDS = 1
 # Each check of a model outside the plan asks the licence service, so its refusal is kept a while.
 _REFUSAL_SECONDS = 5
+# A request that comes just as another ends, or is cancelled, does not call for more slots.
+_OVERLAP_SECONDS = 0.1
 
 
 class Loader:
@@ -78,7 +85,27 @@ class Loader:
         self.residents.append(resident)
         return resident
 
-    async def wait_for_other_loads(self, wanted: Wanted) -> None:
+    async def use(self, wanted: Wanted, stack: ExitStack) -> Resident:
+        """Return a loaded model that serves `wanted`, and is in use until `stack` is closed."""
+        await self._wait_for_other_loads(wanted)
+        resident = self.get(wanted)
+        if resident.users and resident.can_grow and resident.loaded:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(resident.unused.wait(), _OVERLAP_SECONDS)
+            resident = self.get(wanted)
+        second = resident.users > 0
+        stack.enter_context(resident.in_use())
+        await resident.until_loaded()
+        if second and resident.can_grow:
+            stack.close()
+            self.unload(resident, "requests came at once, so it is loaded with more slots")
+            resident = self.get(resident.wanted)
+            resident.crowded = True
+            stack.enter_context(resident.in_use())
+            await resident.until_loaded()
+        return resident
+
+    async def _wait_for_other_loads(self, wanted: Wanted) -> None:
         """Wait while the model loads with other settings, since it may then serve `wanted` too."""
         if not any(resident.serves(wanted) for resident in self.residents):
             for resident in list(self.residents):
@@ -104,6 +131,17 @@ class Loader:
                 failure = resident.server.child.failure("serving")
                 self._reporter.warn(f"{resident.wanted.key}: {failure.message}")
                 self.unload(resident, "its engine had stopped")
+
+    def save_prompts_if_idle(self) -> None:
+        for resident in self.loaded:
+            if (caches := resident.engine.caches) and not resident.leaving:
+                self._spawn(caches.save_during_pause(resident.idle_seconds))
+
+    async def save_prompts(self) -> None:
+        """Save what every engine has read, and wait until it is on the disk."""
+        for caches in filter(None, [each.engine.caches for each in self.loaded]):
+            await caches.save()
+            await caches.until_written()
 
     def close(self) -> None:
         """End every engine, and load no more. Any thread may call this."""
@@ -146,12 +184,15 @@ class Loader:
             if not resident.users:
                 raise MachineError("No request waits for the model any more.")
             if verified is None:
+                resident.phase = "checking"
                 verified = await in_thread(lambda: self._verify(wanted))
                 checked = time.monotonic()
                 continue
+            resident.phase = "loading"
             victims = await in_thread(partial(self._start_if_room, resident, verified, self.loaded))
             if not victims:
                 break
+            resident.phase = "waiting"
             for victim in victims if resident.users else ():
                 self.unload(victim, f"{wanted.key} needs its place")
             if busy := ", ".join(victim.wanted.key for victim in victims if victim.users):
@@ -179,9 +220,14 @@ class Loader:
         def enough(gone: list[Resident]) -> bool:
             kept = [each for each in loaded if each not in gone]
             after = machine_after(machine, [promises[r] for r in kept], [promises[r] for r in gone])
+            same = [each for each in kept if each.wanted.key == wanted.key]
+            # An engine with too few slots may finish its answer beside the one that replaces it.
+            beside = same and resident.crowded and demand.load_on(after).slots
             return (
-                len(kept) < (self._settings.max_models or math.inf)
-                and all(each.wanted.key != wanted.key for each in kept)
+                len(kept) - len(same) < (self._settings.max_models or math.inf)
+                and all(
+                    each.users and each.slots < each.most_slots <= (beside or 0) for each in same
+                )
                 and demand.is_met_by(after)
             )
 
@@ -189,12 +235,18 @@ class Loader:
         if victims := choose_evictions(in_order, enough):
             return victims
         load = demand.load_on(machine_after(machine, promised, ()))
+        chats, settings = verified.model.kind == CHAT, self._settings
+        alone = resident.users < 2 and not resident.crowded
+        if chats and alone and not (settings.slots or settings.model):
+            resident.most_slots, load = load.slots, replace(load, slots=1)
         reserved = sum(each.outstanding for each in promised)
-        apart = prompt_caches.engine_arguments(verified) if wanted.shared else ()
+        apart = prompt_caches.engine_arguments(verified, shared=wanted.shared) if chats else ()
         launch = replace(_LAUNCH, arguments=_LAUNCH.arguments + apart)
         resident.server = server = Server(verified, load, launch, self._reporter, reserved)
         try:
-            caches = prompt_caches.PromptCaches(server) if wanted.shared else None
+            saves = settings.save_prompts
+            on_disk = verified.config.save_prompts if saves is None else saves
+            caches = prompt_caches.PromptCaches(server, on_disk=on_disk) if chats else None
             resident.engine = EngineInfo.inspect(server, caches)
         except BaseException:
             resident.close()
@@ -209,6 +261,8 @@ class Loader:
         if resident.users:
             await resident.unused.wait()
         try:
+            if resident.engine.caches:
+                await resident.engine.caches.save()
             await in_thread(resident.close)
         finally:
             self.residents.remove(resident)

@@ -16,7 +16,7 @@ from functools import lru_cache
 
 from veizik.device.lease import obtain_lease
 from veizik.device.watcher import LeaseWatcher
-from veizik.engine import devices
+from veizik.engine import devices, saved_prompts
 from veizik.engine.server import check_system_config, require_context
 from veizik.engine.start import verified_model
 from veizik.guard.engine import check_engine
@@ -25,7 +25,7 @@ from veizik.model.context import DEFAULT_CONTEXT
 from veizik.model.kinds import CHAT, EMBEDDING, RERANK
 from veizik.model.modes import find_mode
 from veizik.model.settings import with_sampling
-from veizik.serve.engine import EngineInfo
+from veizik.serve.engine import EngineInfo, Trace
 from veizik.serve.errors import ApiError, from_veizik_error, try_later
 from veizik.serve.pool.library import Library, LibraryReader, Offer
 from veizik.serve.pool.loader import Loader, in_thread
@@ -51,6 +51,7 @@ _SECONDS_BETWEEN_CHECKS = 1
 # Weights can appear in the Hugging Face cache, or vanish from a disk, with no record changing.
 _SECONDS_BETWEEN_READINGS = 10
 _IDLE_SECONDS = 300
+_SECONDS_BETWEEN_TRIMS = 3600
 _STARTS_TO_TRY = 3
 # The pause before a restart grows for as long as each engine dies before it is stable.
 _STABLE_SECONDS, _MAX_PAUSE_SECONDS = 60, 30
@@ -149,7 +150,7 @@ class Pool:
 
     @property
     def slots(self) -> int:
-        return sum(resident.slots for resident in self.loader.loaded)
+        return sum(resident.most_slots for resident in self.loader.loaded)
 
     def refusal(self, resident: Resident | None = None) -> ApiError | None:
         """Return the error to answer with if the server, or that model, takes no request now."""
@@ -211,7 +212,9 @@ class Pool:
             return (await self.library(at_most_seconds_old=1)).find(name)
 
     @asynccontextmanager
-    async def use(self, name: str, kind: str, caller: str) -> AsyncIterator[HeldModel]:
+    async def use(
+        self, name: str, kind: str, caller: str, trace: Trace | None = None
+    ) -> AsyncIterator[HeldModel]:
         """Hold a model while the block runs, loading it if need be. Raise ApiError on failure."""
         async with AsyncExitStack() as stack:
             try:
@@ -222,7 +225,7 @@ class Pool:
                     raise ApiError(400, "wrong_model_kind", message, "model")
                 try:
                     held = await stack.enter_async_context(
-                        self.hold(offer, self.wanted(offer), caller)
+                        self.hold(offer, self.wanted(offer), caller, trace)
                     )
                 except UsageError as cause:  # The fault is the server's, and may name its files.
                     raise UnavailableError(
@@ -250,20 +253,23 @@ class Pool:
         return replace(wanted, shared=self._shared and kind == CHAT)
 
     @asynccontextmanager
-    async def hold(self, offer: Offer, wanted: Wanted, caller: str) -> AsyncIterator[HeldModel]:
+    async def hold(
+        self, offer: Offer, wanted: Wanted, caller: str, trace: Trace | None = None
+    ) -> AsyncIterator[HeldModel]:
         """Hold a model while the block runs. Raise the VeizikError that kept it from loading."""
         if offer.model.kind == CHAT:
             self._first_caller = self._first_caller or caller
             self._shared |= caller != self._first_caller
         wanted = self._for_callers(wanted, offer.model.kind)
-        await self.loader.wait_for_other_loads(wanted)
-        resident = self.loader.get(wanted)
+        trace = trace or Trace()
+        trace.model = offer.model.key
         with ExitStack() as stack:
-            stack.enter_context(resident.in_use())
-            await resident.until_loaded()
+            resident = await self.loader.use(wanted, stack)
+            trace.progress.phase = "waiting"
             await self.require_ready(resident)
+            engine = self._engine_for(resident.engine, offer, wanted)
             yield HeldModel(
-                engine=replace(self._engine_for(resident.engine, offer, wanted), caller=caller),
+                engine=replace(engine, caller=caller, trace=trace),
                 resident=resident,
                 require_ready=lambda: self.require_ready(resident),
                 release=stack.close,
@@ -303,6 +309,7 @@ class Pool:
             for resident in self.loader.loaded:
                 resident.check_withdrawal(self._reporter.warn)
             self.loader.drop_broken()
+            self.loader.save_prompts_if_idle()
             if not isinstance(source, LibraryReader):
                 continue
             age = _SECONDS_BETWEEN_READINGS if self.loader.loaded else math.inf
@@ -313,6 +320,11 @@ class Pool:
                     self.loader.unload(resident, "its engine may no longer be used")
                 elif reason := self._reason_to_unload(resident, library):
                     self.loader.unload(resident, reason)
+
+    async def expire_saved_prompts(self) -> None:
+        while True:
+            await in_thread(lambda: saved_prompts.trim(self._site))
+            await asyncio.sleep(_SECONDS_BETWEEN_TRIMS)
 
     async def keep_pinned(self) -> None:
         """Load a pinned model again whenever its engine ends. Raise the error that prevents it.

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 
+from veizik.engine.progress import Phase
 from veizik.engine.server import Server, longest_context
 from veizik.guard.weights import WeightsChangedError
 from veizik.guard.withdrawals import require_not_withdrawn
@@ -39,7 +40,10 @@ class Resident:
         self.wanted = wanted
         self.users = 0  # the requests that use it or wait for it
         self.slots = self.running = self.waiting = 0  # The last two count answers.
-        self.last_used = time.monotonic()
+        self.most_slots = 0  # the slots that it would be given for requests that come at once
+        self.crowded = False  # It replaces an engine that had too few slots.
+        self.began = self.last_used = time.monotonic()
+        self.phase: Phase = "waiting"  # of its load
         self.loaded = False
         self.failure: Exception | None = None  # why it could not be loaded
         self.withdrawal: VeizikError | None = None  # as of the last check
@@ -51,6 +55,7 @@ class Resident:
 
     def finish_loading(self) -> None:
         self.slots = self.server.load_options.slots
+        self.most_slots = max(self.most_slots, self.slots)
         self._free_slots = asyncio.Semaphore(self.slots)
         self.loaded, self.last_used = True, time.monotonic()
         self.settled.set()
@@ -90,6 +95,10 @@ class Resident:
     @property
     def idle_seconds(self) -> float:
         return 0 if self.users else time.monotonic() - self.last_used
+
+    @property
+    def can_grow(self) -> bool:
+        return self.slots < self.most_slots
 
     @property
     def ended(self) -> bool:

@@ -28,6 +28,7 @@ class PoolSettings:
     max_thinking: int | None = None
     idle_seconds: float | None = None
     max_models: int | None = None
+    save_prompts: bool | None = None  # on disk
     many_callers: bool = False  # whether to expect several callers from the start
 
     def __post_init__(self) -> None:
