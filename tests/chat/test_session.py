@@ -28,7 +28,7 @@ class Recorder(Reporter):
     def note(self, message):
         self.notes.append(message)
 
-    def reading(self, share):
+    def reading(self, progress):
         pass
 
     def thinking(self, text):

@@ -140,10 +140,11 @@ def test_a_chat_that_lost_its_slot_while_suspended_puts_nothing_in_it(reader, tm
 import os, signal, socket
 from veizik.engine import control, protocol
 from veizik.site import Site
-with control.hold(Site.locate(), control.Hold({QWEN[0]!r})) as (loan, _):
+with control.hold(Site.locate(), control.Hold({QWEN[0]!r})) as (loan, server):
+    slot = server.ask(control.Begin("", False), control.ReadySlot, 60).number
     (engine := socket.socket(socket.AF_UNIX)).connect(loan.socket)
     os.kill(os.getpid(), signal.SIGSTOP)
-    body = {body_of(FILLER)!r} | dict(id_slot=loan.slot)
+    body = {body_of(FILLER)!r} | dict(id_slot=slot)
     engine.sendall(protocol.request("/v1/chat/completions", body))
     engine.recv(1)
 """

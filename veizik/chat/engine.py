@@ -63,6 +63,7 @@ class Engine:
 
         `needed` is a context to use in place of the default. `old` is closed once the checks pass.
         """
+        began = time.perf_counter()
         self._name, self._options, self._needed = name, options, needed
         self.own: Server | None = None  # None while a server's engine answers
         self._memory: Memory | None = None  # of its own engine
@@ -91,6 +92,7 @@ class Engine:
         if verified:
             with task(f"Loading {verified.model.name}"):
                 self._start(verified, reporter)
+        self.start_seconds = time.perf_counter() - began  # for the checks and the load
 
     @property
     def chosen_context(self) -> int | None:

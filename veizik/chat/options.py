@@ -34,6 +34,7 @@ class ChatOptions:
     seed: int | None = None
     max_tokens: int | None = None
     interactive: bool = False
+    save: bool = True  # whether the engine's state may be kept on disk
 
     def check_applies(self, model: Model) -> None:
         if self.thinking and cannot_think(model):

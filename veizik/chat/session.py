@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -16,6 +16,7 @@ from veizik.chat.conversation import Conversation, Turn, messages, turns_to_keep
 from veizik.chat.engine import Engine
 from veizik.chat.options import ChatOptions, thinking_error
 from veizik.device.watcher import LeaseWatcher
+from veizik.engine.progress import Progress
 from veizik.model.context import CHAT_CONTEXT, trained_context
 from veizik.model.model import Model
 from veizik.model.settings import with_sampling
@@ -34,16 +35,10 @@ if TYPE_CHECKING:
 _SHORTEST_ANSWER = 16
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stats:
+class Stats(Progress):
     """The engine's own counts for one answer."""
 
-    reused_tokens: int
-    read_tokens: int
-    read_rate: float
-    written_tokens: int
-    write_rate: float
-    first_token_seconds: float
+    first_token_seconds: float = 0
 
     @property
     def context_tokens(self) -> int:
@@ -51,7 +46,7 @@ class Stats:
 
 
 class Listener(Protocol):
-    def reading(self, share: float) -> None: ...
+    def reading(self, progress: Progress) -> None: ...
     def thinking(self, text: str) -> None: ...
     def answer(self, text: str) -> None: ...
 
@@ -112,6 +107,13 @@ class Chat:
         chosen = {**self.options.sampling, "seed": self.options.seed}
         model = with_sampling(self.model, self.engine.licensed.settings)
         return sampling_settings(model, chosen, thinking=bool(self.thinking), prose=prose)
+
+    def timings(self) -> dict[str, float]:
+        """Return where the last answer's time went, as --json gives it."""
+        names = ("reused_tokens", "read_tokens", "read_rate", "write_rate", "first_token_seconds")
+        figures = {name: getattr(self.stats, name) for name in names}
+        figures["start_seconds"] = self.engine.start_seconds
+        return {name: round(value, 3) for name, value in figures.items()}
 
     def close(self) -> None:
         self._lease.close()
@@ -245,7 +247,6 @@ class Chat:
             request["stop"] = list(self.engine.licensed.settings.stop)
         if penalises_prompt(request):
             request |= self._spare_prompt(request)
-        request |= {"return_progress": True, "timings_per_token": True, "id_slot": self.engine.slot}
         request["max_tokens"] = min(room, self.max_tokens or room)
         if self.thinking:
             request["reasoning_budget_tokens"] = thinking_budget(request["max_tokens"])
@@ -254,16 +255,15 @@ class Chat:
     def _stream(self, new: Turn, request: dict[str, Any], listener: Listener, began: float) -> str:
         thinking: list[str] = []
         answer: list[str] = []
-        finish, first_token = "", 0.0
+        finish, stats = "", Stats()
         try:
-            with closing(self.engine.client.stream("/v1/chat/completions", request)) as events:
+            with closing(self.engine.answer(request, stats)) as events:
                 for event in events:
-                    if progress := event.get("prompt_progress"):
-                        listener.reading(_fraction_read(progress))
+                    if "prompt_progress" in event:
+                        listener.reading(stats)
                         continue
-                    first_token = first_token or time.perf_counter() - began
-                    if timings := event.get("timings"):
-                        self.stats = _stats(timings, first_token)
+                    if self.stats is not stats:
+                        self.stats, stats.first_token_seconds = stats, time.perf_counter() - began
                     for choice in event["choices"]:
                         finish = choice["finish_reason"] or finish
                         if text := choice["delta"].get("reasoning_content"):
@@ -288,6 +288,7 @@ class Chat:
         """
         if not self.engine.own:
             return  # It would take a slot that this chat no longer holds.
+        self.engine.save_prompt(soon=True)
         request = self._request(self.conversation.remembered, Turn("?"))
         request |= {"max_tokens": 1, "return_progress": True}
         with suppress(VeizikError):  # The next question deals with a full context or the like.
@@ -384,19 +385,3 @@ class Chat:
         self.engine = Engine(self._site, name, options, self._reporter, needed, self.engine)
         self.name, self.options, licensed = name, options, self.engine.licensed
         self._lease.follow(licensed.engine.installed, licensed.licensed_as)
-
-
-def _fraction_read(progress: dict[str, int]) -> float:
-    cached = progress["cache"]
-    return (progress["processed"] - cached) / max(1, progress["total"] - cached)
-
-
-def _stats(timings: dict[str, Any], first_token: float) -> Stats:
-    return Stats(
-        reused_tokens=timings["cache_n"],
-        read_tokens=timings["prompt_n"],
-        read_rate=timings["prompt_per_second"] or 0,
-        written_tokens=timings["predicted_n"],
-        write_rate=timings["predicted_per_second"] or 0,
-        first_token_seconds=first_token,
-    )

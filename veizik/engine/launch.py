@@ -77,6 +77,9 @@ def arguments(
     switches = ["--no-ui", "--offline", "--no-warmup", "--no-log-prefix", "--no-log-timestamps"]
     # Otherwise Qwen3.6's template writes a thinking block, often empty, in every past turn.
     switches.append("--no-reasoning-preserve")
+    if load.conversation and not placement.gpus:
+        # The engine reports progress, and notices a cancellation, only between batches.
+        values["--batch-size"] = max(placement.micro_batch, load.slots * (1 + NGRAM_DRAFT))
     if load.slots > 1:
         # One pool batches best, and a limit for each slot stops one request starving another.
         switches.append("--kv-unified")

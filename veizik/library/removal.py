@@ -1,5 +1,6 @@
 """Removes a model or one mode's file, and says what is in use and what stays."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -53,6 +54,7 @@ def _removing(known: KnownModels, key: str, options: str, reporter: Reporter) ->
             names.append(imported.origin.partition(":")[0])
     with no_pull_of(store.site, names):
         yield (remover := Remover(store, key, reporter))
+        shutil.rmtree(store.site.saved_prompts / key, ignore_errors=True)
         remover.removal.explain(reporter)
         if (listed := known.catalogue.named(key)) and listed.release:
             from veizik.library.packages import Packages

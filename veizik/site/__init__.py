@@ -123,6 +123,11 @@ class Site:
         return usual
 
     @property
+    def saved_prompts(self) -> Path:
+        """The engine's saved states. They hold the user's text, and `cache` may be shared."""
+        return self.state / "prompts"
+
+    @property
     def ephemeral(self) -> bool:
         """Whether this process has a seat to itself, as a container does."""
         return os.environ.get(TOKEN_FILE, "") in EPHEMERAL_STATES

@@ -63,6 +63,7 @@ class Config:
     threads: int | None = None
     unified_memory: bool = False
     report_versions: bool = True
+    save_prompts: bool = True  # whether chat and serve keep the engine's state on disk
     sandbox: bool = True  # whether the engine is confined
     gpu: str | int | None = None  # the default of --gpu
     # Variables for the GPU's driver and the engine's GPU code, such as GGML_VK_DISABLE_F16.
@@ -98,7 +99,7 @@ class Config:
         threads = config.threads
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
             raise wrong(f"threads must be a whole number from 1 to {MAX_THREADS}")
-        for name in ("unified_memory", "report_versions", "sandbox"):
+        for name in ("unified_memory", "report_versions", "save_prompts", "sandbox"):
             if type(getattr(config, name)) is not bool:
                 raise wrong(f"{name} must be true or false")
         return config

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +10,7 @@ import typer
 
 from veizik.cli import console
 from veizik.cli.chat.once import answer_once, message_for
+from veizik.cli.chat.plain import status_if_slow
 from veizik.cli.shared.options import (
     GpuOption,
     ModeOption,
@@ -53,7 +54,7 @@ def chat(
         bool, typer.Option("--continue", "-c", help="Continue the last conversation.")
     ] = False,
     no_save: Annotated[
-        bool, typer.Option("--no-save", help="Keep this chat out of --continue and the history.")
+        bool, typer.Option("--no-save", help="Keep nothing of this chat on disk.")
     ] = False,
     schema: Annotated[
         Path | None,
@@ -136,6 +137,7 @@ def chat(
         seed=seed,
         max_tokens=max_tokens,
         interactive=interactive,
+        save=not no_save,
     )
     file = saved.ChatFile(site)
     conversation, last_model, typed = Conversation(), "", interactive
@@ -145,7 +147,9 @@ def chat(
         last = saved.load_last(site, prefer_typed=interactive)
         conversation, last_model, typed = last.conversation, last.model, typed or last.typed
     name = last_model if model is None else model
-    with closing(Chat(site, name, options, conversation, console.REPORTER)) as session:
+    with nullcontext() if interactive else status_if_slow(f"Loading {name}…"):
+        session = Chat(site, name, options, conversation, console.REPORTER)
+    with closing(session):
         if system is not None:
             conversation.system = system
         elif not (load or resume):

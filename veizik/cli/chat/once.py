@@ -54,6 +54,7 @@ def answer_once(
                 "prompt_tokens": chat.stats.reused_tokens + chat.stats.read_tokens,
                 "generated_tokens": chat.stats.written_tokens,
                 "finish_reason": "length" if cut_short else "stop",
+                "timings": chat.timings(),
             }
         )
     elif schema:

@@ -16,7 +16,8 @@ from rich.text import Text
 
 from veizik.cli import console
 from veizik.cli.chat.markdown import Pending, advance
-from veizik.cli.chat.plain import write
+from veizik.cli.chat.plain import long_reading, write
+from veizik.engine.progress import Progress
 from veizik_base.platform.terminal import stop_echo
 
 _STYLING = Console()
@@ -41,8 +42,8 @@ class Screen:
         self._rows: list[str] = []
         self._next_frame = 0.0
 
-    def reading(self, share: float) -> None:
-        words = f"Reading… {share:.0%}" if 0 < share < 1 else "…"
+    def reading(self, progress: Progress) -> None:
+        words = long_reading(progress) or "…"
         with _ctrl_c_deferred():
             self._draw([], [Text(words, "dim")])
 

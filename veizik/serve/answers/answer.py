@@ -116,8 +116,10 @@ class Answer:
         watched = bool(plan.stops or plan.parses_calls)
         watched |= plan.thinking and self._reply.counts_thinking
         body = body | {"max_tokens": plan.limit - self._kept_tokens, "timings_per_token": watched}
+        watched_or_long = watched or plan.engine.is_long(body)
         # A whole reply would repeat the text of a message that is continued.
-        if self._reply.streamed or watched or "n_probs" in body or "continue_final_message" in body:
+        continued = "continue_final_message" in body
+        if self._reply.streamed or watched_or_long or "n_probs" in body or continued:
             await plan.engine.generate(_PATH, body | {"stream": True}, self._on_event)
             return
         # With nothing to watch for, one whole reply is cheaper than an event for each token.

@@ -10,7 +10,7 @@ from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import invalid
 
 _ADDED_TOKENS = 4  # such as the one that begins a text
-_FIELDS = ["content", "stop", "stop_type", "timings", "completion_probabilities"]
+_FIELDS = ["content", "stop", "stop_type", "timings", "prompt_progress", "completion_probabilities"]
 
 
 async def prepare_text(request: TextRequest, engine: EngineInfo, reply: Reply) -> Generate:
@@ -58,8 +58,8 @@ async def prepare_text(request: TextRequest, engine: EngineInfo, reply: Reply) -
         body = common | own | seed(request, choice)
         if penalises_prompt(body):
             body |= await spare_prompt(body, prompts[which], engine)
-        if streamed:
-            await engine.generate("/completion", body, on_event)
+        if streamed or engine.is_long(body):
+            await engine.generate("/completion", body | {"stream": True}, on_event)
         else:
             on_event(await engine.generate("/completion", body))
 

@@ -129,16 +129,33 @@ class App:
     def _record(self, exchange: Exchange, scope: Scope, label: str, status: int) -> None:
         """Count a finished request in the metrics, and log it."""
         self._metrics.requests.labels(label, status).inc()
-        seconds, reply, counts = time.monotonic() - exchange.began, exchange.reply, ""
+        seconds, reply = time.monotonic() - exchange.began, exchange.reply
         if reply and reply.first_token_at:
             self._metrics.first_token.observe(reply.first_token_at - exchange.began)
         if status == 200 and (usage := exchange.usage):
             self._metrics.duration.observe(seconds)
             self._metrics.count(usage)
-            counts = f", {usage.prompt} tokens in ({usage.cached} cached), {usage.completion} out"
         if self._log and label not in (*_HEALTH, "/metrics"):
             what = quoted(scope["path"]) if label == "other" else label
-            self._log(f"{status} {scope['method']} {what} {seconds:.2f} s{counts}")
+            self._log(f"{status} {scope['method']} {what} {seconds:.2f} s{_work(exchange, status)}")
+
+
+def _work(exchange: Exchange, status: int) -> str:
+    """Say for the log what a request's model did, or how far it had got."""
+    model, progress, usage = exchange.trace.model, exchange.trace.progress, exchange.usage
+    if not model:
+        return ""
+    if status == _CLIENT_LEFT:
+        return f", {model}, left while {progress}"
+    if not usage:
+        return f", {model}"
+
+    def at(rate: float) -> str:
+        return f" at {rate:.1f}/s" if rate else ""
+
+    read = f"{usage.prompt - usage.cached} tokens read{at(progress.read_rate)}"
+    written = f"{usage.completion} written{at(progress.write_rate)}"
+    return f", {model}, {read}, {usage.cached} reused, {written}"
 
 
 def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from veizik.serve.answers.reply import Generate, Reply, Usage
 from veizik.serve.answers.text import prepare_text
 from veizik.serve.dialects import completions, embeddings, messages, messages_reply, responses
 from veizik.serve.dialects.translation import Translation
+from veizik.serve.engine import Trace
 from veizik.serve.errors import ApiError
 from veizik.serve.pool.pool import HeldModel, Pool
 from veizik_base.report import format_size
@@ -46,6 +47,7 @@ class Exchange:
     caller: str = ""  # set once the request has been let in
     reply: Reply | None = None  # of a request that generates text
     usage: Usage | None = None
+    trace: Trace = field(default_factory=Trace)
     streaming: bool = False  # The status has been sent.
 
     async def write(self, data: bytes, *, more: bool = True) -> None:
@@ -86,7 +88,7 @@ async def _generate(exchange: Exchange, translation: Translation) -> bytes | Non
     pool, request = exchange.pool, translation.request
     try:
         with translation.in_use(pool.warn_once):
-            async with pool.use(request.model, CHAT, exchange.caller) as model:
+            async with pool.use(request.model, CHAT, exchange.caller, exchange.trace) as model:
                 reply = exchange.reply = translation.new_reply(model.engine)
                 if isinstance(request, ChatRequest):
                     generate = await prepare_chat(request, model.engine, reply)
@@ -133,7 +135,7 @@ async def _count(fields: Json, exchange: Exchange, translation: Translation) -> 
     request = translation.request
     assert isinstance(request, ChatRequest)
     with translation.in_use(exchange.pool.warn_once):
-        async with exchange.pool.use(request.model, CHAT, exchange.caller) as model:
+        async with exchange.pool.use(request.model, CHAT, exchange.caller, exchange.trace) as model:
             return encode(fields | {"input_tokens": await count_chat(request, model.engine)})
 
 
@@ -141,6 +143,7 @@ async def _retrieve(exchange: Exchange, request: Any) -> bytes:
     ranks = isinstance(request, embeddings.RerankRequest)
     answer = embeddings.rerank if ranks else embeddings.embed
     reply = await answer(exchange.pool, request, exchange.caller)
+    exchange.trace.model = reply["model"]
     exchange.usage = Usage(prompt=reply["usage"]["prompt_tokens"])
     return msgspec.json.encode(reply)  # It writes floats many times faster than `json` does.
 
