@@ -3,7 +3,14 @@
 from contextlib import suppress
 
 from veizik.engine.progress import Progress
-from veizik.engine.saved_prompts import SavedPrompts, Unsaved, restore_requests, trim, usefulness
+from veizik.engine.saved_prompts import (
+    SavedPrompts,
+    Unsaved,
+    restore_requests,
+    trim,
+    usefulness,
+    worth_searching,
+)
 from veizik.engine.server import Server
 from veizik_base.errors import VeizikError
 from veizik_base.platform.accounts import account_id
@@ -21,7 +28,8 @@ class Memory:
     def restore(self, text: bytes, answer: Progress) -> None:
         """Make the engine ready for a prompt, whose answer `answer` will follow."""
         self._unsaved.add(self._answer)
-        saved = self._disk.closest(self._caller, text, usefulness(self._text, text))
+        held = usefulness(self._text, text)
+        saved = worth_searching(text, held) and self._disk.closest(self._caller, text, held)
         self._text, self._answer = text, answer
         with suppress(VeizikError):
             if saved and self._disk.copy_out(self._caller, saved, self._file):

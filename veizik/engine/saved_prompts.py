@@ -48,6 +48,11 @@ def usefulness(held: bytes, text: bytes) -> float:
     return shared - min((len(held) - shared) / 8, 4 * _RESTORE_COST, shared / 2)
 
 
+def worth_searching(text: bytes, in_memory: float) -> bool:
+    """Return whether enough of `text` is left to read, when memory spares `in_memory` bytes."""
+    return len(text) - in_memory > 4 * _RESTORE_COST
+
+
 @dataclass
 class Unsaved:
     """Counts the tokens of a state that no file holds."""
@@ -93,7 +98,7 @@ class SavedPrompts:
         cache = (mode.kv_type, mode.speculate, positions)
         self._identity = encode([_FORMAT, verified.engine.sha256, files, cache])
 
-    def closest(self, caller: str, text: bytes, to_beat: float = 0) -> Path | None:
+    def closest(self, caller: str, text: bytes, to_beat: float) -> Path | None:
         """Return the most useful file, if that is clearly better than `to_beat`."""
         found = max(self._texts(caller), key=lambda it: usefulness(it[1], text), default=None)
         return found[0] if found and usefulness(found[1], text) > to_beat + _RESTORE_COST else None

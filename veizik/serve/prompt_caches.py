@@ -27,6 +27,7 @@ from veizik.engine.saved_prompts import (
     restore_requests,
     shared_start,
     usefulness,
+    worth_searching,
 )
 from veizik.engine.server import Server
 from veizik.guard.verify import VerifiedModel
@@ -36,7 +37,7 @@ from veizik.serve.errors import ApiError
 
 # As in the engine: a prompt that shares less than this part of itself takes the oldest slot.
 _LEAST_SHARED = 0.1
-_LONG_TEXT = 1024  # bytes that are worth a search of the disk, or keeping a state for
+_LONG_TEXT = 1024  # bytes that are worth keeping a state for
 # A request that was cancelled while the engine tokenised it still reaches its slot afterwards.
 _SETTLE_SECONDS = 1
 # After a short pause, only a state with much that is new is saved.
@@ -128,10 +129,9 @@ class PromptCaches:
         self, slot: _Slot, prompt: _Prompt, closest: _Prompt | None, disk: SavedPrompts | None
     ) -> None:
         state = self._displaced.pop(closest) if closest and closest is not slot.prompt else None
-        saved = None
-        if disk and len(prompt.text) - prompt.shared_with(closest) > _LONG_TEXT // 2:
+        saved, to_beat = None, prompt.use_of(closest)
+        if disk and worth_searching(prompt.text, to_beat):
             await asyncio.shield(asyncio.wrap_future(self._earlier_writes))
-            to_beat = prompt.use_of(closest)
             saved = await asyncio.to_thread(disk.closest, prompt.caller, prompt.text, to_beat)
         async with self._saving:
             old, slot.prompt = slot.prompt, None
