@@ -1,0 +1,220 @@
+"""A Windows machine under Wine, with conda-forge's Python, the locked wheels and this checkout.
+
+By hand, `python -m tests.support.wine ARGUMENTS` runs that Python, as in `-m veizik status` or
+`-m pytest tests/base`. Set WINEPREFIX to keep the machine between runs.
+"""
+
+import filecmp
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from tests.support.cli import SHARED_CACHE, Cli
+from tests.support.needs import unavailable
+from tests.support.windows_engine import CC
+from veizik.vendor.client import cpython, launcher, wheels
+from veizik.vendor.packs.cache import cache_path, create_once
+from veizik_base.report import SILENT
+
+PLATFORM = "windows-x86_64"
+ROOT = Path(__file__).parents[2]
+_LOCKS = (wheels.lock_file(PLATFORM), ROOT / "requirements/test-windows.txt")
+_PACKAGE_FOLDERS = (".", "base", "installer", "licensing", "manifests")
+# Debian's `wine` is a script that warns about 32-bit programs at every start.
+_WINE, _SERVER = (
+    shutil.which(name, path=f"/usr/lib/wine:{os.environ['PATH']}")
+    for name in ("wine64", "wineserver")
+)
+_WINE = _WINE or shutil.which("wine")
+
+# NumPy calls functions that Wine 8's C runtime lacks, so Python gets Microsoft's.
+_UCRT = cpython.CondaPackage(
+    "win-64/ucrt-10.0.26100.0-h57928b3_0.conda",
+    694692,
+    "3005729dce6f3d3f5ec91dfc49fc75a0095f9cd23bab49efb899657297ac91a5",
+)
+# Wheels that are written in Rust get their random numbers from a DLL that Wine 8 lacks.
+_BCRYPT_PRIMITIVES = """
+unsigned char SystemFunction036(void *, unsigned long);
+__declspec(dllexport) int ProcessPrng(void *to, unsigned long long size) {
+    return SystemFunction036(to, size);
+}
+"""
+_REGISTRY = r"""REGEDIT4
+
+[HKEY_CURRENT_USER\Software\Wine]
+"Version"="win10"
+
+[HKEY_CURRENT_USER\Software\Wine\Drivers]
+"Graphics"="null"
+
+[HKEY_CURRENT_USER\Software\Wine\DllOverrides]
+"ucrtbase"="builtin"
+
+[HKEY_CURRENT_USER\Software\Wine\AppDefaults\python.exe\DllOverrides]
+"ucrtbase"="native,builtin"
+"""
+
+
+def windows_path(path):
+    """Return the name that a file of this machine has under Wine."""
+    return "Z:" + str(Path(path).absolute()).replace("/", "\\")
+
+
+@dataclass
+class WineCli(Cli):
+    """A Windows program, run as `Cli` runs veizik. An argument that is a Path is translated."""
+
+    program: str = _WINE
+    command: tuple = ()
+
+    @property
+    def env(self):
+        folders = {
+            "VEIZIK_HOME": self.folder,
+            "VEIZIK_CACHE": self.folder / "cache",
+            "VEIZIK_OUT": self.folder / "out",
+        }
+        return super().env | {
+            name: str(_translated(value)) for name, value in (folders | self.extra_env).items()
+        }
+
+    def __call__(self, *arguments, **options):
+        return super().__call__(*map(_translated, (*self.command, *arguments)), **options)
+
+    def start(self, *arguments, **options):
+        return super().start(*map(_translated, (*self.command, *arguments)), **options)
+
+
+def _translated(value):
+    return windows_path(value) if isinstance(value, Path) else value
+
+
+@dataclass(frozen=True)
+class Machine:
+    prefix: Path
+
+    @property
+    def variables(self):
+        return {
+            "WINEPREFIX": str(self.prefix),
+            "WINEDEBUG": os.environ.get("WINEDEBUG", "-all"),
+            "WINEDLLOVERRIDES": "winedbg.exe,winemenubuilder.exe,mscoree,mshtml=d",
+            "LC_ALL": "C.UTF-8",  # Wine reads the names of files in this encoding.
+        }
+
+    def program(self, command, home, **variables):
+        """Return the program and first arguments in `command`, with `home` as its VEIZIK_HOME."""
+        return WineCli(home, self.variables | variables, command=tuple(command))
+
+    def python(self, home, **variables):
+        return self.program([python_folder() / "python.exe"], home, **variables)
+
+    def veizik(self, home, **variables):
+        """Return this checkout's veizik, as pip would install it."""
+        return self.program([python_folder() / "veizik.exe"], home, **variables)
+
+    def run(self, *command, **options):
+        """Run one of Wine's own programs. Its services would keep a pipe open, so it gets none."""
+        silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        return subprocess.run(command, env=os.environ | self.variables, **silent, **options)
+
+    def stop(self):
+        """End every program of this machine."""
+        self.run(_SERVER, "--kill")
+        self.run(_SERVER, "--wait")
+
+
+@contextmanager
+def running(prefix):
+    """Yield a machine with a registry and a vault of its own. Its programs end with the block."""
+    if not _WINE or not shutil.which(CC):
+        unavailable("Wine or mingw is not installed")
+    if not (prefix / "system.reg").exists():
+        shutil.copytree(_template(), prefix, symlinks=True, dirs_exist_ok=True)
+        (prefix / "dosdevices/z:").symlink_to("/")
+    machine = Machine(prefix)
+    try:
+        machine.run(_SERVER, "--persistent")
+        machine.run(_WINE, "cmd", "/c", "exit", check=True)
+        yield machine
+    finally:
+        machine.stop()
+
+
+def python_folder():
+    """Return a Python for Windows that imports this checkout. Its key has the checkout's path."""
+
+    def make(folder):
+        cpython.unpack(PLATFORM, SHARED_CACHE, folder, SILENT)
+        for library in folder.glob("Library/bin/*.dll"):
+            shutil.copy(library, folder)
+        shutil.rmtree(folder / "Library")
+        packages = folder / "Lib/site-packages"
+        for lock in _LOCKS:
+            wheels.unpack(lock, PLATFORM, SHARED_CACHE, packages, SILENT)
+        lines = (f"{windows_path((ROOT / it).resolve())}\n" for it in _PACKAGE_FOLDERS)
+        (packages / "veizik.pth").write_text("".join(lines))
+        own = metadata.distribution("veizik")
+        (about := packages / f"veizik-{own.version}.dist-info").mkdir()
+        (about / "METADATA").write_text(own.read_text("METADATA"))
+        launcher.write(folder / "veizik.exe", r"#!<launcher_dir>\python.exe", SHARED_CACHE, SILENT)
+
+    key = _key(ROOT, cpython.platforms()[PLATFORM], *(it.read_text() for it in _LOCKS))
+    folder = cache_path(SHARED_CACHE, f"wine-python-{key}")
+    return folder if folder.is_dir() else create_once(folder, make, SILENT)
+
+
+def _template():
+    def make(folder):
+        machine, system = Machine(folder), folder / "drive_c/windows/system32"
+        with tempfile.TemporaryDirectory() as scratch:
+            (settings := Path(scratch, "settings.reg")).write_text(_REGISTRY)
+            try:
+                machine.run(_WINE, "wineboot", "--init", check=True)
+                machine.run(_WINE, "reg", "import", windows_path(settings), check=True)
+            finally:
+                machine.stop()
+            cpython.unpack_package(_UCRT, SHARED_CACHE, Path(scratch), SILENT)
+            shutil.copyfile(Path(scratch, "ucrtbase.dll"), system / "ucrtbase.dll")
+        compile_dll = [CC, "-shared", "-o", system / "bcryptprimitives.dll", "-xc", "-"]
+        subprocess.run(compile_dll, input=_BCRYPT_PRIMITIVES, text=True, check=True)
+        _shrink(folder)
+
+    version = subprocess.check_output([_WINE, "--version"])
+    key = _key(version, _REGISTRY, _BCRYPT_PRIMITIVES, _UCRT)
+    return create_once(cache_path(SHARED_CACHE, f"wine-prefix-{key}"), make, SILENT)
+
+
+def _shrink(prefix):
+    """Cut the links to this machine's folders, and link to Wine's DLLs instead of copying them."""
+    originals = {it.name: it for it in Path("/usr/lib").glob("*/wine/x86_64-windows/*")}
+    for folder, folders, files in os.walk(prefix):
+        for path in (Path(folder, name) for name in (*folders, *files)):
+            if path.is_symlink() and path.name != "c:":
+                path.unlink()
+            elif path.name in originals and filecmp.cmp(path, originals[path.name]):
+                path.unlink()
+                path.symlink_to(originals[path.name])
+    (prefix / "wineserver").unlink(missing_ok=True)  # Debian's names the server's socket there.
+    (prefix / ".update-timestamp").write_text("disable\n")
+
+
+def _key(*parts):
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+if __name__ == "__main__":
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        running(Path(os.environ.get("WINEPREFIX", scratch))) as machine,
+    ):
+        command = [_WINE, python_folder() / "python.exe", *sys.argv[1:]]
+        sys.exit(subprocess.call(command, env=os.environ | machine.variables))
