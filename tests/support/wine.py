@@ -1,7 +1,8 @@
 """A Windows machine under Wine, with conda-forge's Python, the locked wheels and this checkout.
 
 By hand, `python -m tests.support.wine ARGUMENTS` runs that Python, as in `-m veizik status` or
-`-m pytest tests/base`. Set WINEPREFIX to keep the machine between runs.
+`-m pytest tests/base`. Set WINEPREFIX to keep the machine between runs. Its output must go to a
+pipe or a terminal: Microsoft's C runtime refuses the handles that Wine makes of files.
 """
 
 import filecmp
