@@ -50,14 +50,6 @@ def postgres_server():
 
 
 @pytest.fixture(scope="session")
-def real_ollama(tmp_path_factory):
-    from tests.support import ollama
-
-    with ollama.running(tmp_path_factory.mktemp("ollama")) as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     from tests.support import s3
 

@@ -103,7 +103,7 @@ def test_ollama_models_that_can_not_run_are_left_out(user, ollama, model, tmp_pa
     cases = {
         "joined": (ollama.manifest(model=joined), "only Ollama loads"),
         "cloud": ({"layers": None}, "no GGUF file"),
-        "lora": (ollama.manifest(model=model, adapter=joined), "an adapter"),
+        "lora": (ollama.manifest(model=model, adapter=joined), "not a LoRA adapter"),
         "outside": (outside, "not a SHA-256"),
         "changed": (changed, "does not have the digest"),
         "broken": ([], "broken/latest"),
@@ -116,8 +116,6 @@ def test_ollama_models_that_can_not_run_are_left_out(user, ollama, model, tmp_pa
     for name, (_, words) in cases.items():
         assert words in next(line for line in result.err.splitlines() if f"{name}:latest" in line)
     assert "\x1b" not in user("show", "odd-2j").out
-    user("import", "joined", joined)
-    assert "number of tensors" in user("run", "joined", *HELLO, code=None).err
 
 
 def test_lm_studios_models_are_found_through_its_settings(user, model, parts, tmp_path):

@@ -41,6 +41,7 @@ _SECTIONS = {
         "import": "models.library:import_",
         "remove": "models.remove:remove",
         "rm": "models.remove:rm",
+        "prune": "models.remove:prune",
         "convert": "models.convert:convert",
         "fit": "models.fit:fit",
         "bench": "models.bench:bench",

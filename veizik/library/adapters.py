@@ -35,7 +35,13 @@ _EMBEDDINGS = "token_embd.weight"
 
 
 def import_adapter(
-    known: KnownModels, name: str, path: Path, base_name: str, reporter: Reporter
+    known: KnownModels,
+    name: str,
+    path: Path,
+    base_name: str,
+    reporter: Reporter,
+    *,
+    copy: bool = False,
 ) -> Model:
     """Record an adapter over those weights of a base that are here, which it then shares.
 
@@ -76,7 +82,7 @@ def settings_over(
     """Add the chat template that an adapter was trained with, unless the base's file has it."""
     own = adapter.chat_template if adapter else ""
     differs = not setting_fault("template", own) and not (base and base.chat_template == own)
-    return {**settings, "template": own} if differs else dict(settings)
+    return {**settings, "template": own} if differs else dict(settings, reporter, copy=copy)
 
 
 def require_base(key: str, base: Model) -> None:

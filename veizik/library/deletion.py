@@ -99,6 +99,19 @@ class Remover:
         self.delete_packaged(packaged)
         if store.records_folder(key).is_dir():
             shutil.rmtree(store.records_folder(key))
+        self.delete_unused_copies()
+
+    def delete_unused_copies(self) -> None:
+        if not (folder := self._store.copies_folder).is_dir():
+            return
+        # A damaged record may be the one that needs a copy.
+        with disk.changing(folder, self._reporter), suppress(IntegrityError):
+            for path in unused_copies(self._store):
+                self._count(folder, disk.size_of(path))
+                self.removal.left.pop(path, None)
+                path.unlink()
+                with suppress(OSError):  # It has other parts still.
+                    path.parent.rmdir()
 
     def warn_if_in_use(self, key: str, paths: list[Path]) -> None:
         if users := users_of(paths):
@@ -154,6 +167,15 @@ class Remover:
     def _leave(self, path: Path, reason: str) -> None:
         with suppress(OSError):
             self.removal.left[path] = (reason, path.stat().st_size)
+
+
+def unused_copies(store: WeightsStore) -> list[Path]:
+    """Return the files that `import --copy` made and no import has any longer."""
+    imports = filter(None, map(store.imported, store.imports()))
+    used = {path.resolve() for model in imports for each in model.variants for path in each.paths}
+    return [
+        it for it in store.copies_folder.glob("*/**/*") if it.is_file() and it.resolve() not in used
+    ]
 
 
 def remove_all(site: Site, reporter: Reporter = SILENT) -> Removal:

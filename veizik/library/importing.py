@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from msgspec import structs
 
 from veizik.guard.permission import require_allowed
 from veizik.library.convert.checkpoint import open_checkpoint
+from veizik.library.deletion import Remover
 from veizik.library.layout import is_companion, projector_rank
+from veizik.library.trial import UnloadableError, require_loadable
 from veizik.model.catalogue import NO_IMPORTS, Catalogue
 from veizik.model.gguf_header import (
     Header,
@@ -23,16 +26,24 @@ from veizik.model.kinds import CHAT, DOCUMENT_OFFSET, kind_of
 from veizik.model.lookup import KnownModels, with_namesake
 from veizik.model.model import CHECKPOINT, ROLES, SHAPE_KEYS, Import, Local, Model, Variant
 from veizik.model.scan import scan
+from veizik.model.store import WeightsStore
+from veizik.site import Site
+from veizik_base import disk
 from veizik_base.errors import InputError, NotAllowedError, UsageError
 from veizik_base.hints import Hint
-from veizik_base.platform.accounts import closed_to_others
+from veizik_base.platform.accounts import closed_to_others, make_folder
 from veizik_base.report import Reporter
 from veizik_base.schema import MODEL_KEY
+from veizik_installer.download import LocalFile, download
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_manifests.catalogue import File
 
 _PROJECTOR_ARCHITECTURE = "clip"
 _NAME = re.compile(rf"{MODEL_KEY.pattern}(:{MODEL_KEY.pattern})?")
+
+
+class _NoModelError(InputError):
+    """A sound GGUF file holds something other than a model or a projector."""
 
 
 @dataclass(frozen=True)
@@ -51,47 +62,110 @@ class Found:
 
 
 def import_weights(
-    known: KnownModels, name: str, path: Path, projector: Path | None, reporter: Reporter
+    known: KnownModels,
+    name: str,
+    path: Path,
+    projector: Path | None,
+    reporter: Reporter,
+    *,
+    copy: bool = False,
 ) -> Model:
     """Record the weights at `path` under `name`, replacing any earlier import of that name.
 
-    The files stay where they are. Raise NotAllowedError if the publisher forbids imports.
+    Raise NotAllowedError if the publisher forbids imports.
     """
     require_imports_allowed(known)
     key = check_name(known.catalogue, name)
-    found = pinned(read_weights(path, projector), known.store.digest_cache(reporter))
-    return record(known, as_model(key, found, Local()))
+    found = loadable(known.store.site, read_weights(path, projector, reporter), reporter)
+    found = pinned(found, known.store.digest_cache(reporter))
+    return record(known, as_model(key, found, Local()), reporter, copy=copy)
 
 
-def record(known: KnownModels, imported: Model) -> Model:
-    """Save an import. Raise NotAllowedError if the policy forbids it.
+def record(known: KnownModels, imported: Model, reporter: Reporter, *, copy: bool) -> Model:
+    """Save an import, or a copy of it. Raise NotAllowedError if the policy forbids it.
 
     Raise InputError if it is for the system install, and other accounts could not read it.
     """
-    model = with_namesake(imported, known.catalogue.named(imported.key))
-    require_allowed(model, known.catalogue, known.store)
-    for path in (path for each in imported.variants for path in each.paths):
-        if known.store.serves_others and (closed := closed_to_others(path)):
-            raise InputError(
-                f"Other accounts can't read {path}, because of the permissions of {closed}.",
-                "Move the weights to a folder such as /srv/models, and run `chmod -R a+rX` on it.",
+    store, namesake = known.store, known.catalogue.named(imported.key)
+    require_allowed(with_namesake(imported, namesake), known.catalogue, store)
+    with disk.changing(store.copies_folder, reporter) if copy else nullcontext():
+        if copy:
+            own = (
+                it if it in imported.borrowed else _copy(store, it, reporter)
+                for it in imported.variants
             )
-    known.store.save_import(imported)
-    return model
+            imported = structs.replace(imported, variants=tuple(own))
+        for path in (path for each in imported.variants for path in each.paths):
+            if store.serves_others and (closed := closed_to_others(path)):
+                raise InputError(
+                    f"Other accounts can't read {path}, because of the permissions of {closed}.",
+                    "Add --copy, or move the weights to a folder such as /srv/models and run "
+                    "`chmod -R a+rX` on it.",
+                )
+        store.save_import(imported)
+    Remover(store, reporter=reporter).delete_unused_copies()
+    return known.get(imported.key)
 
 
-def read_weights(path: Path, projector: Path | None) -> list[Found]:
+def _copy(store: WeightsStore, variant: Variant, reporter: Reporter) -> Variant:
+    """Copy a variant's files to a folder that models with the same weights share."""
+    if variant.paths[0].is_relative_to(store.records_folder("")):  # a converted adapter
+        return variant
+    copied = variant.with_first_file(store.copies_folder / variant.sha256 / variant.files[0].name)
+    for source, (path, file) in zip(variant.paths, copied.placed, strict=True):
+        if not disk.has_digest(path, file.sha256):
+            make_folder(path.parent)
+            download(LocalFile(source), path, file.size, file.sha256, reporter)
+    return copied
+
+
+def loadable(site: Site, found: Sequence[Found], reporter: Reporter) -> list[Found]:
+    """Leave out each projector that is not the model's. Raise InputError if that can't load."""
+    models = [each for each in found if each.variant.role == "model"]
+    ggufs = [each.paths for each in models if each.variant.type != CHECKPOINT]
+    for parts in ggufs:
+        require_loadable(site, parts)
+
+    def belongs(part: Found) -> bool:
+        if part.variant.role != "projector" or not part.header:
+            return True
+        width = part.header.metadata.get("clip.vision.projection_dim")
+        try:
+            if ggufs:
+                require_loadable(site, ggufs[0], part.paths)
+            elif width != models[0].shape["hidden_size"]:
+                raise UnloadableError(f"{part.paths[0].name} is another model's projector.")
+        except UnloadableError as error:
+            reporter.warn(f"{error.message} That projector is left out.")
+            return False
+        return True
+
+    return list(filter(belongs, found))
+
+
+def read_weights(
+    path: Path, projector: Path | None, reporter: Reporter | None = None
+) -> list[Found]:
     """Read the one model at or under `path`, in each of its types, and its projector.
 
-    Raise InputError if a file is damaged, and UsageError if there are several models.
+    Raise InputError if a file is damaged, and UsageError if there are several models. With a
+    `reporter`, a stray file beside the model, such as an adapter, is left out with a warning.
     """
     files, folders = scan(path)
     models = [file for file in files if not is_companion(str(file.relative_to(path)))]
     found: list[Found] = []
+    strays: list[_NoModelError] = []
     for file in models or files:
         if not any(file in each.paths for each in found):
-            found.append(read_gguf(file))
+            try:
+                found.append(read_gguf(file))
+            except _NoModelError as stray:
+                strays.append(stray)
     found += map(read_checkpoint, folders)
+    for each in strays:
+        if not (reporter and found):
+            raise each
+        reporter.warn(f"{each.message} It is left out.")
     if projector:
         found = [each for each in found if each.variant.role == "model"]
         found.append(read_projector(projector))
@@ -163,10 +237,10 @@ def as_model(key: str, found: Sequence[Found], source: Import) -> Model:
 
 def _require_language_model(header: Header, name: object) -> None:
     if "adapter.type" in header.metadata:
-        raise InputError(f"{name} is a LoRA adapter, not a whole model.", "Add --base MODEL.")
+        raise _NoModelError(f"{name} is a LoRA adapter, not a whole model.", "Add --base MODEL.")
     embeddings = header.tensors.get("token_embd.weight")
     if not embeddings or not embeddings.shape:
-        raise InputError(
+        raise _NoModelError(
             f"{name} holds no language model.", "Name a model's file, not a vocabulary."
         )
 

@@ -1,26 +1,33 @@
-"""Finds the models that Ollama and LM Studio have stored, and imports them where they are."""
+"""Finds the models that Ollama and LM Studio have stored, and imports them."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec.structs import replace
 
 from veizik.library import importing, layout
+from veizik.library.adapters import read_adapter
+from veizik.library.deletion import Remover
 from veizik.library.importing import Found
+from veizik.library.modelfile import read_modelfile
+from veizik.library.trial import UnloadableError
 from veizik.model.gguf_header import read_header
 from veizik.model.lookup import KnownModels
 from veizik.model.model import Local, Model
+from veizik.model.store import WeightsStore
 from veizik_base.errors import InputError, IntegrityError, NotAllowedError, UsageError
 from veizik_base.files import read_text
 from veizik_base.report import Reporter
 from veizik_base.schema import DIGEST, JsonReader, Schema, matching
-from veizik_installer.weights.digest_cache import DigestCache
 
 Program = Literal["ollama", "lmstudio"]
-_Reader = Callable[[DigestCache], list[Found]]  # reads and hashes one model's files
+_Read = tuple[list[Found], dict[str, Any], list[str]]  # files, settings, and what is left out
+_Reader = Callable[["_Files"], _Read]
 _Stored = tuple[str, _Reader]  # with that model's name in its program
 
 _MAX_JSON_BYTES = 1 << 20
@@ -28,9 +35,21 @@ _LAYER = "application/vnd.ollama.image."
 # Ollama's installer makes an account for its service, which keeps its models here.
 _OLLAMA_SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")
 _OLLAMA_HOSTS = ("registry.ollama.ai", "ollama.com")
-# llama.cpp has other names for these architectures, and refuses a model that has these tensors.
-_OLLAMA_ARCHITECTURES = ("gptoss", "glm4moelite", "olmo3")
-_OLLAMA_TENSORS = ("v.", "mm.", "a.", "mtp.")
+_KNOWN_LAYERS = (
+    "model",
+    "projector",
+    "adapter",
+    "template",
+    "prompt",
+    "system",
+    "params",
+    "messages",
+    "license",
+)
+_ONLY_OLLAMA = (
+    "It is in a form that only Ollama loads. `veizik pull OWNER/REPO` fetches a standard GGUF file "
+    "from Hugging Face."
+)
 _Json = TypeVar("_Json")
 
 
@@ -54,43 +73,82 @@ class _LmStudioSettings(Schema, frozen=True, rename="camel"):
 
 
 def import_from(
-    known: KnownModels, program: Program, folder: Path | None, reporter: Reporter
+    known: KnownModels,
+    program: Program,
+    folder: Path | None,
+    reporter: Reporter,
+    *,
+    copy: bool = False,
 ) -> list[Model]:
-    """Import every model that can run, and warn of each other one."""
+    """Import every model that can run, warn of each other one, and drop those that have gone."""
     importing.require_imports_allowed(known)
     title, usual_folders, models_in = _PROGRAMS[program]
     folders = [folder, folder / "models"] if folder else usual_folders()
     stored: dict[str, _Reader] = {}
     for origin, read in chain.from_iterable(map(models_in, folders)):
         stored.setdefault(origin, read)  # Where two folders have a model, the first one counts.
-    if not stored:
+    store, models, refusal = known.store, [], None
+    files = _Files(store, reporter)
+    for origin, read in stored.items():
+        try:
+            key = importing.free_name(known, Local(origin))
+            earlier = store.imported(key)
+            copied = earlier and earlier.variants[0].paths[0].is_relative_to(store.copies_folder)
+            found, settings, left_out = read(files)
+            imported = replace(importing.as_model(key, found, Local(origin)), settings=settings)
+            models.append(importing.record(known, imported, reporter, copy=copy or bool(copied)))
+            if left_out:
+                reporter.warn(f"{origin} comes without {'; '.join(left_out)}.")
+        except (InputError, IntegrityError, NotAllowedError, UsageError) as error:
+            reporter.warn(f"{origin} is left out. {error.message}")
+            refusal = error if isinstance(error, NotAllowedError) else refusal
+    dropped = list(_gone(store, folders, stored))
+    for key in dropped:
+        Remover(store, key, reporter).remove(key)
+        reporter.note(f"Dropped {key}, since {title} no longer has it.")
+    if not stored and not dropped:
         raise InputError(
             f"Found no model of {title} that can be read in {' or '.join(map(str, folders))}.",
             f"Name its models folder: veizik import --from {program} FOLDER",
         )
-    digests, models = known.store.digest_cache(reporter), []
-    refusal = None
-    for origin, read in stored.items():
-        try:
-            key = importing.free_name(known, Local(origin))
-            imported = importing.as_model(key, read(digests), Local(origin))
-            models.append(importing.record(known, imported))
-        except (InputError, IntegrityError, NotAllowedError, UsageError) as error:
-            reporter.warn(f"{origin} is left out. {error.message}")
-            refusal = error if isinstance(error, NotAllowedError) else refusal
-    if refusal and not models:
-        raise refusal
-    if not models:
-        raise InputError(f"No model of {title} could be imported.", "The warnings say why.")
+    if stored and not models:
+        raise refusal or InputError(
+            f"No model of {title} could be imported.", "The warnings say why."
+        )
     return models
 
 
-def _read(model: Path, projector: Path | None, digests: DigestCache) -> list[Found]:
-    found = [importing.read_gguf(model)]
-    if found[0].variant.role != "model":
-        raise InputError("It is only a vision projector.")
-    found += [importing.read_projector(projector)] if projector else []
-    return importing.pinned(found, digests)
+def _gone(store: WeightsStore, folders: list[Path], origins: Container[str]) -> Iterator[str]:
+    """Yield the keys of the earlier imports from these folders that the program has deleted."""
+    # A folder that is closed or not mounted says nothing of its models.
+    readable = [
+        each for each in folders if os.access(each, os.R_OK | os.X_OK) and any(each.iterdir())
+    ]
+    for model in store.readable_imports():
+        first = model.variants[0]
+        if not (isinstance(model.source, Local) and model.origin) or store.is_shared(model.key):
+            continue
+        inside = any(map(first.paths[0].is_relative_to, readable))
+        if inside and not (model.origin in origins and first.present):
+            yield model.key
+
+
+class _Files:
+    """Reads, tries and hashes weights, once for all the models that share them."""
+
+    def __init__(self, store: WeightsStore, reporter: Reporter) -> None:
+        self._site, self._reporter = store.site, reporter
+        self.digests, self.read = store.digest_cache(reporter), cache(self._read)
+
+    def _read(self, model: Path, projector: Path | None) -> list[Found]:
+        found = [importing.read_gguf(model)]
+        if found[0].variant.role != "model":
+            raise InputError("It is only a vision projector.")
+        try:
+            found += [importing.read_projector(projector)] if projector else []
+        except InputError as error:
+            self._reporter.warn(f"{error.message} That projector is left out.")
+        return importing.pinned(importing.loadable(self._site, found, self._reporter), self.digests)
 
 
 def _ollama_folders() -> list[Path]:
@@ -112,7 +170,7 @@ def _ollama_models(folder: Path) -> Iterator[_Stored]:
         yield origin, partial(_read_ollama, folder, manifests[origin])
 
 
-def _read_ollama(folder: Path, manifest: Path, digests: DigestCache) -> list[Found]:
+def _read_ollama(folder: Path, manifest: Path, files: _Files) -> _Read:
     content = _read_json(manifest, _OllamaManifest)
     # A list names one manifest for each of Ollama's engines, and only some are downloaded.
     listed = sorted(content.manifests, key=lambda each: each.runner != "llamacpp")
@@ -122,23 +180,26 @@ def _read_ollama(folder: Path, manifest: Path, digests: DigestCache) -> list[Fou
     blobs = {each.media_type.removeprefix(_LAYER): each.path(folder) for each in content.layers}
     if "model" not in blobs:
         raise InputError("It has no GGUF file on this machine.")
+    kinds = [each.media_type.removeprefix(_LAYER) for each in content.layers]
+    if kinds.count("adapter") > 1:
+        raise InputError("It has several adapters, and a model can have only one.")
+    if (header := read_header(blobs["model"])).parts > 1:
+        raise InputError(_ONLY_OLLAMA)
+    try:
+        found = files.read(blobs["model"], blobs.get("projector"))
+    except UnloadableError as error:
+        raise InputError(f"{error.message} {_ONLY_OLLAMA}") from error
     if "adapter" in blobs:
-        raise InputError("It needs an adapter, which veizik does not load.")
-    header = read_header(blobs["model"])
-    if (
-        header.parts > 1
-        or header.architecture in _OLLAMA_ARCHITECTURES
-        or any(name.startswith(_OLLAMA_TENSORS) for name in header.tensors)
-    ):
-        raise InputError(
-            "Its file is in a form that only Ollama loads. `veizik pull OWNER/REPO` fetches a "
-            "standard GGUF file from Hugging Face."
-        )
-    found = _read(blobs["model"], blobs.get("projector"), digests)
+        found = found + importing.pinned([read_adapter(blobs["adapter"], [header])], files.digests)
     for each in found:
         if each.paths[0].name != f"sha256-{each.variant.sha256}":
             raise InputError(f"{each.paths[0]} does not have the digest in its manifest.")
-    return found
+    settings, left_out = read_modelfile(blobs, header)
+    return (
+        found,
+        settings,
+        left_out + [f"its {it[:60]} layer" for it in blobs if it not in _KNOWN_LAYERS],
+    )
 
 
 def _lmstudio_folders() -> list[Path]:
@@ -169,7 +230,11 @@ def _lmstudio_models(folder: Path) -> Iterator[_Stored]:
                 folder / repo / offer.files[0],
                 folder / repo / projector if projector else None,
             )
-            yield f"{repo}:{offer.tag}", partial(_read, *paths)
+            yield f"{repo}:{offer.tag}", partial(_read_lmstudio, *paths)
+
+
+def _read_lmstudio(model: Path, projector: Path | None, files: _Files) -> _Read:
+    return files.read(model, projector), {}, []
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:

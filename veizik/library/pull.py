@@ -19,6 +19,7 @@ from veizik.model.lookup import KnownModels, repository_named
 from veizik.model.model import CHECKPOINT, Local, Model, Repository, Variant
 from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
 from veizik.model.store import WeightsStore
+from veizik.model.templates import warn_if_no_template
 from veizik.site import Site
 from veizik_base.errors import UnavailableError, UsageError
 from veizik_base.hints import InstallCommand, ask_vendor, run, sentences
@@ -143,7 +144,8 @@ class Puller:
         with pulling(self._site, repo):
             key = pull.pull(repo, quant, mode, save_as, preview)
             self._discard_changed_conversions(key)
-            return key, self.prepare(self._known.get(key), mode)
+            warn_if_no_template(model := self._known.get(key), self._reporter)
+            return key, self.prepare(model, mode)
 
     def _warn_not_covered(self, name: str) -> None:
         message = f"This device's licence does not cover {name}, so it won't run."

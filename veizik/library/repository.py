@@ -4,7 +4,9 @@ The first pull pins the revision and the digests that the Hub lists. Later pulls
 """
 
 import logging
+import os
 import re
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -23,8 +25,9 @@ from veizik.model.gguf_header import Header, header_from_start
 from veizik.model.lookup import KnownModels, other_names
 from veizik.model.model import CHECKPOINT, Local, Model, Repository
 from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
+from veizik.site import Site
 from veizik_base import pace
-from veizik_base.errors import InputError, UnavailableError, UsageError
+from veizik_base.errors import InputError, UnavailableError, UsageError, explaining
 from veizik_base.hints import Hint
 from veizik_base.report import Reporter, format_size, plural
 from veizik_base.schema import DIGEST, Digest, JsonReader, Natural, Schema, matching
@@ -82,7 +85,7 @@ class RepositoryPull:
         if earlier is None:
             with closing(HubClient(reporter)) as client:
                 listing, mode = self._listing(client, repo), mode or MODES[DEFAULT_MODE]
-                describe = cache(partial(_describe, listing, reporter=reporter))
+                describe = cache(partial(_describe, self._store.site, listing, reporter=reporter))
                 offer = listing.choose(quant, mode)
                 earlier = self._pinned(repo, offer.tag, key)
                 if not quant:  # Only a header tells whether the mode means another type here.
@@ -269,14 +272,17 @@ def _no_repository(repo: str, catalogue: Catalogue, refusal: StatusError) -> Usa
     return UsageError(f"The Hub shows no repository {repo} (HTTP {refusal.status}).", hint)
 
 
-def _describe(listing: _Listing, offer: layout.Offer, reporter: Reporter) -> list[Found]:
-    """Read the headers of a model and its projector, so that a bad file costs no download."""
+def _describe(
+    site: Site, listing: _Listing, offer: layout.Offer, reporter: Reporter
+) -> list[Found]:
+    """Read and try the headers of a model and its projector, so a bad file costs no download."""
 
-    def describe(names: Sequence[str], role: str) -> Found:
+    def describe(names: Sequence[str], role: str, scratch: str) -> Found:
         files, snapshot = list(map(listing.file, names)), listing.snapshot
+        stubs = tuple(Path(scratch, Path(name).name) for name in names)
         headers = {
-            Path(file.name): _read_header(listing.remote(file.name), file, reporter)
-            for file in files
+            Path(file.name): _read_header(listing.remote(file.name), file, stub, reporter)
+            for file, stub in zip(files, stubs, strict=True)
         }
         for number, (name, header) in enumerate(headers.items()):
             if (header.metadata.get("split.no", 0), header.parts) != (number, len(files)):
@@ -285,17 +291,18 @@ def _describe(listing: _Listing, offer: layout.Offer, reporter: Reporter) -> lis
         if found.variant.role != role:
             raise InputError(f"{names[0]} is not a {role}.", _OTHER_FILE)
         variant = structs.replace(found.variant, files=tuple(files), snapshot=snapshot)
-        return replace(found, variant=variant.with_first_file(snapshot.path(files[0])))
+        return replace(found, paths=stubs, variant=variant.with_first_file(snapshot.path(files[0])))
 
     if offer == checkpoint_offer(listing.names):
         return [describe_checkpoint(offer, listing.snapshot, listing.file, listing.remote)]
-    found = [describe(offer.files, "model")]
-    if projector := layout.projector_for(offer, listing.names):
-        try:
-            found.append(describe([projector], "projector"))
-        except InputError as error:
-            reporter.warn(f"{error.message} It is left out, so the model will take no images.")
-    return found
+    with tempfile.TemporaryDirectory(prefix="veizik-") as scratch:
+        found = [describe(offer.files, "model", scratch)]
+        if projector := layout.projector_for(offer, listing.names):
+            try:
+                found.append(describe([projector], "projector", scratch))
+            except InputError as error:
+                reporter.warn(f"{error.message} It is left out, so the model will take no images.")
+        return importing.loadable(site, found, reporter)
 
 
 def _announce(origin: str, found: Sequence[Found], reporter: Reporter, preview: Preview) -> None:
@@ -305,8 +312,8 @@ def _announce(origin: str, found: Sequence[Found], reporter: Reporter, preview: 
     preview(origin, found[0].header, sum(sizes[1:]))
 
 
-def _read_header(remote: Remote, file: File, reporter: Reporter) -> Header:
-    """Download only as much of a file as its header takes."""
+def _read_header(remote: Remote, file: File, stub: Path, reporter: Reporter) -> Header:
+    """Download only a file's header, and write it to `stub` with a hole for the tensors."""
     start = bytearray()
 
     def attempt() -> Header:
@@ -318,6 +325,9 @@ def _read_header(remote: Remote, file: File, reporter: Reporter) -> Header:
                 if len(start) >= min(2 * tried, file.size, _MAX_HEADER_BYTES):
                     tried = len(start)
                     if header := header_from_start(bytes(start), file.size, file.name):
+                        with explaining(f"write {stub}"):
+                            stub.write_bytes(start)
+                            os.truncate(stub, file.size)
                         return header
                 if tried >= _MAX_HEADER_BYTES:
                     raise InputError(f"The header of {file.name} is too long.", _OTHER_FILE)

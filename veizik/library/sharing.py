@@ -29,6 +29,11 @@ def needed_by(store: WeightsStore, key: str) -> Iterator[Variant]:
         yield from store.pulled(key)
     with suppress(IntegrityError):
         yield from store.converted(key)
+    yield from borrowed_by(store, key)
+
+
+def borrowed_by(store: WeightsStore, key: str) -> Iterator[Variant]:
+    """Yield the files of an import's base, or of each version of a vendor's model that is kept."""
     with suppress(IntegrityError):
         yield from imported.borrowed if (imported := store.imported(key)) else ()
     for publisher in Store(store.site.data).publishers():

@@ -119,7 +119,7 @@ class Import(Source, frozen=True):
 
 
 class Local(Import, frozen=True):
-    """The files stay where the user keeps them."""
+    """The files stay where the user keeps them, unless they were copied."""
 
 
 class Repository(Import, frozen=True, kw_only=True):

@@ -85,6 +85,7 @@ class WeightsStore:
         self.converted_folder = site.converted
         # These are not in a cache, which others may share, since they may have been paid for.
         self.packaged_folder = self.folder / "packaged"
+        self.copies_folder = self.folder / "copies"  # made by `import --copy`
         self.serves_others = site.system and not site.read_only
         self._system = WeightsStore(site.install) if site.read_only else None
 

@@ -3,9 +3,11 @@
 import hashlib
 import json
 
-from veizik.model.gguf_header import Header
-from veizik.model.model import Model
+from veizik.model.gguf_header import Header, read_header
+from veizik.model.kinds import CHAT
+from veizik.model.model import CHECKPOINT, Model
 from veizik_base.errors import UsageError
+from veizik_base.report import Reporter
 
 # What stands before a turn and after it. Gemma calls its own turns "model", and has no system role.
 _TURNS = {
@@ -33,6 +35,15 @@ def chosen_template(model: Model) -> str:
 
 def template_digest(model: Model) -> str:
     return hashlib.sha256(text.encode()).hexdigest() if (text := chosen_template(model)) else ""
+
+
+def warn_if_no_template(model: Model, reporter: Reporter) -> None:
+    """Say at an import or a pull what `chat` would otherwise be the first to say."""
+    if model.kind == CHAT and (first := model.variants[0]).type != CHECKPOINT:
+        try:
+            require_template(model, read_header(first.paths[0]))
+        except UsageError as error:
+            reporter.warn(f"{error.message} {error.hint}")
 
 
 def require_template(model: Model, header: Header) -> None:

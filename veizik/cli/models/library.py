@@ -14,9 +14,11 @@ from veizik.cli.shared.options import ModelName, ModeOption
 from veizik.cli.shared.pulling import pull_model
 from veizik.cli.shared.system import SystemFlag, site_of_imports, site_to_change
 from veizik.guard.engine import check_engine, known_models
+from veizik.library.pruning import disk_use
 from veizik.library.summary import Summaries, details
 from veizik.model.kinds import CHAT, first_command
 from veizik.model.lookup import KnownModels
+from veizik.model.templates import warn_if_no_template
 from veizik.site import Site
 from veizik.site.folders import POLICY_FILE
 from veizik_base.errors import InputError, UsageError
@@ -52,6 +54,10 @@ def models(as_json: console.JsonFlag = False) -> None:
         ],
         ("MODEL", "NAME", "FROM", "DOWNLOAD", "CONTEXT", "ABILITIES", "WEIGHTS HERE", "SIZE"),
     )
+    if total := disk_use(known):
+        console.say(
+            f"Total: {format_size(total)} on disk. `veizik prune` frees what is not needed."
+        )
     with suppress(InputError, UsageError):  # The commands that need config.toml report these.
         for alias, target in known.config.aliases.items():
             console.note(f"{alias} is config.toml's alias for {target}.", "dim")
@@ -185,6 +191,9 @@ def import_(
         Literal["ollama", "lmstudio"] | None,
         typer.Option("--from", case_sensitive=False, help="Import all of this program's models."),
     ] = None,
+    copy: Annotated[
+        bool, typer.Option("--copy", help="Keep a copy, so that the originals can be deleted.")
+    ] = False,
     system: SystemFlag = False,
     as_json: console.JsonFlag = False,
 ) -> None:
@@ -205,14 +214,14 @@ def import_(
         from veizik.library.adapters import import_adapter
 
         known = KnownModels(check_engine(site).catalogue, site)
-        imported = [import_adapter(known, name, user_path(path), base, reporter)]
+        imported = [import_adapter(known, name, user_path(path), base, reporter, copy=copy)]
     elif program and not path and not projector:
         known, folder = KnownModels(check_engine(site).catalogue, site), name and user_path(name)
-        imported = import_from(known, program, folder or None, reporter)
+        imported = import_from(known, program, folder or None, reporter, copy=copy)
     elif not program and name is not None and path:
         known = KnownModels(check_engine(site).catalogue, site)
         paths = user_path(path), user_path(projector) if projector else None
-        imported = [import_weights(known, name, *paths, reporter)]
+        imported = [import_weights(known, name, *paths, reporter, copy=copy)]
     else:
         raise UsageError(
             "--from takes one folder at most." if program else "Give a name and a path.",
@@ -223,7 +232,9 @@ def import_(
 
         for model in imported:
             Puller(site, reporter).prepare(model)
-    if imported[0].borrows_name:
+    for model in imported:
+        warn_if_no_template(model, reporter)
+    if imported and imported[0].borrows_name:
         console.warn(
             f"These are not the shapes of {imported[0].key}, so they don't take its options."
         )
@@ -235,5 +246,7 @@ def import_(
         console.say(f"Imported {model.key}:")
         for variant in model.variants:
             console.say(f"  {variant.type}, {format_size(variant.size)}, {variant.path}")
-    first = min(imported, key=lambda model: model.kind != CHAT)
-    console.note(f"Try: {first_command(first.key, first.kind)}", "dim")
+        if model.settings:
+            console.say(f"  settings: {', '.join(model.settings)}")
+    if first := min(imported, key=lambda model: model.kind != CHAT, default=None):
+        console.note(f"Try: {first_command(first.key, first.kind)}", "dim")

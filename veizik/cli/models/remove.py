@@ -1,4 +1,4 @@
-"""`veizik remove` and `rm`."""
+"""`veizik remove`, `rm` and `prune`."""
 
 import shlex
 from typing import Annotated
@@ -9,6 +9,7 @@ from veizik.cli import console
 from veizik.cli.shared.options import ModelName
 from veizik.cli.shared.system import SystemFlag, site_of_imports
 from veizik.guard.engine import known_models
+from veizik.library import pruning
 from veizik.library.deletion import Removal
 from veizik.library.removal import remove_mode, remove_model
 from veizik.model.modes import find_mode
@@ -27,7 +28,7 @@ def remove(
 ) -> None:
     """Delete a model's downloads and converted files, and forget its import.
 
-    Imported files, and files that another program downloaded, are never deleted.
+    The originals of an import, and files that another program downloaded, are never deleted.
 
     Example: `veizik remove qwen35_9b`
     """
@@ -59,3 +60,27 @@ def rm(
     Example: `veizik rm qwen35_9b --mode quality`
     """
     remove(model, mode, system, as_json)
+
+
+def prune(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the files.")] = False,
+    system: SystemFlag = False,
+    as_json: console.JsonFlag = False,
+) -> None:
+    """Free disk space: delete stopped downloads, weights that no model uses, and saved prompts.
+
+    Every model still runs afterwards.
+
+    Example: `veizik prune --dry-run`
+    """
+    known = known_models(site_of_imports(system, "prune"))
+    found = pruning.prune(known, console.REPORTER, dry_run=dry_run)
+    size = sum(each.size for each in found)
+    if as_json:
+        files = [each.to_json() for each in found]
+        console.say_json({"dry_run": dry_run, "freed_bytes": size, "files": files})
+    elif found:
+        console.table([(format_size(each.size), each.what, each.path) for each in found])
+        console.say(f"{'This would free' if dry_run else 'Freed'} {format_size(size)}.")
+    else:
+        console.say("There is nothing to prune.")
