@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from veizik_base.errors import MachineError
+from veizik_base.errors import MachineError, explaining
 from veizik_base.platform.locks import locked, mark_in_use
 from veizik_base.report import Reporter, format_size
 
@@ -52,6 +52,14 @@ def needing(folder: Path, needed: int) -> Iterator[None]:
 
 def size_of(path: Path) -> int:
     return path.stat().st_size if path.is_file() else 0
+
+
+def write_sparse(path: Path, start: bytes | bytearray, size: int) -> None:
+    """Write the start of a file of `size` bytes. The rest is a hole, which takes no space."""
+    with explaining(f"write {path}"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(start)
+        os.truncate(path, min(size, 1 << 41))  # Most file systems allow little more.
 
 
 def has_digest(path: Path, sha256: str) -> bool:

@@ -108,7 +108,7 @@ def _defaults(verified: VerifiedModel, given: Mapping[str, Any]) -> dict[str, An
     chosen, prose = {it: given.get(it) for it in SAMPLING_NAMES}, free and not given.get("tools")
     values = sampling_settings(model, chosen, thinking=free and bool(model.thinking), prose=prose)
     settings, messages = verified.settings, given.get("messages", ())
-    if settings.stop and as_text and not given.get("stop"):
+    if settings.stop and as_text and not (given.get("stop") or given.get("grammar")):
         values["stop"] = list(settings.stop)
     if settings.max_tokens and "max_tokens" not in given:
         values["max_tokens"] = settings.max_tokens

@@ -73,7 +73,7 @@ def import_adapter(
     model = replace(base, key=key, name=key, aliases=(), source=Local(), variants=variants)
     settings = settings_over(base.settings, headers[0], found.header)
     model = replace(model, replaces=None, settings=settings)
-    return importing.record(known, model.over(described(base)))
+    return importing.record(known, model.over(described(base)), reporter, copy=copy)
 
 
 def settings_over(
@@ -82,7 +82,7 @@ def settings_over(
     """Add the chat template that an adapter was trained with, unless the base's file has it."""
     own = adapter.chat_template if adapter else ""
     differs = not setting_fault("template", own) and not (base and base.chat_template == own)
-    return {**settings, "template": own} if differs else dict(settings, reporter, copy=copy)
+    return {**settings, "template": own} if differs else dict(settings)
 
 
 def require_base(key: str, base: Model) -> None:

@@ -63,7 +63,7 @@ class _Translator:
                 self._tokens = deque(_TOKEN.findall(action))
                 try:
                     jinja = self._action()
-                except (LookupError, RecursionError) as cause:
+                except (LookupError, RecursionError, TypeError, ValueError) as cause:
                     raise ValueError(f"it has {action[:60]!r}") from cause
                 result.append("" if ended and jinja.startswith("{{") else jinja)
                 ended |= action == until

@@ -4,7 +4,6 @@ The converter is shown a copy that has the small files, and of each shard only t
 """
 
 import hashlib
-import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable
@@ -20,7 +19,8 @@ from veizik.library.convert.metadata import header_of
 from veizik.library.convert.shards import HEADER_LIMIT
 from veizik.library.importing import Found, read_checkpoint
 from veizik.library.layout import Offer
-from veizik_base.errors import InputError, explaining
+from veizik_base import disk
+from veizik_base.errors import InputError
 from veizik_installer import web
 from veizik_installer.download import read
 from veizik_installer.remote import Remote
@@ -54,10 +54,7 @@ def describe_checkpoint(
             else:  # The Hub lists no SHA-256 for a small file.
                 data = read(remote(name), TEXT_LIMIT)
                 pins[name] = File(name, len(data), hashlib.sha256(data).hexdigest())
-            with explaining(f"write {folder / name}"):
-                (folder / name).parent.mkdir(exist_ok=True)
-                (folder / name).write_bytes(data)
-                os.truncate(folder / name, min(pins[name].size, 1 << 40))  # That takes no space.
+            disk.write_sparse(folder / name, data, pins[name].size)
         try:
             describe(checkpoint := open_checkpoint(folder))
         except InputError as error:

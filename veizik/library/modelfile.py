@@ -14,6 +14,7 @@ from veizik_base.errors import InputError
 from veizik_base.files import read_text
 from veizik_base.schema import JsonReader, Schema
 
+MODELFILE_LAYERS = ("system", "params", "messages", "template", "prompt")
 _MAX_BYTES = 1 << 20
 _PARAMETERS = {"num_ctx": "context", "num_predict": "max_tokens"} | {
     name: name for name in (*SAMPLING_NAMES, "stop")
@@ -59,12 +60,12 @@ def read_modelfile(layers: Mapping[str, Path], header: Header) -> tuple[dict[str
     # Ollama gives this template to every model that has none.
     if kind_of(header) != CHAT or re.fullmatch(r"(\{\{\s*\.Prompt\s*\}\})?", template.strip()):
         return settings, left_out
-    does_more = re.search(r"\.(Tools|Think|IsThinkSet)\b", template)
-    if does_more and header.chat_template:
+    uses_tools_or_thinking = re.search(r"\.(Tools|Think|IsThinkSet)\b", template)
+    if uses_tools_or_thinking and header.chat_template:
         return settings, [*left_out, "TEMPLATE (the file's own is used, for tools and thinking)"]
     try:
         bring("TEMPLATE", "template", to_jinja(template))
-        left_out += ["the tools and thinking of TEMPLATE"] if does_more else []
+        left_out += ["the tools and thinking of TEMPLATE"] if uses_tools_or_thinking else []
     except ValueError as fault:
         left_out.append(f"TEMPLATE ({fault})")
     return settings, left_out

@@ -14,7 +14,7 @@ from veizik.library import importing, layout
 from veizik.library.adapters import read_adapter
 from veizik.library.deletion import Remover
 from veizik.library.importing import Found
-from veizik.library.modelfile import read_modelfile
+from veizik.library.modelfile import MODELFILE_LAYERS, read_modelfile
 from veizik.library.trial import UnloadableError
 from veizik.model.gguf_header import read_header
 from veizik.model.lookup import KnownModels
@@ -35,17 +35,7 @@ _LAYER = "application/vnd.ollama.image."
 # Ollama's installer makes an account for its service, which keeps its models here.
 _OLLAMA_SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")
 _OLLAMA_HOSTS = ("registry.ollama.ai", "ollama.com")
-_KNOWN_LAYERS = (
-    "model",
-    "projector",
-    "adapter",
-    "template",
-    "prompt",
-    "system",
-    "params",
-    "messages",
-    "license",
-)
+_KNOWN_LAYERS = ("model", "projector", "adapter", "license", *MODELFILE_LAYERS)
 _ONLY_OLLAMA = (
     "It is in a form that only Ollama loads. `veizik pull OWNER/REPO` fetches a standard GGUF file "
     "from Hugging Face."
@@ -82,7 +72,7 @@ def import_from(
 ) -> list[Model]:
     """Import every model that can run, warn of each other one, and drop those that have gone."""
     importing.require_imports_allowed(known)
-    title, usual_folders, models_in = _PROGRAMS[program]
+    title, usual_folders, models_in, folder_of = _PROGRAMS[program]
     folders = [folder, folder / "models"] if folder else usual_folders()
     stored: dict[str, _Reader] = {}
     for origin, read in chain.from_iterable(map(models_in, folders)):
@@ -102,7 +92,7 @@ def import_from(
         except (InputError, IntegrityError, NotAllowedError, UsageError) as error:
             reporter.warn(f"{origin} is left out. {error.message}")
             refusal = error if isinstance(error, NotAllowedError) else refusal
-    dropped = list(_gone(store, folders, stored))
+    dropped = list(_gone(store, folders, folder_of, stored))
     for key in dropped:
         Remover(store, key, reporter).remove(key)
         reporter.note(f"Dropped {key}, since {title} no longer has it.")
@@ -118,7 +108,12 @@ def import_from(
     return models
 
 
-def _gone(store: WeightsStore, folders: list[Path], origins: Container[str]) -> Iterator[str]:
+def _gone(
+    store: WeightsStore,
+    folders: list[Path],
+    folder_of: Callable[[str], str],
+    origins: Container[str],
+) -> Iterator[str]:
     """Yield the keys of the earlier imports from these folders that the program has deleted."""
     # A folder that is closed or not mounted says nothing of its models.
     readable = [
@@ -128,7 +123,7 @@ def _gone(store: WeightsStore, folders: list[Path], origins: Container[str]) -> 
         first = model.variants[0]
         if not (isinstance(model.source, Local) and model.origin) or store.is_shared(model.key):
             continue
-        inside = any(map(first.paths[0].is_relative_to, readable))
+        inside = any(first.paths[0].is_relative_to(it / folder_of(model.origin)) for it in readable)
         if inside and not (model.origin in origins and first.present):
             yield model.key
 
@@ -195,11 +190,8 @@ def _read_ollama(folder: Path, manifest: Path, files: _Files) -> _Read:
         if each.paths[0].name != f"sha256-{each.variant.sha256}":
             raise InputError(f"{each.paths[0]} does not have the digest in its manifest.")
     settings, left_out = read_modelfile(blobs, header)
-    return (
-        found,
-        settings,
-        left_out + [f"its {it[:60]} layer" for it in blobs if it not in _KNOWN_LAYERS],
-    )
+    left_out += [f"its {kind[:60]} layer" for kind in blobs if kind not in _KNOWN_LAYERS]
+    return found, settings, left_out
 
 
 def _lmstudio_folders() -> list[Path]:
@@ -248,7 +240,8 @@ def _read_json(path: Path, kind: type[_Json]) -> _Json:
     return JsonReader(str(path), InputError).parse(read_text(path, "file", _MAX_JSON_BYTES), kind)
 
 
+# Each program's title, its usual folders, their reader, and the subfolder of a model's weights.
 _PROGRAMS = {
-    "ollama": ("Ollama", _ollama_folders, _ollama_models),
-    "lmstudio": ("LM Studio", _lmstudio_folders, _lmstudio_models),
+    "ollama": ("Ollama", _ollama_folders, _ollama_models, lambda name: "blobs"),
+    "lmstudio": ("LM Studio", _lmstudio_folders, _lmstudio_models, lambda name: name.split(":")[0]),
 }

@@ -14,6 +14,7 @@ from veizik_base import disk
 from veizik_base.errors import IntegrityError, MachineError, explaining
 from veizik_base.report import Reporter
 from veizik_base.schema import Schema
+from veizik_installer.partial import bytes_held, partial_path, record_path
 from veizik_installer.store import Store
 from veizik_installer.weights.cache import hub_cache
 from veizik_installer.weights.deletion import delete_from_cache, repository_of
@@ -44,12 +45,17 @@ def prune(known: KnownModels, reporter: Reporter, *, dry_run: bool) -> list[Left
             for folder in filter(Path.is_dir, (store.converted_folder, store.copies_folder)):
                 locks.enter_context(disk.changing(folder, reporter))
         found = dict(_leftovers(known))
-        listed = [Leftover(str(at), what, disk.size_of(at)) for at, what in found.items()]
+        listed = [Leftover(str(at), what, _size(at)) for at, what in found.items()]
         for path in () if dry_run else found:
             with explaining(f"delete {path}"):
                 if not delete_from_cache(path):
                     path.unlink(missing_ok=True)
     return listed
+
+
+def _size(path: Path) -> int:
+    """Return a file's bytes on disk. A stopped download has holes."""
+    return bytes_held(path.with_suffix("")) if path.suffix == ".partial" else disk.size_of(path)
 
 
 def _leftovers(known: KnownModels) -> Iterator[tuple[Path, str]]:
@@ -64,9 +70,8 @@ def _leftovers(known: KnownModels) -> Iterator[tuple[Path, str]]:
         own = [each for model in meanings if model for each in model.variants]
         models[key] = [*own, *borrowed_by(store, key)]
     needed = {path.resolve() for key in models for path in _needed(store, key, models[key])}
-    for path, what in _candidates(
-        store, {k: v for k, v in models.items() if not store.is_shared(k)}
-    ):
+    deletable = {key: variants for key, variants in models.items() if not store.is_shared(key)}
+    for path, what in _candidates(store, deletable):
         if path.is_file() and path.resolve() not in needed:
             yield path, what
 
@@ -90,14 +95,16 @@ def _candidates(
         placed = (pair for it in (*store.pulled(key), *variants) if it.path for pair in it.placed)
         for path, file in placed:
             if (repository := repository_of(path)) and repository.parent == hub_cache():
-                yield repository / "blobs" / f"{file.sha256}.partial", "stopped download"
+                blob = repository / "blobs" / file.sha256
+                for unfinished in (partial_path(blob), record_path(blob)):
+                    yield unfinished, "stopped download"
                 if path.is_file() and store.receipt(path, file.sha256).exists():
                     yield path, "replaced download"
     # Another home may have the only record of a file in a cache that VEIZIK_CACHE names.
     strays = () if path_from_environment("VEIZIK_CACHE") else converted.glob("*.gguf")
     for path in (*strays, *(it for each in converted.glob(".making-*") for it in _files(each))):
         yield path, "unused conversion"
-    for path in store.packaged_folder.rglob("*.partial"):
+    for path in store.packaged_folder.rglob("*.gguf.partial*"):
         yield path, "stopped download"
     for path in unused_copies(store):
         yield path, "unused copy"

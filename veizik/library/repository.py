@@ -4,7 +4,6 @@ The first pull pins the revision and the digests that the Hub lists. Later pulls
 """
 
 import logging
-import os
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -26,8 +25,8 @@ from veizik.model.lookup import KnownModels, other_names
 from veizik.model.model import CHECKPOINT, Local, Model, Repository
 from veizik.model.modes import DEFAULT_MODE, MODES, Mode, mode_for
 from veizik.site import Site
-from veizik_base import pace
-from veizik_base.errors import InputError, UnavailableError, UsageError, explaining
+from veizik_base import disk, pace
+from veizik_base.errors import InputError, UnavailableError, UsageError
 from veizik_base.hints import Hint
 from veizik_base.report import Reporter, format_size, plural
 from veizik_base.schema import DIGEST, Digest, JsonReader, Natural, Schema, matching
@@ -325,9 +324,7 @@ def _read_header(remote: Remote, file: File, stub: Path, reporter: Reporter) -> 
                 if len(start) >= min(2 * tried, file.size, _MAX_HEADER_BYTES):
                     tried = len(start)
                     if header := header_from_start(bytes(start), file.size, file.name):
-                        with explaining(f"write {stub}"):
-                            stub.write_bytes(start)
-                            os.truncate(stub, file.size)
+                        disk.write_sparse(stub, start, file.size)
                         return header
                 if tried >= _MAX_HEADER_BYTES:
                     raise InputError(f"The header of {file.name} is too long.", _OTHER_FILE)

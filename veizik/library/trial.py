@@ -56,11 +56,8 @@ def _in_child(bindings: str, binaries: str, model: str, projector: str = "") -> 
     if not (loaded := llama.llama_model_load_from_file(os.fsencode(model), settings)):
         return _REFUSED
     if not projector:
-        return (
-            0
-            if llama.llama_init_from_model(loaded, llama.llama_context_default_params())
-            else _REFUSED
-        )
+        context = llama.llama_init_from_model(loaded, llama.llama_context_default_params())
+        return 0 if context else _REFUSED
     mtmd = import_module("llama_cpp.mtmd_cpp")
     options = mtmd.mtmd_context_params_default()
     options.use_gpu = options.warmup = False
