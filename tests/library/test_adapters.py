@@ -30,9 +30,13 @@ def test_adapter_changes_the_text_and_outlives_its_peft_folder(user, tmp_path):
     user("import", "tune", folder, "--base", BASE)
     shutil.rmtree(folder)
     user("import", "same", lora.gguf_file(tmp_path / "a,b.gguf"), "--base", BASE)
+    user("import", "copied", lora.gguf_file(tmp_path / "c.gguf"), "--base", BASE, "--copy")
+    (tmp_path / "c.gguf").unlink()
 
     tuned = text(user, "tune")
-    assert tuned == text(user, "same") != text(user, BASE, "--mode", "quality")
+    assert (
+        tuned == text(user, "same") == text(user, "copied") != text(user, BASE, "--mode", "quality")
+    )
     loaded = subprocess.check_output([sys.executable, "-c", LOAD, "tune"], env=user.env, text=True)
     assert loaded == tuned
     shown, base = (user("show", name, "--json").json() for name in ("tune", BASE))

@@ -135,6 +135,9 @@ def test_lm_studios_models_are_found_through_its_settings(user, model, parts, tm
     (tmp_path / "studio/settings.json").write_text(settings, encoding="utf-8-sig")
     rows = user("import", "--from", "lmstudio", "--json", env={"HOME": tmp_path}).json()
     assert {row["key"]: row["vision"] for row in rows} == {"split:q8_0": False, "seer:q8_0": True}
+    user("import", "--from", "ollama", tmp_path, code=3)  # This drops no model of LM Studio's.
+    shutil.rmtree(models / "lmstudio-community")
+    assert "Dropped seer:q8_0" in user("import", "--from", "lmstudio", models).err
     assert guard(user.home, "split").weights.model.path.is_relative_to(models)
 
 

@@ -11,6 +11,7 @@ from tests.support.serving import error_of, serving
 from tests.support.starting import guard
 
 QUESTION = [{"role": "user", "content": "Count."}]
+SCHEMA = {"type": "object", "properties": {"city": {"const": "Paris"}}, "required": ["city"]}
 CONFIG = """
 threads = 1
 [models.counter]
@@ -23,6 +24,11 @@ model = "counter"
 max_tokens = 2
 [models.named]
 template = "chatml"
+[models.stopped]
+model = "named"
+stop = ["Par"]
+[models.caller]
+template = "{% for it in tools or [] %}{{ it | tojson }}{% endfor %}{{ messages[-1].content }}"
 [models.vectors]
 pooling = "last"
 truncate = true
@@ -32,12 +38,12 @@ context = 32
 
 @pytest.fixture(scope="module")
 def user(world, tmp_path_factory):
-    """SmolLM2 without its template, under four names."""
+    """SmolLM2 without its template, under several names."""
     folder = tmp_path_factory.mktemp("settings")
     user = world.new_user(folder / "home")
     source = guard(user.home, "smollm2_135m").weights.model.path
     (bare,) = rewrite(source, folder / "bare.gguf", without=["tokenizer.chat_template"])
-    for name in ("bare", "counter", "named", "vectors"):
+    for name in ("bare", "counter", "named", "caller", "vectors"):
         user("import", name, bare)
     (user.folder / "count.jinja").write_text(
         "{% for m in messages[:-1] %}{{m.content}}{% endfor %}"
@@ -55,6 +61,17 @@ def test_commands_follow_the_settings(user):
     assert user("show", "brief", "--json").json()["settings"]["stop"] == [" 8"]
 
 
+def test_show_finds_tools_in_the_template_of_the_settings(user):
+    shown = [user("show", name, "--json").json()["tools"] for name in ("caller", "named")]
+    assert shown == [True, False]
+
+
+def test_stop_setting_does_not_cut_the_json_of_chat(user, tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA | {"additionalProperties": False}))
+    answer = user("chat", "stopped", "Name a city.", "--schema", tmp_path / "schema.json").out
+    assert json.loads(answer) == {"city": "Paris"}
+
+
 def test_requests_get_the_settings_unless_they_have_their_own(user):
     with serving(user) as server:
 
@@ -68,6 +85,12 @@ def test_requests_get_the_settings_unless_they_have_their_own(user):
         assert answer("brief", max_tokens=5) == "5, 6"
         reply = server.client.responses.create(model="counter", input="Count.")
         assert reply.output_text.strip() == "5, 6, 7,"
+        reply = server.client.responses.create(model="brief", input="Count.")
+        assert reply.output_text.strip() == "5"
+        wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": SCHEMA}}
+        assert (
+            json.loads(answer("stopped", response_format=wanted, temperature=0))["city"] == "Paris"
+        )
         assert "set `template`" in error_of(server.post(model="bare"), 400, "invalid_value")
         assert server.complete("1, 2,", model="bare").choices[0].text.startswith(" 3")
         assert (

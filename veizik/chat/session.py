@@ -22,6 +22,7 @@ from veizik.model.model import Model
 from veizik.model.settings import with_sampling
 from veizik.prompt.control_tokens import CALL_TAGS, THINK_TAGS, escaper
 from veizik.prompt.sampling import PromptBias, penalises_prompt, sampling_settings
+from veizik.prompt.stops import StopFinder
 from veizik.prompt.thinking import thinking_budget, thinking_fields, thinks_by_default
 from veizik.site import Site
 from veizik.site.config import SAMPLING_NAMES
@@ -243,8 +244,6 @@ class Chat:
             # Inside a string, this token would make the engine read the rest as a tool call.
             call = self.engine.client.call("/tokenize", {"content": CALL_TAGS[0]})["tokens"]
             request["logit_bias"] = {str(call[0]): False} if len(call) == 1 else {}
-        else:
-            request["stop"] = list(self.engine.licensed.settings.stop)
         if penalises_prompt(request):
             request |= self._spare_prompt(request)
         request["max_tokens"] = min(room, self.max_tokens or room)
@@ -256,6 +255,16 @@ class Chat:
         thinking: list[str] = []
         answer: list[str] = []
         finish, stats = "", Stats()
+        # The engine would match a stop string in the thinking too. JSON is never cut.
+        stops = StopFinder(
+            () if "response_format" in request else self.engine.licensed.settings.stop
+        )
+
+        def write(text: str) -> None:
+            if text:
+                answer.append(text)
+                listener.answer(text)
+
         try:
             with closing(self.engine.answer(request, stats)) as events:
                 for event in events:
@@ -269,9 +278,11 @@ class Chat:
                         if text := choice["delta"].get("reasoning_content"):
                             thinking.append(text)
                             listener.thinking(text)
-                        if text := choice["delta"].get("content"):
-                            answer.append(text)
-                            listener.answer(text)
+                        write(stops.feed(choice["delta"].get("content") or ""))
+                    if stops.found:
+                        finish = "stop"
+                        break
+            write(stops.flush())
         finally:
             self.engine.require_unchanged()  # Otherwise not even part of the answer is kept.
             if answer or finish:
@@ -354,10 +365,8 @@ class Chat:
         # Thinking is kept apart from the answer here, so its tags in a message are only text.
         escape = escaper(self.engine.header, *THINK_TAGS)
         shown = messages(self.conversation.system, earlier, new, escape, vision=self.vision)
-        start, examples = (
-            int(bool(self.conversation.system)),
-            self.engine.licensed.settings.messages,
-        )
+        start = 1 if self.conversation.system else 0
+        examples = self.engine.licensed.settings.messages
         shown[start:start] = [{**it, "content": escape(it["content"])} for it in examples]
         return {"messages": shown, **thinking_fields(self.thinking)}
 

@@ -11,9 +11,9 @@ import os
 from dataclasses import dataclass
 
 from veizik.engine.protocol import Json, encode
+from veizik.prompt.stops import StopFinder
 from veizik.serve.answers.bodies import parse_json
 from veizik.serve.answers.reply import CallPiece, Reply, Usage
-from veizik.serve.answers.stops import StopFinder
 from veizik.serve.answers.tools import Tools
 from veizik.serve.engine import CALL_TAG, EngineInfo
 from veizik.serve.errors import ApiError

@@ -2,10 +2,10 @@
 
 from veizik.engine.protocol import Json, encode
 from veizik.prompt.sampling import penalises_prompt
+from veizik.prompt.stops import StopFinder
 from veizik.serve.answers.bodies import MAX_CHOICES, TextRequest
 from veizik.serve.answers.reply import Generate, Reply, Usage
 from veizik.serve.answers.sampling import sampling, seed, spare_prompt, with_defaults
-from veizik.serve.answers.stops import StopFinder
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import invalid
 

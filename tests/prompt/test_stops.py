@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from veizik.serve.answers.stops import StopFinder
+from veizik.prompt.stops import StopFinder
 
 _TEXT = st.text("ab", max_size=5)
 
