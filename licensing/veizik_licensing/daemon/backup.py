@@ -100,7 +100,7 @@ def restore(backup: Path, folder: Path, database: str | None, now: int) -> dict[
 def _fill(fresh: Database, saved: Database, sha256: str, now: int) -> dict[str, int]:
     """Copy a backup's rows, unless an earlier attempt did so and nothing has changed since."""
     fresh.migrate()
-    with saved.reading() as source, fresh.writing() as target:
+    with saved.reading() as source, fresh.writing(bulk=True) as target:
         tx = Transaction(target, now, "vendor")
         if not target.execute(sa.select(schema.settings)).first():
             _copy_tables(source, target)

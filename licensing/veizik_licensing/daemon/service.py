@@ -192,6 +192,7 @@ class Service:
         self.signer()
         if now != self._written_at:
             with self.writing("service") as tx:
+                tx.take_turn("health check")
                 filler = secrets.token_hex(_HEALTH_CHECK_BYTES // 2)
                 tx.put(schema.settings, name="health check", value=filler)
             self._written_at = now

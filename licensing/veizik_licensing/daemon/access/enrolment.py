@@ -39,6 +39,7 @@ class Token:
     """What is known of an enrolment token. Its text is not kept."""
 
     licence_id: str
+    digest: str
     name: str
     created_at: int
     expires_at: int | None
@@ -56,7 +57,8 @@ class Token:
         return "used up" if self.max_uses is not None and self.uses >= self.max_uses else "active"
 
     def as_json(self, now: int) -> dict[str, Any]:
-        values = {name: value for name, value in vars(self).items() if name != "licence_id"}
+        values = dict(vars(self))
+        del values["licence_id"], values["digest"]
         times = {name: iso_time(values[name]) for name in values if name.endswith("_at")}
         return {**values, **times, "state": self.state(now)}
 
@@ -129,7 +131,7 @@ def revoke(
 
 def enrol(
     service: Service,
-    text: str,
+    token: Token,
     proof: Proof,
     device: protocol.Description,
     request: DeviceRequest,
@@ -140,18 +142,15 @@ def enrol(
     A key that the device already has is only renewed. So a request whose reply was lost can be
     repeated, and spends no second use.
     """
-    hashed = digest(protocol.parse_token(text))
-    exemption = Limit("known token", hashed, network_of(address), maximum=1, seconds=90 * DAY)
-    token = _authenticate(service, hashed, exemption, address)
     with service.writing(f"token {token.name} at {address}") as tx:
         licence = licences.find(tx, token.licence_id, lock=True)
         proof.spend(tx)
-        exemption.count(tx)
+        _exemption(token.digest, address).count(tx)
         holder = device_keys.holder_of(tx, request.thumbprint)
         if holder and (holder.licence.id, holder.device_id) == (licence.id, device.id):
             return leases.renew(tx, request)
         tx.applicant[:] = licence.id, device.id, device.name
-        token = _usable(tx, hashed)
+        token = _usable(tx, token.digest)
         _check_may_join(tx, licence, device.id, token)
         _update(tx, licence.id, token.name, uses=token.uses + 1)
         if token.ephemeral:
@@ -164,21 +163,26 @@ def enrol(
             raise full.without_devices() from None
 
 
-def _authenticate(service: Service, hashed: str, exemption: Limit, address: str) -> Token:
-    """Return the token with this hash. Raises `Problem` if it is unknown, or past the limit.
+def authenticate(service: Service, text: str, address: str) -> Token:
+    """Return the token with this text. Raises `Problem` if it is unknown, or past the limit.
 
     Only unknown tokens are counted, since a whole fleet may share an address. A token that has
     worked from an address is exempt there, so one misconfigured machine can't lock out the others.
     """
+    hashed = digest(protocol.parse_token(text))
     guesses = Limit("tokens from", network_of(address), maximum=MAX_GUESSES)
     with service.reading() as tx:
-        if not exemption.seconds_left(tx):
+        if not _exemption(hashed, address).seconds_left(tx):
             guesses.check(tx)
         if found := _read(tx, enrolment_tokens.c.digest == hashed):
             return found[0]
     with service.writing("service") as tx:
         guesses.count(tx)
     raise _wrong_token()
+
+
+def _exemption(hashed: str, address: str) -> Limit:
+    return Limit("known token", hashed, network_of(address), maximum=1, seconds=90 * DAY)
 
 
 def _usable(tx: Transaction, hashed: str) -> Token:
@@ -275,7 +279,7 @@ def _find(tx: Transaction, licence: Licence, name: str) -> Token:
 
 def _read(tx: Transaction, which: sa.ColumnElement[bool]) -> list[Token]:
     column = enrolment_tokens.c
-    query = sa.select(*(it for it in column if it.name != "digest")).where(which)
+    query = sa.select(enrolment_tokens).where(which)
     rows = tx.db.execute(query.order_by(column.created_at, column.name)).mappings()
     return [Token(**row) for row in rows]
 

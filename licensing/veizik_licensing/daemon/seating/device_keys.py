@@ -74,6 +74,7 @@ def require_holder(tx: Transaction, thumbprint: str, *, lock: bool = False) -> K
     if holder is None:
         message = "The licence service does not know this device's key."
         raise Problem(401, "unknown_device", message, "Run `veizik activate`.")
+    tx.take_turn(holder.licence.id)
     return holder
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -18,11 +18,19 @@ from sqlalchemy.dialects import postgresql, sqlite
 from veizik_base.errors import MachineError, UnavailableError, UsageError
 from veizik_base.times import MINUTE
 from veizik_licensing.daemon.storage import schema
+from veizik_licensing.daemon.storage.turns import Turns
 
 # Replicas' clocks may differ by this much. A stored time further ahead came from a wrong clock.
 CLOCK_SPREAD = 10 * MINUTE
 
 _LOG = logging.getLogger(__name__)
+# PostgreSQL ends a transaction that is silent for this long, which frees a frozen replica's locks.
+_IDLE_SECONDS = 5
+_BULK_IDLE_SECONDS = 5 * MINUTE
+_SQLITE_WAIT_SECONDS = 30
+_SET_LIMITS = (
+    "SET LOCAL idle_in_transaction_session_timeout = '{0}s'; SET LOCAL lock_timeout = '{1}s'"
+)
 _MIGRATION_LOCK = 0x7665697A696B
 _DISK_FAULTS = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")
 
@@ -45,6 +53,11 @@ class Transaction:
     def audit(self, action: str, licence_id: str | None, **detail: object) -> None:
         entry = {"at": self.now, "licence_id": licence_id, "actor": self.actor, "action": action}
         self.db.execute(sa.insert(schema.audit), {**entry, "detail": json.dumps(detail)})
+
+    def take_turn(self, licence_id: str) -> None:
+        """Call this before writing a licence's rows. Raises `Problem` if others have stalled."""
+        if take := self.db.get_execution_options().get("take_turn"):
+            take(licence_id)
 
     def upsert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
         return _upsert(self.db.dialect.name, table)
@@ -88,15 +101,12 @@ class Database:
         self.is_sqlite = isinstance(location, Path)
         self._engine = _sqlite(location) if isinstance(location, Path) else _postgres(location)
         # SQLite waits for its lock by sleeping and retrying. This lock is quicker and fairer.
-        self._writer = threading.Lock() if self.is_sqlite else nullcontext()
+        self._writer = threading.Lock()
+        self._turns = Turns()
 
-    @contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
-        with self._writer, self._connection() as db:
-            if self.is_sqlite:
-                db.exec_driver_sql("BEGIN IMMEDIATE")
-            yield db
-            db.commit()
+    def writing(self, *, bulk: bool = False) -> AbstractContextManager[sa.Connection]:
+        """Begin a transaction. A `bulk` one, such as a migration, may wait for minutes."""
+        return self._writing_sqlite() if self.is_sqlite else self._writing_postgres(bulk)
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
@@ -126,11 +136,36 @@ class Database:
         folder = str(Path(__file__).with_name("migrations"))
         settings = config.Config()
         settings.set_main_option("script_location", folder.replace("%", "%%"))
-        with self.writing() as db:
+        with self.writing(bulk=True) as db:
             if not self.is_sqlite:
                 db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             settings.attributes["connection"] = db
             command.upgrade(settings, "head")
+
+    @contextmanager
+    def _writing_sqlite(self) -> Iterator[sa.Connection]:
+        if not self._writer.acquire(timeout=_SQLITE_WAIT_SECONDS):
+            message = f"The database {self._engine.url.database} is busy."
+            raise DatabaseError(message, "Look for a stopped process that has it open.")
+        try:
+            with self._connection() as db:
+                db.exec_driver_sql("BEGIN IMMEDIATE")
+                yield db
+                db.commit()
+        finally:
+            self._writer.release()
+
+    @contextmanager
+    def _writing_postgres(self, bulk: bool) -> Iterator[sa.Connection]:
+        idle = _BULK_IDLE_SECONDS if bulk else _IDLE_SECONDS
+        with self._turns.for_transaction() as take_turn, self._connection() as db:
+            if bulk:
+                driver: Any = db.connection.driver_connection
+                driver.answer_seconds = 4 * idle
+                db.detach()  # The pool must not hand out so patient a connection.
+            db.exec_driver_sql(_SET_LIMITS.format(idle, 2 * idle))
+            yield db.execution_options(take_turn=take_turn)
+            db.commit()
 
     def close(self) -> None:
         self._engine.dispose()
@@ -159,7 +194,7 @@ def _sqlite(path: Path) -> sa.Engine:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
     engine = sa.create_engine(
         sa.URL.create("sqlite", database=str(path.absolute())),
-        connect_args={"timeout": 30, "isolation_level": None},
+        connect_args={"timeout": _SQLITE_WAIT_SECONDS, "isolation_level": None},
         max_overflow=-1,
         hide_parameters=True,
     )
@@ -181,11 +216,15 @@ def _postgres(address: str) -> sa.Engine:
     if url.get_backend_name() not in ("postgresql", "postgres"):
         raise UsageError("That is not a PostgreSQL address.", example)
     try:
-        return sa.create_engine(
+        from veizik_licensing.daemon.storage.postgres import Connection
+
+        engine = sa.create_engine(
             url.set(drivername="postgresql+psycopg"),
             connect_args={} if "connect_timeout" in url.query else {"connect_timeout": 10},
             pool_size=10,
             max_overflow=5,
+            pool_timeout=10,
+            pool_pre_ping=True,  # A restart of the server ends every connection.
             pool_recycle=600,  # Firewalls drop idle connections silently.
             hide_parameters=True,
         )
@@ -193,3 +232,9 @@ def _postgres(address: str) -> sa.Engine:
         raise UsageError(
             "PostgreSQL needs the psycopg driver.", "Run `pip install 'veizik[postgres]'`."
         ) from cause
+
+    @sa.event.listens_for(engine, "do_connect")
+    def connect(dialect: object, record: object, arguments: Any, options: Any) -> Connection:
+        return Connection.connect(*arguments, **options)
+
+    return engine

@@ -233,6 +233,8 @@ def find(tx: Transaction, name: str, *, lock: bool = False) -> Licence:
         which = licences.c.key_digest == digest(parse_key(name))
     else:
         which = has_reference(name)
+    if lock:
+        tx.take_turn(wanted if _ID.fullmatch(wanted) else find(tx, name).id)
     query = sa.select(licences).where(which)
     row = tx.db.execute(query.with_for_update(key_share=True) if lock else query).first()
     if row is None:

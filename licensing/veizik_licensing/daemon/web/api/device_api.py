@@ -65,15 +65,17 @@ async def activate(request: Request, body: ActivationRequest) -> JSONResponse:
     service, proof = context.service_of(request), context.proof_of(request)
     address = context.address_of(request)
     device = protocol.Description(body.device.id, body.device.name, body.device.system)
+    checked = await context.in_hashing_thread(
+        request, lambda: owners.authenticate(service, body.key, body.password, address)
+    )
 
     def take_seat() -> Lease:
-        checked = owners.authenticate(service, body.key, body.password, address)
         with service.writing(f"owner at {address}") as tx:
             proof.spend(tx)
             licence = owners.lock_if_unchanged(tx, checked)
             return leases.activate(tx, licence, device, body.signed_by(proof))
 
-    return _signed_response(request, await context.in_hashing_thread(request, take_seat))
+    return _signed_response(request, await to_thread.run_sync(take_seat))
 
 
 @router.post("/enrol", **replies.of(replies.Granted, "deviceKey"))
@@ -82,11 +84,13 @@ async def enrol(request: Request, body: EnrolmentRequest) -> JSONResponse:
     service, proof = context.service_of(request), context.proof_of(request)
     address = context.address_of(request)
     device = protocol.Description(body.device.id, body.device.name, body.device.system)
-
-    def take_seat() -> Lease | Refusal:
-        return enrolment.enrol(service, body.token, proof, device, body.signed_by(proof), address)
-
-    return _signed_response(request, await context.in_hashing_thread(request, take_seat))
+    token = await context.in_hashing_thread(
+        request, lambda: enrolment.authenticate(service, body.token, address)
+    )
+    statement = await to_thread.run_sync(
+        enrolment.enrol, service, token, proof, device, body.signed_by(proof), address
+    )
+    return _signed_response(request, statement)
 
 
 @router.post("/deactivate", **replies.of(replies.Deactivated, "deviceKey"))

@@ -98,18 +98,20 @@ def _seat_summary(tx: Transaction, licence: Licence) -> dict[str, Any]:
 async def _as_owner(request: Request, action: Action) -> dict[str, Any]:
     """Run `action` on the licence whose key and password were sent, which is locked meanwhile."""
     service, address = context.service_of(request), context.address_of(request)
+    try:
+        pair = base64.b64decode(context.credentials_of(request, "basic")).decode()
+        key, password = pair.split(":", 1)
+    except ValueError as cause:
+        raise wrong_credentials() from cause
+    checked = await context.in_hashing_thread(
+        request, lambda: owners.authenticate(service, key, password, address)
+    )
 
     def run() -> dict[str, Any]:
-        try:
-            pair = base64.b64decode(context.credentials_of(request, "basic")).decode()
-            key, password = pair.split(":", 1)
-        except ValueError as cause:
-            raise wrong_credentials() from cause
-        checked = owners.authenticate(service, key, password, address)
         with service.writing(f"owner at {address}") as tx:
             return action(tx, owners.lock_if_unchanged(tx, checked))
 
-    return await context.in_hashing_thread(request, run)
+    return await to_thread.run_sync(run)
 
 
 async def _as_owner_or_device(request: Request, action: Action) -> dict[str, Any]:
