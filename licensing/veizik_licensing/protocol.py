@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -27,6 +28,12 @@ NONCE = "[A-Za-z0-9_-]{0,64}"
 ALL_PUBLIC = "all"  # Among a licence's models, it stands for every public one.
 TOKEN_LIFETIME = "90d"  # of an enrolment token, unless its maker chooses another
 
+_CAUSES = {
+    "switched_off": "switched off",
+    "air_gap": "from a returned air-gap seat",
+    "stale_copy": "from a clone or a restored copy",
+}
+
 # A device must know that a token is ephemeral before it chooses its id, so the text says it.
 _ORDINARY, _EPHEMERAL = "vze_", "vzx_"
 _TOKEN = re.compile(f"({_ORDINARY}|{_EPHEMERAL})[0-9a-f]{{32}}")
@@ -44,6 +51,20 @@ class Description(Schema, frozen=True):
             raise UsageError("A device id is 16 hexadecimal digits.", "See `veizik device-id`.")
         checked_name(self.name, "A device's name")
         checked_name(self.system, "A device's system")
+
+
+class Sequence(Schema, frozen=True):
+    """Places a request after the one that got the device's lease, which a stale copy can't do.
+
+    The attempts to get one lease share a random `series`, so a lost reply is told from a copy.
+    """
+
+    previous: str = ""  # the series that got the lease which the device holds
+    series: str = ""
+    attempt: int = 0
+
+    def next_attempt(self) -> Sequence:
+        return Sequence(self.previous, self.series or secrets.token_urlsafe(16), self.attempt + 1)
 
 
 class OfflineRequest(Schema, frozen=True):
@@ -76,6 +97,7 @@ class Authority(Schema, frozen=True):
     """The public key that a publisher pins, as authority.json and /v1/authority give it."""
 
     authority_key: PublicKey
+    signing_key: str = ""  # the fingerprint of the key in use, which only the route gives
 
 
 def read_authority_key(path: Path) -> PublicKey:
@@ -83,6 +105,12 @@ def read_authority_key(path: Path) -> PublicKey:
     hint = "Use the authority.json that `veizik licensing init` wrote."
     reader = JsonReader(str(path), InputError, hint)
     return reader.parse(text, Authority, newest=AUTHORITY_FORMAT).authority_key
+
+
+def show_unreturned(by_cause: Mapping[str, int]) -> str:
+    """Return a count of unreturned leases with its causes, such as "3 (2 deactivated, 1 …)"."""
+    causes = ", ".join(f"{n:,} {_CAUSES.get(cause, cause)}" for cause, n in by_cause.items() if n)
+    return f"{sum(by_cause.values()):,} ({causes})" if causes else "0"
 
 
 def new_token(*, ephemeral: bool, secret: str = "") -> str:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from msgspec import field
+
 from veizik_base.schema import JsonReader, Schema, canonical_json
 
 _NAME, _FORMAT = "models.json", 1
@@ -22,6 +24,8 @@ class _Store(Protocol):
 class ModelNote(Schema, frozen=True):
     public: tuple[str, ...] = ()  # the keys of the models that have no file in the store
     withdrawn: tuple[str, ...] = ()  # files that only withdrawn versions have, as MODEL/SHA256
+    # The channels that offer each private file, which is named likewise.
+    channels: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def read_from(cls, store: _Store) -> ModelNote:

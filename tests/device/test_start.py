@@ -189,9 +189,7 @@ def test_forgetting_another_devices_lease_leaves_that_device_on(simple):
     assert simple.devices(starter.key)[starter.records.device_id].enabled
 
 
-@pytest.mark.parametrize(
-    "command", [("deactivate",), ("uninstall", "--activation"), ("device-id", "--regenerate")]
-)
+@pytest.mark.parametrize("command", [("deactivate",), ("uninstall", "--activation")])
 def test_a_seat_can_be_given_back_after_an_uninstall(simple, command):
     starter = Starter(simple)
     uninstall(Store(starter.home.data))
@@ -216,7 +214,9 @@ def test_a_clone_takes_a_new_id_and_the_original_keeps_running(simple, tmp_path)
     store.publisher("b" * 64).write(store.publisher(folder.name).read())
     shutil.copytree(folder, folder.with_name("b" * 64))
     assert "--regenerate" in clone("device-id", "--keep-seat", code=2).err
-    assert clone("device-id", "--regenerate", "--keep-seat").out.strip() != original.first.device_id
+    regenerated = clone("device-id", "--regenerate")
+    assert regenerated.out.strip() != original.first.device_id
+    assert f"stays taken until device {original.first.device_id}" in regenerated.err
     assert list(clone.folder.rglob("key.pem")) == []
     clone("activate", "--key", original.key, "--password-stdin", stdin=PASSWORD)
     assert original.licensee.try_renewal(original.records.standing(), 60)[1] == ""

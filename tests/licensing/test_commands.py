@@ -113,7 +113,7 @@ def test_full_seats_devices_and_a_new_id(simple):
     user("status")
 
     assert user("device-id", "--regenerate").out.strip() != old
-    assert not simple.devices(key)[old].enabled
+    user("devices", "off", old, *with_password, stdin=PASSWORD)
     activate_with_password(user, key)
     assert user("deactivate").out == "Deactivated.\n"
     assert simple.summary(key)["seats_used"] == 0

@@ -6,6 +6,7 @@ import secrets
 import requests
 
 from tests.support.daemon import PASSWORD
+from veizik_licensing.daemon.terms import licences
 from veizik_licensing.device.client import make_proof
 from veizik_licensing.lease import open_statement
 from veizik_manifests.keys import PrivateKey
@@ -20,6 +21,8 @@ def as_owner(url, key, path="", **body):
 
 
 def new_token(daemon, key, name="fleet", **options):
+    if options.get("ephemeral"):
+        daemon.do(lambda tx: licences.update(tx, licences.find(tx, key), allow_ephemeral=True))
     return as_owner(daemon.url, key, name=name, **options).json()["token"]
 
 

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 _CHECK_TIMEOUT_SECONDS = 10
 _TIMER_CHECK_TIMEOUT_SECONDS = 60  # Nobody waits for a system install's timer.
+_TOO_MANY_UNRETURNED = (
+    "The licence has too many unreturned leases, so a seat stays taken until one of them ends. "
+    "This device can still activate again."
+)
 
 
 def take_seat(
@@ -95,7 +99,8 @@ def give_up_seat(
     else:
         try:
             with licensee.connect() as client:
-                device.deactivate(client)
+                if device.deactivate(client):
+                    reporter.warn(_TOO_MANY_UNRETURNED)
         except VeizikError as error:
             if force:
                 reporter.warn(f"{error.message} {still_taken}")
@@ -114,18 +119,11 @@ def give_up_seat(
     return standing.reason not in ("not_activated", "other_device")
 
 
-def leave_old_id(site: Site, reporter: Reporter, *, keep_seat: bool) -> None:
+def leave_old_id(site: Site, reporter: Reporter) -> None:
     """Delete the key and lease for every publisher, before this device takes a new id.
 
-    A key that was kept would take its old seat away when it was next activated. Unless `keep_seat`
-    is set, the seats are given back, and failing to tell the publisher in use is an error.
+    No service is told, since a clone can't tell that it is one, and would switch its original off.
+    So would a key that was kept, when it was next activated.
     """
-    store = Store(site.data)
-    origin = store.origin()
-    for licensor in filter(None, (folder.read() for folder in store.publishers())):
-        licensee = Licensee.of(site, licensor)
-        if keep_seat:
-            licensee.device().deactivate(None)
-        else:
-            former = origin is None or licensor.root_sha256 != origin.root_sha256
-            give_up_seat(licensee, reporter, force=former)
+    for licensor in filter(None, (folder.read() for folder in Store(site.data).publishers())):
+        give_up_seat(Licensee.of(site, licensor), reporter, local=True, force=True)

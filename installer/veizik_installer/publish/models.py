@@ -123,7 +123,12 @@ def note_for_service(index: Index) -> ModelNote:
     def files(entries: Sequence[ModelEntry]) -> set[str]:
         return {blob_name(it.key, b.sha256) for it in entries if it.private for b in it.blobs}
 
+    channels: dict[str, tuple[str, ...]] = {}
+    for entry in index.offered_models:
+        for name in files([entry]):
+            channels[name] = tuple(sorted({*channels.get(name, ()), *entry.channels}))
     return ModelNote(
+        channels=channels,
         public=tuple(sorted({it.key for it in index.offered_models if not it.private})),
         withdrawn=tuple(sorted(files(index.models) - files(index.offered_models))),
     )

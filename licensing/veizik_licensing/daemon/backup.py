@@ -107,6 +107,8 @@ def _fill(fresh: Database, saved: Database, sha256: str, now: int) -> dict[str, 
             if not fresh.is_sqlite:
                 last = sa.func.coalesce(sa.func.max(schema.audit.c.id), 1)
                 target.execute(sa.select(sa.func.setval("audit_id_seq", last)))
+            # Devices have renewed since the backup, and must not be taken for their own copies.
+            target.execute(sa.update(schema.device_keys).values(series=""))
             events.skip_ahead(tx)
             tx.audit("service.restored", None, backup_sha256=sha256)
         elif [it["detail"] for it in audit_log(tx, None, 1)] != [{"backup_sha256": sha256}]:

@@ -1,10 +1,14 @@
 """Decides who may fetch a private model's file, records it, and makes an address that expires."""
 
+import json
 import secrets
 from dataclasses import dataclass
 
+import sqlalchemy as sa
+
 from veizik_base.blobs import S3Store, blob_name
 from veizik_base.hints import ask_vendor
+from veizik_base.schema import STABLE
 from veizik_base.times import DAY, HOUR, MINUTE
 from veizik_licensing.daemon import refusals, stock
 from veizik_licensing.daemon.access.proofs import Proof
@@ -14,6 +18,9 @@ from veizik_licensing.daemon.seating.device_keys import KeyHolder
 from veizik_licensing.daemon.service import Service
 from veizik_licensing.daemon.storage.database import Transaction
 from veizik_licensing.daemon.storage.limits import Limit
+from veizik_licensing.daemon.storage.schema import audit, licences
+from veizik_licensing.daemon.terms.licences import Licence
+from veizik_manifests.model_note import ModelNote
 
 # A download only has to start within this time.
 ADDRESS_SECONDS = 5 * MINUTE
@@ -43,7 +50,8 @@ def grant(service: Service, proof: Proof, wanted: WantedFile, *, sender: str, ba
     if store is None or store.size(wanted.model, wanted.sha256) is None:
         raise no_such_file(wanted.model)
     name = blob_name(wanted.model, wanted.sha256)
-    if name in stock.publishers_note(store).withdrawn:
+    note = stock.publishers_note(store)
+    if name in note.withdrawn:
         message = f"The publisher has withdrawn this version of {wanted.model}."
         raise Problem(404, "no_such_file", message, "Run `veizik update`.")
     if isinstance(store, S3Store):
@@ -54,8 +62,19 @@ def grant(service: Service, proof: Proof, wanted: WantedFile, *, sender: str, ba
         # The id tells the connections of one download from those of another.
         address = f"{base_url}/v1/weights/{name}?token={until}.{tag}&id={secrets.token_hex(4)}"
     with service.writing(f"device at {sender}") as tx:
-        _record(tx, holder, wanted)
-    return address
+        allowed = holder.licence.terms.channels or _keep_used_channels(tx, holder.licence, note)
+        offered = note.channels.get(name, (STABLE,))
+        if set(offered) & set(allowed):
+            _record(tx, holder, wanted)
+            return address
+        denial = Denied(
+            "channel_not_covered",
+            f"This version of {wanted.model} is in the {offered[0]} channel, "
+            "which the licence does not cover.",
+            ask_vendor(f"Run `veizik install --channel {STABLE}`, or ask the vendor to add it."),
+        )
+        refusals.record(tx, denial, holder.licence.id, holder.device_id)
+    raise denial
 
 
 def check_token(service: Service, model: str, sha256: str, token: str) -> None:
@@ -89,6 +108,20 @@ def _denial(tx: Transaction, holder: KeyHolder, model: str) -> Denied | None:
         message = f"The {terms.plan} plan does not cover {model}, which is a private model."
         return Denied("model_not_covered", message, ask_vendor("Ask the vendor to add it."))
     return None
+
+
+def _keep_used_channels(tx: Transaction, licence: Licence, note: ModelNote) -> tuple[str, ...]:
+    """Give a licence from before this term the channels of the files that it has fetched."""
+    if not note.channels:  # The publisher has not said yet.
+        return (STABLE,)
+    its_own = (audit.c.licence_id == licence.id) & (audit.c.action == "model.fetched")
+    fetched = map(json.loads, tx.db.scalars(sa.select(audit.c.detail).where(its_own)))
+    files = {blob_name(it["model"], it["sha256"]) for it in fetched}
+    used = {channel for file in files for channel in note.channels.get(file, ())}
+    channels = (STABLE, *sorted(used - {STABLE}))
+    unsettled = (licences.c.id == licence.id) & (licences.c.channels == "")
+    tx.db.execute(sa.update(licences).where(unsettled).values(channels=",".join(channels)))
+    return channels
 
 
 def _record(tx: Transaction, holder: KeyHolder, wanted: WantedFile) -> None:

@@ -45,8 +45,8 @@ def _summary(tx: Transaction, licence: Licence, usage: Usage) -> dict[str, Any]:
         "id": licence.id,
         "state": licence.state(tx.now),
         **licence.terms.as_json(),
-        "seats_used": usage.used,
-        "unreturned_leases": usage.unreturned,
+        **usage.as_json(),
+        "abandoned_containers": licence.abandoned_containers + usage.silent_containers,
         "created_at": iso_time(licence.created_at),
     }
 
@@ -285,6 +285,7 @@ def _disconnect(tx: Transaction, licence: Licence) -> dict[str, Any]:
     tx.db.execute(sa.update(devices).where(theirs).values(blank))
     online = theirs & (devices.c.offline_until <= tx.now)
     tx.db.execute(sa.update(devices).where(online).values(runs_until=0))
+    tx.db.execute(sa.delete(schema.copies).where(schema.copies.c.licence_id == licence.id))
     keys = sa.delete(device_keys).where(device_keys.c.licence_id == licence.id)
     count = len(set(tx.db.scalars(keys.returning(device_keys.c.device_id))))
     token = enrolment_tokens.c

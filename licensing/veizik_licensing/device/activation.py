@@ -51,6 +51,7 @@ class _PendingRequest(Schema, frozen=True):
 
 
 _PENDING = RecordFormat(_PendingRequest, error=NotActivatedError)
+_SEQUENCE = RecordFormat(protocol.Sequence, error=NotActivatedError)
 
 
 class Device:
@@ -69,6 +70,7 @@ class Device:
         self.records, self._versions, self._renewed = records, versions, renewed
         self.keys = KeyStore(records.folder)
         self._pending_request = records.folder / "request.json"
+        self._sequence = records.folder / "sequence.json"
 
     def activate(
         self, client: Client, licence_key: str, password: str, place: Place | None = None
@@ -146,15 +148,21 @@ class Device:
                 return standing
             return self._request_lease(client, "/v1/lease", self.require_key(), {})
 
-    def deactivate(self, client: Client | None) -> None:
-        """Give the seat back, then delete the lease and the key. With no client, only delete."""
+    def deactivate(self, client: Client | None) -> bool:
+        """Give the seat back, then delete the lease and the key. With no client, only delete.
+
+        Return whether the service says that the lease is one too many, and so takes up a seat.
+        """
+        answer = {}
         with self.records.lock():
             if client:
                 with suppress(UnknownDeviceError):
-                    client.call("POST", "/v1/deactivate", self.require_key())
+                    answer = client.call("POST", "/v1/deactivate", self.require_key())
             self.records.lease_file.unlink(missing_ok=True)
             self._pending_request.unlink(missing_ok=True)
+            self._sequence.unlink(missing_ok=True)
             self.keys.delete()
+        return bool(answer.get("lease_takes_seat"))
 
     def write_request(self, path: Path, place: Place | None = None) -> None:
         """Write a request for an air-gap lease.
@@ -231,6 +239,8 @@ class Device:
         clock = max(0, int(self.records.clock()))
         if versions := self._versions():
             body = {**body, "versions": versions.to_json()}
+        sequence = self._count_attempt()
+        body = {**body, "sequence": sequence.to_json()}
         answer = client.call("POST", path, key, json={**body, "nonce": nonce, "clock": clock})
         if not (envelope := answer.get("lease") or answer.get("refusal")):
             client.reader.fail("it holds no lease")
@@ -251,10 +261,21 @@ class Device:
         # Activating again puts the next renewal off, so it counts as one.
         renewal = self.records.lease_file.exists()
         self.records.save(data, statement, fresh=True)
+        if isinstance(statement, Lease):
+            _SEQUENCE.write(self._sequence, protocol.Sequence(previous=sequence.series))
         standing = self.records.standing()
         if renewal and standing.lease:
             self._renewed(standing.lease)
         return standing
+
+    def _count_attempt(self) -> protocol.Sequence:
+        """Record a request before it is sent, since the service may grant it unheard."""
+        last = None
+        with suppress(NotActivatedError):
+            last = _SEQUENCE.read(self._sequence)
+        sequence = (last or protocol.Sequence()).next_attempt()
+        _SEQUENCE.write(self._sequence, sequence)
+        return sequence
 
     def _pending_nonce(self) -> str | None:
         with suppress(NotActivatedError):

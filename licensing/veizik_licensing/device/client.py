@@ -96,6 +96,10 @@ class Client:
     def authority_key(self) -> PublicKey:
         return self.ask(protocol.Authority, "GET", "/v1/authority").authority_key
 
+    def signing_key(self) -> str:
+        """Return the fingerprint of the key that signs leases, or "" if the service gives none."""
+        return self.ask(protocol.Authority, "GET", "/v1/authority").signing_key
+
     def download_address(self, key: PrivateKey, wanted: dict[str, str]) -> str:
         """Return a secret address for the file with the `model`, `version` and `sha256` wanted."""
         return self.ask(_Download, "POST", "/v1/downloads", key, json=wanted).url

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from veizik_base.schema import Natural, Schema
@@ -27,6 +28,7 @@ class ListedDevice(Schema, frozen=True, kw_only=True):
     offline_until: datetime | None = None
     activated: bool = True
     ephemeral: bool = False
+    stale_copies: int = 0
     versions: dict[str, Any] | None = None  # of veizik, the engine and the models, if reported
 
 
@@ -35,6 +37,7 @@ class Fleet(Schema, frozen=True):
     seats: Natural
     seats_used: Natural
     devices: list[ListedDevice]
+    unreturned_by_cause: dict[str, int] = msgspec.field(default_factory=dict)
     next: str = ""  # the id after which the next page starts
 
 

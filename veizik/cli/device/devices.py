@@ -45,6 +45,7 @@ def devices(
     Example: `veizik devices off old-laptop`
     """
     from veizik_licensing.device.fleet import list_devices, switch_device
+    from veizik_licensing.protocol import show_unreturned
 
     if action is not None and (action.lower() not in _ACTIONS or device is None):
         raise UsageError("Say `on` or `off`, then a device.", "Example: `veizik devices off 3f2a`.")
@@ -57,14 +58,14 @@ def devices(
             "Add `--key KEY --password-stdin`, or run `sudo veizik devices --system`.",
         )
     records = licensee.records
+    stopped = False
     try:
         caller = credentials or licensee.device().require_key()
         with licensee.connect() as client:
             if action and device is not None:
                 fleet = switch_device(client, caller, device, _ACTIONS[action.lower()])
                 is_ours = fleet.devices[0].id == records.device_id and not licensee.read_only
-                if is_ours and licensee.device().refresh_if_online(client):
-                    fleet.devices[0] = _with_lease_returned(fleet.devices[0])
+                stopped = is_ours and licensee.device().refresh_if_online(client)
             else:
                 fleet = list_devices(client, caller)
     except NotActivatedError as error:
@@ -77,15 +78,13 @@ def devices(
         console.say_json([{**it.to_json(), "this_device": it.id == ours} for it in listed])
         return
     if action:
-        _report_switch(listed[0])
+        _report_switch(replace(listed[0], runs_until=None) if stopped else listed[0])
     elif listed:
         rows = [_row(it, records.device_id) for it in listed]
         console.table(rows, ("ID", "NAME", "SYSTEM", "LAST SEEN", "STATE"))
     console.say(f"{fleet.seats_used:,} of {plural(fleet.seats, 'seat')} in use.")
-
-
-def _with_lease_returned(device: ListedDevice) -> ListedDevice:
-    return device if device.enabled else replace(device, runs_until=None)
+    if any(fleet.unreturned_by_cause.values()):
+        console.say(f"Unreturned leases: {show_unreturned(fleet.unreturned_by_cause)}.")
 
 
 def _row(device: ListedDevice, this_device: str) -> tuple[str, ...]:
@@ -93,11 +92,13 @@ def _row(device: ListedDevice, this_device: str) -> tuple[str, ...]:
     if device.offline_until:
         state += ", air-gapped"
     elif not device.activated:
-        state += ", deactivated"
+        state += ", deactivated" + ", lease not returned" * bool(device.runs_until)
     elif not device.enabled and device.runs_until:
         state += ", lease not returned"
     elif device.enabled and not device.holds_seat:
         state += ", seat reclaimed"
+    if device.stale_copies:
+        state += f", stale copies: {device.stale_copies:,}"
     if device.ephemeral:
         state += ", ephemeral"
     if device.id == this_device:

@@ -63,11 +63,11 @@ def status(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
 
 def device_id(
     regenerate: Annotated[
-        bool, typer.Option("--regenerate", help="Deactivate, then take a new id.")
+        bool, typer.Option("--regenerate", help="Take a new id. The old id keeps its seat.")
     ] = False,
     keep_seat: Annotated[
         bool,
-        typer.Option("--keep-seat", help="On a clone: leave the old id's seat to the original."),
+        typer.Option("--keep-seat", help="The same as --regenerate alone."),
     ] = False,
     system: SystemFlag = False,
     as_json: console.JsonFlag = False,
@@ -75,7 +75,7 @@ def device_id(
     """Show the id by which licences know this device.
 
     It is a keyed hash of the machine id, so a reinstall gets the same seat back. On a clone that
-    shares another machine's id, use `--regenerate --keep-seat`.
+    shares another machine's id, use `--regenerate`.
 
     Example: `veizik device-id`
     """
@@ -83,12 +83,11 @@ def device_id(
 
     if keep_seat and not regenerate:
         raise UsageError("--keep-seat goes with --regenerate.", "Give both.")
-    command = "device-id --regenerate" + " --keep-seat" * keep_seat
-    site = site_of_engine(system, command) if regenerate else site_to_read(system)
+    site = site_of_engine(system, "device-id --regenerate") if regenerate else site_to_read(system)
     if regenerate:
         from veizik.device.seat import leave_old_id
 
-        leave_old_id(site, console.REPORTER, keep_seat=keep_seat)
+        leave_old_id(site, console.REPORTER)
     identity = regenerate_id(site.state) if regenerate else identity_of(site)
     if as_json:
         console.say_json({"device_id": identity.id})

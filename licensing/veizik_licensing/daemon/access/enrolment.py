@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from veizik_base.errors import UsageError
+from veizik_base.hints import ask_vendor
 from veizik_base.times import DAY, iso_time, parse_expiry, show_time
 from veizik_licensing import protocol
 from veizik_licensing.daemon.access.proofs import Proof
@@ -83,6 +84,7 @@ def create(
         raise UsageError(f"A token has 1 to {MAX_USES:,} uses.", "Give no number for no limit.")
     if expires_at is not None and expires_at <= tx.now:
         raise UsageError("That token would already have expired.", "Give a later time.")
+    _check_kind(licence, ephemeral)
     text = protocol.parse_token(protocol.new_token(ephemeral=ephemeral, secret=secret))
     if made := _read(tx, enrolment_tokens.c.digest == digest(text)):
         return {"token": text, **_summary(tx, licence, made[0].name)}
@@ -151,6 +153,7 @@ def enrol(
             return leases.renew(tx, request)
         tx.applicant[:] = licence.id, device.id, device.name
         token = _usable(tx, token.digest)
+        _check_kind(licence, token.ephemeral)
         _check_may_join(tx, licence, device.id, token)
         _update(tx, licence.id, token.name, uses=token.uses + 1)
         if token.ephemeral:
@@ -200,6 +203,12 @@ def _usable(tx: Transaction, hashed: str) -> Token:
         message = f"The enrolment token {token.name!r} {reason}."
         raise Problem(403, "token_ended", message, _NEW_TOKEN)
     return token
+
+
+def _check_kind(licence: Licence, is_ephemeral: bool) -> None:
+    if is_ephemeral and not licence.terms.allow_ephemeral:
+        message = "This licence does not allow ephemeral tokens."
+        raise Denied("ephemeral_not_allowed", message, ask_vendor("Ask its vendor to allow them."))
 
 
 def _check_may_join(tx: Transaction, licence: Licence, device_id: str, token: Token) -> None:

@@ -23,6 +23,7 @@ _SENTENCES = {
     "device.approved": "{who} was approved in a browser.",
     "device.denied": "{who} was denied in a browser.",
     "device.deactivated": "{who} was deactivated.",
+    "device.copied": "A clone or a restored copy of {who} was given a lease.",
     "device.switched_on": "{who} was switched on.",
     "device.switched_off": "{who} was switched off.",
     "device.renamed": "{was} was renamed to {name}.",

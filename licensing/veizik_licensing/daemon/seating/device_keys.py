@@ -1,6 +1,5 @@
 """Keeps the keys of each device. Every account on a machine has its own, and they share a seat."""
 
-import logging
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -13,7 +12,6 @@ from veizik_licensing.daemon.storage.schema import device_keys, devices
 from veizik_licensing.daemon.terms import licences
 from veizik_licensing.daemon.terms.licences import Licence
 
-_LOG = logging.getLogger(__name__)
 KEYS_PER_SEAT = 4
 
 
@@ -85,20 +83,11 @@ def of_device(licence_id: str, device_id: str) -> sa.ColumnElement[bool]:
 def register(
     tx: Transaction, licence_id: str, device_id: str, thumbprint: str, enrolled_with: str | None
 ) -> None:
-    """Add the key to the device, and drop its least recently used keys beyond `KEYS_PER_SEAT`."""
     key = {"thumbprint": thumbprint, "licence_id": licence_id, "device_id": device_id}
     origin = {"enrolled_with": enrolled_with}
     if not tx.insert_new(device_keys, **key, **origin, last_used=tx.now, runs_until=0):
         this_key = device_keys.c.thumbprint == thumbprint
         tx.db.execute(sa.update(device_keys).where(this_key).values(origin))
-    surplus = (
-        sa.select(device_keys.c.thumbprint)
-        .where(of_device(licence_id, device_id), device_keys.c.thumbprint != thumbprint)
-        .order_by(device_keys.c.last_used.desc())
-        .offset(KEYS_PER_SEAT - 1)
-    )
-    if tx.db.execute(sa.delete(device_keys).where(device_keys.c.thumbprint.in_(surplus))).rowcount:
-        _LOG.debug("Device %s has too many keys, so the least recently used is dropped.", device_id)
 
 
 def drop_enrolled_if_off(tx: Transaction, licence_id: str, device_id: str) -> None:
@@ -113,29 +102,18 @@ def record_lease(tx: Transaction, thumbprint: str, ends: int) -> None:
     tx.db.execute(_EXTEND, {"key": thumbprint, "now": tx.now, "ends": ends})
 
 
-def mark_returned(tx: Transaction, holder: KeyHolder, thumbprint: str) -> int:
-    """Record that this key returned its lease. Return when the device's other leases end."""
-    keys = of_device(holder.licence.id, holder.device_id)
-    others = sa.select(sa.func.max(device_keys.c.runs_until))
-    others = others.where(device_keys.c.last_used <= tx.now + CLOCK_SPREAD)
-    until: int = tx.db.scalar(others.where(keys, device_keys.c.thumbprint != thumbprint)) or 0
-    seats.update(tx, holder.licence.id, holder.device_id, runs_until=until)
-    record_lease(tx, thumbprint, 0)
-    return until
-
-
 def remove(tx: Transaction, holder: KeyHolder, thumbprint: str, *, for_all: bool) -> None:
     """Remove a key, and free its seat unless another key has a lease on it.
 
     With `for_all`, the seat is freed even then. An enrolled key never frees another key's seat.
     """
     licence_id, device_id = holder.licence.id, holder.device_id
-    others_run = mark_returned(tx, holder, thumbprint) > tx.now
     tx.db.execute(sa.delete(device_keys).where(device_keys.c.thumbprint == thumbprint))
-    if holder.enrolled_with is not None:
-        if tx.db.scalar(sa.select(sa.exists().where(of_device(licence_id, device_id)))):
-            return
-    elif others_run and not for_all:
+    others = sa.exists().where(of_device(licence_id, device_id))
+    if holder.enrolled_with is None:
+        dated = device_keys.c.last_used <= tx.now + CLOCK_SPREAD
+        others = others.where(sa.false() if for_all else dated, device_keys.c.runs_until > tx.now)
+    if tx.db.scalar(sa.select(others)):
         return
     if holder.ephemeral:
         this_device = seats.is_device(licence_id, device_id)

@@ -35,7 +35,11 @@ def forget_stopped(tx: Transaction, licence: Licence) -> None:
     newest_first = sa.select(devices.c.id).where(ended).order_by(devices.c.last_seen.desc())
     surplus = devices.c.id.in_(newest_first.offset(licence.terms.seats))
     over = (devices.c.runs_until <= tx.now) & (devices.c.last_seen <= tx.now - GRACE_SECONDS)
-    tx.db.execute(sa.delete(devices).where(ended, surplus | over))
+    forget = sa.delete(devices).where(ended, surplus | over).returning(devices.c.enabled)
+    if abandoned := sum(tx.db.scalars(forget)):
+        total = licences.c.abandoned_containers + abandoned
+        this_licence = sa.update(licences).where(licences.c.id == licence.id)
+        tx.db.execute(this_licence.values(abandoned_containers=total))
 
 
 def forget_reclaimed(tx: Transaction) -> None:

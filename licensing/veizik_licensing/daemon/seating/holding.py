@@ -2,8 +2,10 @@
 
 A device holds a seat while it is on, and while it has an air-gap lease. If it is ephemeral, or its
 licence has `reclaim`, being on counts only until its lease ends. A device that holds no seat but
-could still be running has an unreturned lease. A licence may have as many unreturned leases as
-seats, and at least three. Each further one takes up a seat. An ephemeral device's never counts.
+could still be running has an unreturned lease, and so has each stale copy of a device. A device's
+word that it has deleted a lease changes nothing, since a copy can be put back. A licence may have
+as many unreturned leases as seats, and at least three. Each further one takes up a seat. An
+ephemeral device's never counts.
 """
 
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from veizik_licensing.daemon.storage.database import CLOCK_SPREAD, Transaction
-from veizik_licensing.daemon.storage.schema import devices
+from veizik_licensing.daemon.storage.schema import copies, devices
 
 Condition = sa.ColumnElement[bool]
 
@@ -34,10 +36,36 @@ def has_unreturned_lease(tx: Transaction, reclaim: Condition | bool) -> Conditio
     return ~holds_seat(tx, reclaim) & ~devices.c.ephemeral & could_run
 
 
-def counts(tx: Transaction, reclaim: Condition | bool) -> tuple[sa.ColumnElement[int], ...]:
-    """Count the seats that are held and the leases that are unreturned, as `Usage` takes them."""
-    conditions = holds_seat(tx, reclaim), has_unreturned_lease(tx, reclaim)
-    return tuple(sa.func.count().filter(condition) for condition in conditions)
+def copy_runs(tx: Transaction) -> Condition:
+    return (copies.c.keep_until > tx.now) & (copies.c.last_used <= tx.now + CLOCK_SPREAD)
+
+
+def count_copies(tx: Transaction, *which: Condition) -> sa.ScalarSelect[int]:
+    count = sa.select(sa.func.count()).select_from(copies).where(copy_runs(tx), *which)
+    return count.correlate_except(copies).scalar_subquery()
+
+
+def is_silent_container(tx: Transaction) -> Condition:
+    """Select the ephemeral devices whose leases have ended, and that nobody switched off."""
+    return devices.c.ephemeral & devices.c.enabled & ~lasts(tx, devices.c.lease_until)
+
+
+def counts(
+    tx: Transaction, licence_id: sa.ColumnElement[str] | str, reclaim: Condition | bool
+) -> tuple[sa.ColumnElement[int], ...]:
+    """Count a licence's devices and copies, in the order of the fields of `Usage`."""
+    unreturned, air_gap = has_unreturned_lease(tx, reclaim), devices.c.returned_until > tx.now
+    online = unreturned & ~air_gap
+    conditions = (
+        holds_seat(tx, reclaim),
+        is_silent_container(tx),
+        online & ~devices.c.enabled & devices.c.switched_off,
+        online & ~devices.c.enabled & ~devices.c.switched_off,
+        online & devices.c.enabled,
+        unreturned & air_gap,
+    )
+    stale = count_copies(tx, copies.c.licence_id == licence_id)
+    return (*(sa.func.count().filter(condition) for condition in conditions), stale)
 
 
 def lasts(tx: Transaction, end: sa.ColumnElement[int]) -> Condition:

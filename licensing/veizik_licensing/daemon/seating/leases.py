@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from veizik_base.times import DAY
 from veizik_licensing.daemon import refusals
 from veizik_licensing.daemon.problems import Denied
-from veizik_licensing.daemon.seating import device_keys, ephemeral, holding, seats
+from veizik_licensing.daemon.seating import copies, device_keys, ephemeral, holding, seats
 from veizik_licensing.daemon.seating.device_keys import KeyHolder
 from veizik_licensing.daemon.seating.occupancy import DeviceRow, SeatsFull
 from veizik_licensing.daemon.storage import schema
@@ -21,7 +21,7 @@ from veizik_licensing.daemon.storage.schema import devices
 from veizik_licensing.daemon.terms import licences
 from veizik_licensing.daemon.terms.licences import Licence
 from veizik_licensing.lease import Lease, Refusal
-from veizik_licensing.protocol import ALL_PUBLIC, Description
+from veizik_licensing.protocol import ALL_PUBLIC, Description, Sequence
 
 _LOG = logging.getLogger(__name__)
 _CLOCK_TOLERANCE_SECONDS = 5
@@ -36,6 +36,7 @@ class DeviceRequest:
     clock: int | None = None
     offline_seconds: int | None = None  # The length of an air-gap lease, if it is for one.
     versions: str = ""  # What the device reports, in its stored form.
+    sequence: Sequence | None = None
 
 
 # Renewal is nearly all of the load, so its statements are built once.
@@ -78,6 +79,10 @@ def activate(
     seats.take(tx, licence, device, ephemeral=is_ephemeral)
     licence = licences.admit_to_trial(tx, licence, None if is_ephemeral else device.id)
     device_keys.register(tx, licence.id, device.id, request.thumbprint, enrolled_with)
+    if denial := copies.drop_surplus_keys(tx, licence, device.id, request.thumbprint) or (
+        copies.admit(tx, licence, device.id, request.thumbprint, request.sequence)
+    ):
+        raise denial
     lease = _new_lease(tx, licence, device.id, request, is_ephemeral=is_ephemeral)
     _record_lease(tx, lease, request)
     seats.update(tx, licence.id, device.id, versions=request.versions)
@@ -101,31 +106,30 @@ def renew_without_lock(tx: Transaction, holder: KeyHolder, request: DeviceReques
     if holder.ephemeral or holder.licence.terms.reclaim or holder.licence.renewal_denial(tx.now):
         return None
     lease = _new_lease(tx, holder.licence, holder.device_id, request)
-    if not _record_lease(tx, lease, request):
+    if not (_extend_device(tx, lease) and copies.advance(tx, request.thumbprint, request.sequence)):
         return None
+    device_keys.record_lease(tx, request.thumbprint, lease.grace_ends_at)
     _record_versions(tx, holder, request)
     return lease
 
 
 def renew(tx: Transaction, request: DeviceRequest) -> Lease | Refusal:
-    """Lock the licence, then renew the lease or refuse.
-
-    A device deletes its lease when it is refused, so that lease then counts as returned.
-    """
+    """Lock the licence, then renew the lease or refuse."""
     holder = device_keys.require_holder(tx, request.thumbprint, lock=True)
     licence = holder.licence
+    seats.update(tx, licence.id, holder.device_id, **holding.seen_at(tx.now))
     _record_versions(tx, holder, request)
     denial = licence.renewal_denial(tx.now) or (
         seats.claim(tx, licence, holder.device_id) if holder.enabled else device_off(holder)
     )
+    if denial is None and not holder.ephemeral:
+        denial = copies.admit(tx, licence, holder.device_id, request.thumbprint, request.sequence)
     if denial is None:
         lease = _new_lease(tx, licence, holder.device_id, request, is_ephemeral=holder.ephemeral)
         _record_lease(tx, lease, request)
         return lease
     if isinstance(denial, SeatsFull) and not holder.may_manage:
         denial = denial.without_devices()
-    seats.update(tx, licence.id, holder.device_id, **holding.seen_at(tx.now))
-    device_keys.mark_returned(tx, holder, request.thumbprint)
     _LOG.debug("Device %s is refused a lease: %s.", holder.device_id, denial.code)
     refusals.record(tx, denial, licence.id, holder.device_id)
     why = {"reason": denial.code, "message": denial.message, "hint": denial.hint}
@@ -133,10 +137,15 @@ def renew(tx: Transaction, request: DeviceRequest) -> Lease | Refusal:
     return Refusal(holder.device_id, request.nonce, issued_at=tx.now, **why)
 
 
-def deactivate(tx: Transaction, thumbprint: str) -> None:
+def deactivate(tx: Transaction, thumbprint: str) -> bool:
+    """Remove a key, and return whether its lease is one too many, and so takes up a seat."""
     holder = device_keys.require_holder(tx, thumbprint, lock=True)
     seats.update(tx, holder.licence.id, holder.device_id, **holding.seen_at(tx.now))
     device_keys.remove(tx, holder, thumbprint, for_all=True)
+    if holder.ephemeral:
+        return False
+    usage = seats.usage(tx, holder.licence)
+    return usage.unreturned > usage.unreturned_allowed
 
 
 def release(tx: Transaction, licence: Licence, device: DeviceRow | None) -> list[str]:
@@ -149,10 +158,14 @@ def release(tx: Transaction, licence: Licence, device: DeviceRow | None) -> list
         seats.switch(tx, licence, device, False)
     released = [device.id] if device else seats.unreturned_ids(tx, licence)
     for device_id in released:
-        ends = ("lease_until", "runs_until", "offline_until", "returned_until")
-        seats.update(tx, licence.id, device_id, **dict.fromkeys(ends, 0))
-        keys = device_keys.of_device(licence.id, device_id)
-        tx.db.execute(sa.update(schema.device_keys).where(keys).values(runs_until=0))
+        which = seats.is_device(licence.id, device_id)
+        if not device:  # A device that holds a seat is listed only for its copies.
+            which &= ~holding.holds_seat(tx, licence.terms.reclaim)
+        ends = dict.fromkeys(("lease_until", "runs_until", "offline_until", "returned_until"), 0)
+        if tx.db.execute(sa.update(devices).where(which).values(ends)).rowcount:
+            keys = device_keys.of_device(licence.id, device_id)
+            tx.db.execute(sa.update(schema.device_keys).where(keys).values(runs_until=0))
+        copies.release(tx, licence.id, device_id)
         tx.audit("device.released", licence.id, device=device_id)
     return released
 
@@ -204,14 +217,16 @@ def _new_lease(
     )
 
 
-def _record_lease(tx: Transaction, lease: Lease, request: DeviceRequest) -> bool:
+def _record_lease(tx: Transaction, lease: Lease, request: DeviceRequest) -> None:
+    _extend_device(tx, lease)
+    device_keys.record_lease(tx, request.thumbprint, lease.grace_ends_at)
+
+
+def _extend_device(tx: Transaction, lease: Lease) -> bool:
     """Store when the lease ends. Return False if the device is off, even if it was on when read."""
     times = {"now": tx.now, "ends": lease.grace_ends_at}
     device = {"licence": lease.licence_id, "device": lease.device_id, "expires": lease.expires_at}
-    if not tx.db.execute(_EXTEND_DEVICE, {**device, **times}).rowcount:
-        return False
-    device_keys.record_lease(tx, request.thumbprint, lease.grace_ends_at)
-    return True
+    return bool(tx.db.execute(_EXTEND_DEVICE, {**device, **times}).rowcount)
 
 
 def _record_versions(tx: Transaction, holder: KeyHolder, request: DeviceRequest) -> None:

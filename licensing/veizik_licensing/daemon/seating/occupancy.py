@@ -8,8 +8,10 @@ from veizik_base.hints import ask_vendor
 from veizik_base.report import plural
 from veizik_base.times import iso_time, show_relative, show_time
 from veizik_licensing.daemon.problems import Denied
+from veizik_licensing.protocol import show_unreturned
 
 _MIN_UNRETURNED_ALLOWED = 3
+_CAUSES = ("switched_off", "deactivated", "reclaimed", "air_gap", "stale_copy")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class DeviceRow:
     activated: bool  # False once it has deactivated, which leaves it no key to renew with.
     versions: str = ""
     ephemeral: bool = False
+    stale_copies: int = 0  # the leases that its clones or restored copies may still be running on
 
     @property
     def removable(self) -> bool:
@@ -42,8 +45,26 @@ class DeviceRow:
 @dataclass(frozen=True)
 class Usage:
     seats: int
-    held: int
-    unreturned: int
+    held: int = 0
+    silent_containers: int = 0
+    # The rest count unreturned leases, by cause.
+    switched_off: int = 0
+    deactivated: int = 0
+    reclaimed: int = 0
+    air_gap: int = 0
+    stale_copy: int = 0
+
+    @property
+    def by_cause(self) -> dict[str, int]:
+        return {cause: getattr(self, cause) for cause in _CAUSES}
+
+    @property
+    def unreturned(self) -> int:
+        return sum(self.by_cause.values())
+
+    @property
+    def unreturned_text(self) -> str:
+        return show_unreturned(self.by_cause)
 
     @property
     def unreturned_allowed(self) -> int:
@@ -52,6 +73,10 @@ class Usage:
     @property
     def used(self) -> int:
         return self.held + max(0, self.unreturned - self.unreturned_allowed)
+
+    def as_json(self) -> dict[str, Any]:
+        unreturned = {"unreturned_leases": self.unreturned, "unreturned_by_cause": self.by_cause}
+        return {"seats_used": self.used, **unreturned}
 
 
 class SeatsFull(Denied):
@@ -99,12 +124,11 @@ class Shortage:
         then = ", and then switch a device off" if self.usage.held >= self.usage.seats else ""
         return ask_vendor(
             "Too many leases are unreturned, so switching a device off frees no seat. "
-            "Run `veizik deactivate` on a device that holds a seat. "
-            f"Or wait for the leases to end or ask the vendor to release them{then}."
+            f"Wait for the leases to end or ask the vendor to release them{then}."
         )
 
     def denial(self, now: int) -> SeatsFull:
-        def listed(devices: list[DeviceRow], total: int) -> list[str]:
+        def listed(devices: list[DeviceRow], total: int = 0) -> list[str]:
             more = [f"  and {total - len(devices):,} more"] if total > len(devices) else []
             return [f"  {it.id}  {it.name} ({it.system}; {_use(it, now)})" for it in devices] + more
 
@@ -112,8 +136,8 @@ class Shortage:
         lines = [":"]
         lines += listed(self.holders, usage.held)
         if self.unreturned:
-            lines.append(f"It has {plural(usage.unreturned, 'lease')} not returned by:")
-            lines += listed(self.unreturned, usage.unreturned)
+            lines.append(f"Unreturned leases: {usage.unreturned_text}, including those of:")
+            lines += listed(self.unreturned)
         if self.can_switch_off:
             # With no room for another unreturned lease, only some devices free a seat.
             which = next(filter(self.frees_seat, self.holders)).id if self.unreturned else "ID"

@@ -25,10 +25,13 @@ _MAX_IDS_IN_QUERY = 1000
 
 
 def usage(tx: Transaction, licence: Licence, *, without: str = "") -> Usage:
-    """Count the seats held and the leases unreturned, leaving out the device with id `without`."""
-    counts = sa.select(*holding.counts(tx, licence.terms.reclaim))
+    """Count the seats held and the leases unreturned, leaving out the device with id `without`.
+
+    That device's stale copies still count.
+    """
+    counts = sa.select(*holding.counts(tx, licence.id, licence.terms.reclaim))
     row = tx.db.execute(counts.where(_belongs_to(licence), devices.c.id != without)).one()
-    return Usage(licence.terms.seats, held=row[0], unreturned=row[1])
+    return Usage(licence.terms.seats, *row)
 
 
 def usages(tx: Transaction, licences: list[Licence]) -> list[Usage]:
@@ -38,13 +41,13 @@ def usages(tx: Transaction, licences: list[Licence]) -> list[Usage]:
     named = devices.c.licence_id.in_(ids) & schema.licences.c.id.in_(ids)
     theirs = named if len(ids) <= _MAX_IDS_IN_QUERY else sa.true()
     query = (
-        sa.select(devices.c.licence_id, *holding.counts(tx, reclaim))
+        sa.select(devices.c.licence_id, *holding.counts(tx, devices.c.licence_id, reclaim))
         .join_from(devices, schema.licences)
         .where(theirs)
         .group_by(devices.c.licence_id)
     )
     counts = {row[0]: row[1:] for row in tx.db.execute(query)}
-    return [Usage(licence.terms.seats, *counts.get(licence.id, (0, 0))) for licence in licences]
+    return [Usage(licence.terms.seats, *counts.get(licence.id, ())) for licence in licences]
 
 
 def list_devices(
@@ -226,9 +229,12 @@ def remove(tx: Transaction, licence: Licence, device: DeviceRow) -> None:
 
 
 def switch_off_surplus(tx: Transaction, licence: Licence) -> list[DeviceRow]:
-    """Switch off and return the devices that exceed the seats, choosing those seen longest ago."""
+    """Switch off and return the devices that exceed the seats.
+
+    Containers go first, since they restart by themselves. Then go the devices seen longest ago.
+    """
     air_gapped = devices.c.offline_until > tx.now
-    order = (air_gapped.desc(), devices.c.last_seen.desc(), devices.c.id)
+    order = (air_gapped.desc(), devices.c.ephemeral, devices.c.last_seen.desc(), devices.c.id)
     holders = _select(tx, licence).where(_holds_seat(tx, licence)).order_by(*order)
     extra = [found for found in _read(tx, holders.offset(licence.terms.seats)) if found.enabled]
     for device in extra:
@@ -301,7 +307,14 @@ def _holds_seat(tx: Transaction, licence: Licence) -> sa.ColumnElement[bool]:
 
 
 def _has_unreturned_lease(tx: Transaction, licence: Licence) -> sa.ColumnElement[bool]:
-    return holding.has_unreturned_lease(tx, licence.terms.reclaim)
+    return holding.has_unreturned_lease(tx, licence.terms.reclaim) | (_stale_copies(tx) > 0)
+
+
+def _stale_copies(tx: Transaction) -> sa.ScalarSelect[int]:
+    copy = schema.copies.c
+    return holding.count_copies(
+        tx, copy.licence_id == devices.c.licence_id, copy.device_id == devices.c.id
+    )
 
 
 def _select(tx: Transaction, licence: Licence) -> sa.Select[*tuple[Any, ...]]:
@@ -312,7 +325,8 @@ def _select(tx: Transaction, licence: Licence) -> sa.Select[*tuple[Any, ...]]:
     future = (sa.case((end > tx.now, end)).label(name) for name, end in ends.items())
     holds_seat = _holds_seat(tx, licence).label("holds_seat")
     activated = _has_key().label("activated")
-    return sa.select(*stored, holds_seat, *future, activated).where(_belongs_to(licence))
+    copies = _stale_copies(tx).label("stale_copies")
+    return sa.select(*stored, holds_seat, *future, activated, copies).where(_belongs_to(licence))
 
 
 def _read(tx: Transaction, query: sa.Select[*tuple[Any, ...]]) -> list[DeviceRow]:

@@ -63,7 +63,7 @@ class _StoredFigures(Collector):
 
 
 def _seat_gauges(tx: Transaction) -> Iterator[GaugeMetricFamily]:
-    query = sa.select(licences.c.seats, *holding.counts(tx, licences.c.reclaim))
+    query = sa.select(licences.c.seats, *holding.counts(tx, licences.c.id, licences.c.reclaim))
     query = query.outerjoin_from(licences, devices).where(_active(tx)).group_by(licences.c.id)
     usages = [Usage(*row) for row in tx.db.execute(query)]
     seats, used = sum(it.seats for it in usages), sum(it.used for it in usages)

@@ -22,7 +22,6 @@ def test_returned_leases_count_until_they_end_whatever_their_keys_do(daemon):
     for _ in range(3):
         device_id = daemon.add_device(key, "lab", offline_seconds=YEAR)
         take_back(daemon, key, device_id)
-        # For an ordinary lease, this would count as returning it.
         daemon.do(leases.deactivate, device_id)
         assert not daemon.devices(key)[device_id].removable
     last = daemon.add_device(key, "lab", offline_seconds=2 * YEAR)

@@ -3,8 +3,10 @@
 import pytest
 import sqlalchemy as sa
 
+from tests.support.daemon import PASSWORD
 from tests.support.enrolment import Caller, as_owner, enrolled, new_token
 from veizik_base.times import DAY, HOUR, MINUTE
+from veizik_licensing.daemon import vendor
 from veizik_licensing.daemon.storage import schema
 
 LEASE, GRACE = 5 * MINUTE, 12 * HOUR
@@ -123,3 +125,36 @@ def test_ephemeral_token_cannot_hide_a_workstations_lease(simple):
     workstation.activate(key)
     workstation.deactivate()
     assert workstation.enrol(new_token(simple, key, ephemeral=True)) == "device_exists"
+
+
+def test_ephemeral_tokens_are_the_vendors_to_allow(simple):
+    key, user = simple.issue(), simple.user()
+    create = ("enrolment", "create", "pods", "--ephemeral", "--key", key, "--password-stdin")
+    assert "does not allow ephemeral" in user(*create, stdin=PASSWORD, code=74).err
+    user("licensing", "amend", "--state", simple.state, key, "--allow-ephemeral")
+    token = user(*create, stdin=PASSWORD).out
+    enrolled(simple, token).deactivate()
+    simple.do(vendor.amend, key, {"allow_ephemeral": False})
+    assert Caller(simple).enrol(token) == "ephemeral_not_allowed"
+
+
+def test_vendor_sees_how_many_pods_never_returned_their_seats(daemon):
+    key = daemon.issue(seats=1)
+    token = new_token(daemon, key, ephemeral=True)
+    enrolled(daemon, token).deactivate()
+    for cut_off in range(4):
+        last = enrolled(daemon, token)
+        assert daemon.summary(key)["abandoned_containers"] == cut_off
+        daemon.clock.now += 300
+    assert last.renew() == "ok"
+    assert daemon.summary(key)["abandoned_containers"] == 3
+    daemon.clock.now += 86400
+    daemon.service.sweep()
+    assert (daemon.devices(key), daemon.summary(key)["abandoned_containers"]) == ({}, 4)
+
+
+def test_fewer_seats_take_pods_before_workstations(daemon):
+    key = daemon.issue(seats=2)
+    daemon.add_device(key, "desk", ago=86400)
+    pod = enrolled(daemon, new_token(daemon, key, ephemeral=True))
+    assert daemon.do(vendor.amend, key, {"seats": 1})["switched_off"] == [pod.id]

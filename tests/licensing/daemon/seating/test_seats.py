@@ -43,7 +43,7 @@ def test_a_full_licence_advises_only_a_step_that_frees_a_seat(daemon):
 
     key = daemon.issue(seats=2)
     off = [daemon.switch(key, daemon.add_device(key, "old"), False).devices[0] for _ in range(3)]
-    running = daemon.machine().activate(key)
+    daemon.machine().activate(key)
     stale = daemon.add_device(key, "stale", ago=20 * DAY)
     full = refusal(key)
     assert f"{stale}  stale (Debian 12; last seen 20 days ago)" in full.message
@@ -52,9 +52,6 @@ def test_a_full_licence_advises_only_a_step_that_frees_a_seat(daemon):
     daemon.switch(key, stale, False)
     daemon.machine().activate(key)
 
-    assert "Run `veizik deactivate` on a device that holds a seat" in refusal(key).hint
-    running.deactivate()
-    daemon.machine().activate(key)
     assert "release them, and then switch a device off" in refusal(key).hint
     daemon.do(lambda tx: leases.release(tx, licences.find(tx, key, lock=True), None))
     assert "devices off ID" in refusal(key).hint
@@ -80,25 +77,22 @@ def test_a_seat_holds_four_keys_and_a_fifth_replaces_the_least_recently_used(dae
     assert [account.renew().state for account in accounts] == ["active"] * 4
 
     daemon.switch(key, "a" * 16, False)
-    for account in accounts:
-        assert daemon.summary(key)["unreturned_leases"] == 1
-        assert account.renew().state == "refused"
-    assert daemon.summary(key)["unreturned_leases"] == 0
+    assert [account.renew().state for account in accounts] == ["refused"] * 4
+    causes = daemon.summary(key)["unreturned_by_cause"]
+    assert (causes["switched_off"], causes["stale_copy"]) == (1, 1)
 
 
-@pytest.mark.parametrize("way_out", ["renews", "waits", "released"])
+@pytest.mark.parametrize("way_out", ["waits", "released"])
 def test_switching_devices_in_turn_does_not_multiply_seats(daemon, way_out):
     key, running = daemon.issue(seats=1), []
     for _ in range(1 + 3):
         running.append(daemon.machine().activate(key))
         daemon.switch(key, running[-1].id, False)
     late = daemon.machine()
-    with pytest.raises(NotAllowedError, match="4 leases not returned"):
+    with pytest.raises(NotAllowedError, match=r"leases: 4 \(4 switched off"):
         late.activate(key)
 
-    if way_out == "renews":
-        running[0].renew()
-    elif way_out == "waits":
+    if way_out == "waits":
         daemon.clock.now += 14 * DAY
     else:
         assert len(daemon.do(vendor.release, key)["released"]) == 4
@@ -132,13 +126,6 @@ def test_a_shorter_lease_does_not_hide_a_longer_one_on_the_same_device(daemon):
     daemon.clock.now += DAY
     assert machine.standing.state == "active"
     assert daemon.summary(key)["unreturned_leases"] == 1
-
-
-def test_devices_that_deactivate_can_take_turns_for_ever(daemon):
-    key = daemon.issue(seats=1)
-    for _ in range(6):
-        daemon.machine().activate(key).deactivate()
-    assert daemon.summary(key)["seats_used"] == 0
 
 
 def test_with_reclaim_a_killed_container_frees_its_seat_when_its_lease_ends(daemon):

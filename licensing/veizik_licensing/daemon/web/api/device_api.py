@@ -20,6 +20,12 @@ from veizik_licensing.lease import Lease, Refusal
 router = APIRouter(prefix="/v1", tags=["Devices"])
 
 
+class RequestSequence(BaseModel):
+    previous: str = Field(pattern=f"^{protocol.NONCE}$", description="The held lease's series")
+    series: str = Field(pattern=f"^{protocol.NONCE}$", min_length=1, description="New per lease")
+    attempt: int = Field(ge=1, lt=1 << 31, description="Counts the requests of this series")
+
+
 class LeaseRequest(BaseModel):
     nonce: str = Field("", pattern=f"^{protocol.NONCE}$", description="Repeated in the answer")
     clock: int | None = Field(None, ge=0, le=LAST_TIME, description="The device's Unix time")
@@ -28,10 +34,14 @@ class LeaseRequest(BaseModel):
         description="The versions on the device. A report that is not valid is ignored",
         examples=[{"veizik": "1.0.0", "engine": "1.2.0", "models": {"acme": "2.0.0"}}],
     )
+    sequence: RequestSequence | None = None
 
     def signed_by(self, proof: Proof) -> leases.DeviceRequest:
         reported = versions.stored_form(self.versions)
-        return leases.DeviceRequest(proof.thumbprint, self.nonce, self.clock, versions=reported)
+        sequence = protocol.Sequence(**self.sequence.model_dump()) if self.sequence else None
+        return leases.DeviceRequest(
+            proof.thumbprint, self.nonce, self.clock, versions=reported, sequence=sequence
+        )
 
 
 class DeviceDescription(BaseModel):
@@ -99,17 +109,17 @@ def deactivate(request: Request) -> dict[str, bool]:
     proof = context.proof_of(request)
     with context.service_of(request).writing(f"device at {context.address_of(request)}") as tx:
         proof.spend(tx)
-        leases.deactivate(tx, proof.thumbprint)
-    return {"deactivated": True}
+        takes_seat = leases.deactivate(tx, proof.thumbprint)
+    return {"deactivated": True, "lease_takes_seat": takes_seat}
 
 
 @router.get("/authority", **replies.of(replies.Authority))
 def authority(request: Request) -> dict[str, Any]:
-    """Return the public key that a publisher pins."""
+    """Return the public key that a publisher pins, and the fingerprint of the signing key."""
     service = context.service_of(request)
     service.check_keys()  # A replica must not offer a key that has been replaced.
-    key = service.state.authority
-    return {"format": protocol.AUTHORITY_FORMAT, "authority_key": key.hex}
+    keys = protocol.Authority(service.state.authority, service.state.signing_fingerprint() or "")
+    return {"format": protocol.AUTHORITY_FORMAT, **keys.to_json()}
 
 
 def _signed_response(request: Request, statement: Lease | Refusal) -> JSONResponse:

@@ -91,8 +91,8 @@ async def revoke_enrolment_token(request: Request, body: EnrolmentRevocation) ->
 
 
 def _seat_summary(tx: Transaction, licence: Licence) -> dict[str, Any]:
-    used = seats.usage(tx, licence).used
-    return {"plan": licence.terms.plan, "seats": licence.terms.seats, "seats_used": used}
+    usage = seats.usage(tx, licence)
+    return {"plan": licence.terms.plan, "seats": usage.seats, **usage.as_json()}
 
 
 async def _as_owner(request: Request, action: Action) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class Licence(BaseModel):
     pending_trial: str | None = Field(None, description="A trial's length, until it starts")
     seats_used: int
     unreturned_leases: int
+    unreturned_by_cause: dict[str, int] = {}
+    abandoned_containers: int = Field(0, description="Those that never returned their seats")
     created_at: datetime
 
 
@@ -125,6 +127,7 @@ class Device(BaseModel):
     activated: bool
     versions: dict[str, Any] | None
     ephemeral: bool = False
+    stale_copies: int = Field(0, description="Leases that its clones or restored copies hold")
 
 
 class ListedDevice(Device):
@@ -207,12 +210,15 @@ class Granted(BaseModel):
 
 class Deactivated(BaseModel):
     deactivated: bool
+    lease_takes_seat: bool = Field(description="True if too many leases are unreturned")
 
 
 class Fleet(BaseModel):
     plan: str
     seats: int
     seats_used: int
+    unreturned_leases: int
+    unreturned_by_cause: dict[str, int]
     devices: list[Device]
     next: str | None = Field(None, description=_NEXT)
 
@@ -249,3 +255,4 @@ class Download(BaseModel):
 class Authority(BaseModel):
     format: int
     authority_key: str
+    signing_key: str = Field(description="The fingerprint of the key that signs leases")

@@ -33,7 +33,7 @@ _NO_SEAT = "No seat is free. Free one, or ask the vendor for more. Then send thi
 _SWITCHED_ON = "The device was off, and this new request has switched it on."
 _SHARES_ID = (
     "Another request has the same device id, so they share a seat and a lease. If they are from "
-    "two machines, run `veizik device-id --regenerate --keep-seat` on one, and make a new request."
+    "two machines, run `veizik device-id --regenerate` on one, and make a new request."
 )
 _MEMORY = 10 * 365 * DAY  # how long an answered request is known as such
 
