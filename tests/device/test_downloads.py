@@ -24,8 +24,10 @@ from veizik_installer.download import download
 from veizik_installer.store import Store
 from veizik_licensing.daemon import stock, vendor
 from veizik_licensing.daemon.downloads import ADDRESS_SECONDS
+from veizik_licensing.daemon.terms import licences
 from veizik_licensing.daemon.web.api import download_api
 from veizik_manifests.digests import digest_file
+from veizik_manifests.model_note import ModelNote
 
 DATA = random.Random(1).randbytes(3 << 20)
 DIGEST = hashlib.sha256(DATA).hexdigest()
@@ -304,3 +306,19 @@ def test_address_is_under_the_public_one(shop, customer, http):
         address = client.download_address(key, wanted)
     assert address.startswith("https://example.com/licences/v1/weights/")
     assert http.get(address.replace(client.url, shop.url)).content == DATA
+
+
+@pytest.mark.parametrize("fetched", ["acme", "other"])
+def test_a_licence_from_before_channels_keeps_those_that_it_fetched_from(shop, folder, fetched):
+    customer = Customer(shop, shop.issue(models=["acme", "other"]))
+    shop.do(lambda tx: licences.update(tx, licences.find(tx, customer.key), channels=""))
+    customer.fetch(fetched)
+    channels = {f"acme/{DIGEST}": ("beta",), f"other/{DIGEST}": ("stable",)}
+    ModelNote(channels=channels).write_to(open_store(folder))
+    if fetched == "acme":
+        assert customer.address()
+        assert shop.summary(customer.key)["channels"] == ["stable", "beta"]
+    else:
+        with pytest.raises(NotAllowedError, match="beta channel"):
+            customer.address()
+        assert shop.summary(customer.key)["channels"] == ["stable"]

@@ -31,8 +31,12 @@ def test_a_device_replaces_a_lease_whose_key_was_revoked(cli, vendor, store, tmp
         first, kept = start(), shutil.copy(licensee.records.lease_file, tmp_path)
 
         assert "64 hexadecimal digits" in revoke("abc", code=2).err
+        in_use = daemon.service.state.signing_fingerprint()
+        assert "still signs with that key" in revoke(in_use.upper(), code=2).err
         assert "authority key" in revoke(daemon.authority.fingerprint, code=2).err
-        revoke(daemon.service.state.signing_fingerprint().upper())
+        daemon.stop()
+        assert "Could not check" in revoke(in_use.upper()).err
+        daemon.start()
         job.refresh()
         assert start() == first  # The device has not heard yet.
         installer.update(store)

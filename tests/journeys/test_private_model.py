@@ -42,7 +42,12 @@ def shop(tmp_path_factory):
             return key
 
         yield SimpleNamespace(
-            model=model, customer=customer, licensing=licensing, sell=sell, log=service.log
+            publish=lambda *arguments: vendor("publish", *arguments, *publisher),
+            model=model,
+            customer=customer,
+            licensing=licensing,
+            sell=sell,
+            log=service.log,
         )
 
 
@@ -86,3 +91,17 @@ def test_killed_pull_resumes(shop, tmp_path):
         assert [path.read_bytes() == whole for path in home.rglob("*.gguf*")] == [True]
         if 0 < size < len(whole):
             assert f"from byte {size}." in (home / "log").read_text()
+
+
+def test_a_private_beta_goes_only_to_licences_that_have_its_channel(shop, tmp_path):
+    (tmp_path / "beta.gguf").write_bytes(shop.model.read_bytes() + bytes(32))
+    shop.publish("model", "add", "acme", tmp_path / "beta.gguf", "--version", "2.0.0")
+    shop.publish("release", "--channel", "beta")
+    trial = shop.customer("trial")
+    key = shop.sell(trial, "acme")
+    assert "beta channel" in trial("install", "acme", "--channel", "beta", code=74).err
+    trial("install", "acme", "--channel", "stable")
+    assert shop.licensing("amend", key, "--channels", "beta")["channels"] == ["stable", "beta"]
+    trial("install", "acme", "--channel", "beta")
+    fetched = [it for it in shop.licensing("audit", key) if it["action"] == "model.fetched"]
+    assert [it["detail"]["version"] for it in fetched] == ["1.0.0", "2.0.0"]

@@ -108,6 +108,14 @@ def test_a_key_in_the_keyring_renews_at_the_released_service(site, customer):
         assert customer.json("activate --refresh")["state"] == "active"
 
 
+def test_a_device_is_not_taken_for_a_clone_before_or_after_its_upgrade(site, vendor, customer):
+    with site.service(TODAY):
+        for user in (site.user("customer"), customer) * 2:
+            user("activate --refresh")
+            user("activate --refresh")
+    assert vendor.json("licensing show --state service {key}")["unreturned_leases"] == 0
+
+
 def test_a_tuning_is_used(site, released, customer):
     tune = ("-c", TUNE_WITH_A_GAIN, "tune", MODEL, "--context", "512", "--json")
     assert released.run_python(*tune, env=customer.cli.env)["stored"]["micro_batch"] == 96

@@ -1,7 +1,8 @@
-"""Upgrades of a database that is at revision 0001."""
+"""Upgrades of a database that is at revision 0001 or 0003."""
 
 from contextlib import closing
 
+import pytest
 import sqlalchemy as sa
 from alembic import command, config
 
@@ -20,14 +21,14 @@ LICENCE = {"password_hash": "", "status": "active", "created_at": 0, "owner": "O
 LICENCE |= {"seats": 2, "lease_seconds": DAY, "grace_seconds": 0, "reclaim": False, "models": ""}
 
 
-def first_database(folder, url, **rows):
-    """Make revision 0001's tables where a `Daemon` in `folder` looks, with the given rows."""
+def first_database(folder, url, revision="0001", **rows):
+    """Make an old revision's tables where a `Daemon` in `folder` looks, with the given rows."""
     settings = config.Config()
     settings.set_main_option("script_location", "veizik_licensing.daemon.storage:migrations")
     (folder / "service").mkdir()
     with closing(Database(url or folder / "service" / SQLITE)) as opened, opened.writing() as db:
         settings.attributes["connection"] = db
-        command.upgrade(settings, "0001")
+        command.upgrade(settings, revision)
         for table, values in rows.items():
             db.execute(sa.insert(schema.metadata.tables[table]), values)
 
@@ -65,3 +66,41 @@ def test_a_token_does_not_switch_on_a_device_that_was_off_before_the_upgrade(dat
         token = new_token(daemon, key)
         assert Caller(daemon, device["id"]).enrol(token) == "device_off"
         assert Caller(daemon).enrol(token) == "ok"
+
+
+@pytest.mark.parametrize("revision", ["0001", "0003"])
+def test_a_licence_keeps_only_the_terms_that_it_uses(database, tmp_path, revision):
+    def entry(licence, actor, action, detail="{}"):
+        return {"at": 0, "licence_id": licence, "actor": actor, "action": action, "detail": detail}
+
+    air_gap, online = '{"name": "a", "offline": true}', '{"name": "a", "offline": false}'
+    rows = {
+        "audit": [
+            entry("page", "owner at 127.0.0.1", "device.activated", air_gap),
+            entry("plain", "owner at 127.0.0.1", "device.activated", online),
+            entry("plain", "vendor", "device.activated", air_gap),
+            entry("fetched", "device at 127.0.0.1", "model.fetched"),
+            entry("local", "quickstart", "licence.issued"),
+        ]
+    }
+    kept = {
+        "plain": (False, False, ["stable"]),
+        "page": (True, False, ["stable"]),
+        "fetched": (False, False, []),
+        "local": (True, True, ["stable"]),
+    }
+    if revision == "0003":
+        token = {"name": "a", "created_at": 0, "uses": 0}
+        rows["enrolment_tokens"] = [
+            {**token, "licence_id": it, "digest": it, "ephemeral": it == "pods"}
+            for it in ("pods", "plain")
+        ]
+        kept["pods"] = (False, True, ["stable"])
+    licences = [{**LICENCE, "id": it, "key_digest": it} for it in kept]
+    first_database(tmp_path, database, revision, licences=licences, **rows)
+    with Daemon(tmp_path, database, Clock()) as daemon:
+        found = {it.id: it.terms for it in daemon.do(vendor.list_licences)}
+    assert kept == {
+        name: (it.allow_air_gap, it.allow_ephemeral, list(it.channels))
+        for name, it in found.items()
+    }
