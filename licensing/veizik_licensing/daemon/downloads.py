@@ -117,10 +117,14 @@ def _keep_used_channels(tx: Transaction, licence: Licence, note: ModelNote) -> t
     its_own = (audit.c.licence_id == licence.id) & (audit.c.action == "model.fetched")
     fetched = map(json.loads, tx.db.scalars(sa.select(audit.c.detail).where(its_own)))
     files = {blob_name(it["model"], it["sha256"]) for it in fetched}
-    used = {channel for file in files for channel in note.channels.get(file, ())}
-    channels = (STABLE, *sorted(used - {STABLE}))
+    offers = (note.channels.get(file, ()) for file in files)
+    # A file that is now stable does not show that the licence took it as a beta.
+    used = {channel for offer in offers if STABLE not in offer for channel in offer}
+    channels = (STABLE, *sorted(used))
+    kept = [name for name in licence.terms.kept_terms if used or name != "channels"]
+    settled = {"channels": ",".join(channels), "kept_terms": ",".join(kept)}
     unsettled = (licences.c.id == licence.id) & (licences.c.channels == "")
-    tx.db.execute(sa.update(licences).where(unsettled).values(channels=",".join(channels)))
+    tx.db.execute(sa.update(licences).where(unsettled).values(settled))
     return channels
 
 

@@ -21,15 +21,18 @@ from veizik_licensing.daemon.storage.database import CLOCK_SPREAD, Transaction
 from veizik_licensing.daemon.storage.limits import Limit
 from veizik_licensing.daemon.storage.schema import copies
 from veizik_licensing.daemon.terms.licences import Licence
-from veizik_licensing.protocol import Sequence
+from veizik_licensing.protocol import Description, Sequence
 
 _KEYS = schema.device_keys.c
 _COPIED = ("licence_id", "device_id", "series", "attempt", "last_used")
 
 
 def _follows(table: sa.Table) -> holding.Condition:
-    """Select the leases that the bound request renews, or asks for again after a lost reply."""
-    retry = (table.c.series == sa.bindparam("own")) & (table.c.attempt < sa.bindparam("number"))
+    """Select the leases that the bound request renews, or is another attempt to get.
+
+    That may be an earlier attempt, which a stalled replica or proxy has held up.
+    """
+    retry = (table.c.series == sa.bindparam("own")) & (table.c.attempt != sa.bindparam("number"))
     return retry | (table.c.series == sa.bindparam("previous"))
 
 
@@ -74,18 +77,23 @@ def admit(
 
 
 def drop_surplus_keys(
-    tx: Transaction, licence: Licence, device_id: str, newest: str
+    tx: Transaction, licence: Licence, device: Description, newest: str
 ) -> Denied | None:
-    """Drop the least recently used keys beyond `KEYS_PER_SEAT`. Their leases go on counting."""
+    """Drop the least recently used keys beyond `KEYS_PER_SEAT`.
+
+    A key from the same host was another account's, or was lost in a reinstall. One from another
+    host is a clone's, so its lease goes on counting.
+    """
     surplus = (
         sa.select(_KEYS.thumbprint)
-        .where(device_keys.of_device(licence.id, device_id), _KEYS.thumbprint != newest)
+        .where(device_keys.of_device(licence.id, device.id), _KEYS.thumbprint != newest)
         .order_by(_KEYS.last_used.desc())
         .offset(device_keys.KEYS_PER_SEAT - 1)
     )
     drop = sa.delete(schema.device_keys).where(_KEYS.thumbprint.in_(surplus))
     dropped = tx.db.execute(drop.returning(schema.device_keys)).all()
-    return _count(tx, licence, device_id, dropped) if dropped else None
+    clones = [key for key in dropped if key.host not in ("", device.name)]
+    return _count(tx, licence, device.id, clones) if clones else None
 
 
 def release(tx: Transaction, licence_id: str, device_id: str) -> None:
@@ -107,7 +115,9 @@ def _count(
     running = [it for it in keys if it.runs_until > tx.now >= it.last_used - CLOCK_SPREAD]
     others = seats.usage(tx, licence, without=device_id)
     stale = others.stale_copy + len(running) - bool(instead_of)
-    if running and replace(others, held=others.held + 1, stale_copy=stale).used > others.seats:
+    after = replace(others, held=others.held + 1, stale_copy=stale)
+    # However full the licence is, one restored snapshot never stops a device.
+    if running and stale > 1 and after.used > after.seats:
         return Denied(
             "too_many_copies",
             "Copies of this device have leases too, and the licence has no room for another.",

@@ -11,6 +11,7 @@ from veizik_licensing.daemon.storage.database import CLOCK_SPREAD, Transaction
 from veizik_licensing.daemon.storage.schema import device_keys, devices
 from veizik_licensing.daemon.terms import licences
 from veizik_licensing.daemon.terms.licences import Licence
+from veizik_licensing.protocol import Description
 
 KEYS_PER_SEAT = 4
 
@@ -81,10 +82,14 @@ def of_device(licence_id: str, device_id: str) -> sa.ColumnElement[bool]:
 
 
 def register(
-    tx: Transaction, licence_id: str, device_id: str, thumbprint: str, enrolled_with: str | None
+    tx: Transaction,
+    licence_id: str,
+    device: Description,
+    thumbprint: str,
+    enrolled_with: str | None,
 ) -> None:
-    key = {"thumbprint": thumbprint, "licence_id": licence_id, "device_id": device_id}
-    origin = {"enrolled_with": enrolled_with}
+    key = {"thumbprint": thumbprint, "licence_id": licence_id, "device_id": device.id}
+    origin = {"enrolled_with": enrolled_with, "host": device.name}
     if not tx.insert_new(device_keys, **key, **origin, last_used=tx.now, runs_until=0):
         this_key = device_keys.c.thumbprint == thumbprint
         tx.db.execute(sa.update(device_keys).where(this_key).values(origin))

@@ -78,8 +78,8 @@ def activate(
     device_keys.drop_enrolled_if_off(tx, licence.id, device.id)
     seats.take(tx, licence, device, ephemeral=is_ephemeral)
     licence = licences.admit_to_trial(tx, licence, None if is_ephemeral else device.id)
-    device_keys.register(tx, licence.id, device.id, request.thumbprint, enrolled_with)
-    if denial := copies.drop_surplus_keys(tx, licence, device.id, request.thumbprint) or (
+    device_keys.register(tx, licence.id, device, request.thumbprint, enrolled_with)
+    if denial := copies.drop_surplus_keys(tx, licence, device, request.thumbprint) or (
         copies.admit(tx, licence, device.id, request.thumbprint, request.sequence)
     ):
         raise denial

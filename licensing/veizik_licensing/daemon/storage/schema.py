@@ -46,6 +46,7 @@ licences = Table(
     Column("allow_air_gap", Boolean, nullable=False, server_default=false()),
     Column("allow_ephemeral", Boolean, nullable=False, server_default=false()),
     Column("channels", Text, nullable=False, server_default="stable"),  # separated by commas
+    Column("kept_terms", Text, nullable=False, server_default=""),  # likewise
     # How many ephemeral devices were forgotten without having returned their seats.
     Column("abandoned_containers", BigInteger, nullable=False, server_default="0"),
     Column("reference", Text),
@@ -124,6 +125,7 @@ device_keys = Table(
     Column("last_used", BigInteger, nullable=False),
     Column("runs_until", BigInteger, nullable=False),
     Column("enrolled_with", Text),  # the name of an enrolment token; NULL if the owner approved it
+    Column("host", Text, nullable=False, server_default=""),  # the name that the device sent
     # These identify the request that got the key's last lease, as `protocol.Sequence` does.
     Column("series", Text, nullable=False, server_default=""),
     Column("attempt", Integer, nullable=False, server_default="0"),

@@ -32,7 +32,7 @@ from veizik_licensing.protocol import ALL_PUBLIC, checked_name
 from veizik_licensing.standing import notice_seconds
 from veizik_manifests.product import UNPRINTABLE
 
-_LISTS = ("models", "channels")
+_LISTS = {"models", "channels", "kept_terms"}
 _MAX_CHANNELS = 50
 MAX_SEATS = 10_000_000
 MAX_LEASE = 3660 * DAY
@@ -57,6 +57,8 @@ class Terms:
     allow_ephemeral: bool = False
     # Those whose private files it may fetch. Empty until an upgraded licence's next download.
     channels: tuple[str, ...] = (STABLE,)
+    # Those of the last three that it used before they were terms, and that no plan turns off.
+    kept_terms: tuple[str, ...] = ()
     reference: str | None = None  # the vendor's own name for the licence, such as an order number
     trial_seconds: int = 0  # 0 unless the licence is a trial
     trial_pending: bool = False  # True until the first activation sets the trial's end.
@@ -95,7 +97,8 @@ class Terms:
         # A killed container never returns its lease, so a grace period would keep its seat taken.
         if given.get("reclaim") and not self.reclaim:
             given.setdefault("grace_seconds", 0)
-        return replace(self, **given)._checked()
+        kept = tuple(name for name in self.kept_terms if name not in given)
+        return replace(self, **given, kept_terms=kept)._checked()
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -191,11 +194,11 @@ class Licence:
 
 def joined(terms: Mapping[str, Any]) -> dict[str, Any]:
     """Return a licence's or a plan's terms as they are stored, with commas in place of lists."""
-    return {**terms, **{name: ",".join(terms[name]) for name in _LISTS}}
+    return {**terms, **{name: ",".join(terms[name]) for name in _LISTS & {*terms}}}
 
 
 def split(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {**row, **{name: tuple(filter(None, row[name].split(","))) for name in _LISTS}}
+    return {**row, **{it: tuple(filter(None, row[it].split(","))) for it in _LISTS & {*row}}}
 
 
 def check_lease_length(seconds: int) -> None:

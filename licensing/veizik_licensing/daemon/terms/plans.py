@@ -111,7 +111,8 @@ class Plan:
         }
 
     def copied_to(self, terms: Terms) -> Terms:
-        copied = {name: getattr(self, name) for name in _COPIED}
+        kept = {it for it in terms.kept_terms if getattr(self, it) == getattr(_DEFAULTS, it)}
+        copied = {name: getattr(self, name) for name in _COPIED if name not in kept}
         return replace(terms, plan=self.name, seats=self.seats or terms.seats, **copied)
 
 

@@ -3,6 +3,7 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -30,6 +31,14 @@ class Unheard(Client):
     def call(self, *arguments, **options):
         super().call(*arguments, **options)
         raise UnreachableError("The answer was lost.")
+
+
+class HeldUp(Client):
+    """The device gives up on its request, which the service gets only at `deliver`."""
+
+    def call(self, *arguments, **options):
+        self.deliver = partial(super().call, *arguments, **options)
+        raise UnreachableError("There was no answer.")
 
 
 def lose_a_reply(machine):
@@ -96,12 +105,45 @@ def test_an_image_made_between_two_attempts_hides_no_clone(simple):
     assert [it.renew().state for it in clones] == ["active"] * 4 + ["refused"]
 
 
-def test_clones_that_each_activate_with_a_key_of_their_own_are_counted(simple):
-    key = simple.issue(seats=1)
-    for _ in range(4 + 3):
-        simple.machine("a" * 16).activate(key)
+def test_hosts_that_share_an_id_and_each_activate_are_counted(daemon, monkeypatch):
+    def activate(number):
+        monkeypatch.setattr("platform.node", lambda: f"host-{number}")
+        daemon.machine("a" * 16).activate(key)
+
+    key = daemon.issue(seats=1)
+    for number in range(4 + 3):
+        activate(number)
     with pytest.raises(NotAllowedError, match="Copies of this device"):
+        activate(7)
+
+
+def test_a_machine_can_be_reinstalled_any_number_of_times(simple):
+    key = simple.issue(seats=1)
+    for _ in range(9):
         simple.machine("a" * 16).activate(key)
+    assert unreturned(simple, key) == {}
+
+
+def test_a_request_that_arrives_after_its_retry_counts_for_nothing(daemon):
+    key = daemon.issue(seats=1)
+    machine = daemon.machine().activate(key)
+    with HeldUp(daemon.url) as client:
+        with pytest.raises(UnreachableError):
+            machine.device.renew(client)
+        machine.renew()
+        assert "lease" in client.deliver()
+    assert machine.renew().state == "active"
+    assert unreturned(daemon, key) == {}
+
+
+def test_one_restored_snapshot_renews_even_on_a_licence_at_its_limit(simple):
+    key = simple.issue(seats=1)
+    for _ in range(3):
+        simple.machine().activate(key).deactivate()
+    machine = simple.machine().activate(key)
+    restored, another = clone_of(machine), clone_of(machine)
+    machine.renew()
+    assert (restored.renew().state, another.renew().state) == ("active", "refused")
 
 
 def test_fewer_seats_leave_room_for_fewer_clones(simple):

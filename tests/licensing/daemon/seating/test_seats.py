@@ -78,8 +78,7 @@ def test_a_seat_holds_four_keys_and_a_fifth_replaces_the_least_recently_used(dae
 
     daemon.switch(key, "a" * 16, False)
     assert [account.renew().state for account in accounts] == ["refused"] * 4
-    causes = daemon.summary(key)["unreturned_by_cause"]
-    assert (causes["switched_off"], causes["stale_copy"]) == (1, 1)
+    assert daemon.summary(key)["unreturned_leases"] == 1
 
 
 @pytest.mark.parametrize("way_out", ["waits", "released"])

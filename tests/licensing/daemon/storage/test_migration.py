@@ -15,6 +15,7 @@ from veizik_licensing.daemon.audit import events
 from veizik_licensing.daemon.state import SQLITE
 from veizik_licensing.daemon.storage import schema
 from veizik_licensing.daemon.storage.database import Database, digest
+from veizik_licensing.daemon.terms import plans
 from veizik_licensing.licence_key import new_key
 
 LICENCE = {"password_hash": "", "status": "active", "created_at": 0, "owner": "Old", "plan": "old"}
@@ -96,11 +97,18 @@ def test_a_licence_keeps_only_the_terms_that_it_uses(database, tmp_path, revisio
             for it in ("pods", "plain")
         ]
         kept["pods"] = (False, True, ["stable"])
-    licences = [{**LICENCE, "id": it, "key_digest": it} for it in kept]
+    keys = {name: new_key() for name in kept}
+    licences = [{**LICENCE, "id": it, "key_digest": digest(keys[it])} for it in kept]
     first_database(tmp_path, database, revision, licences=licences, **rows)
     with Daemon(tmp_path, database, Clock()) as daemon:
-        found = {it.id: it.terms for it in daemon.do(vendor.list_licences)}
-    assert kept == {
-        name: (it.allow_air_gap, it.allow_ephemeral, list(it.channels))
-        for name, it in found.items()
-    }
+
+        def terms(name, **changes):
+            after = daemon.do(vendor.amend, keys[name], changes)
+            return after["allow_air_gap"], after["allow_ephemeral"], after["channels"]
+
+        assert {name: terms(name) for name in kept} == kept
+        daemon.do(plans.save, plans.Plan(name="larger"))
+        assert {name: terms(name, plan="larger") for name in kept} == kept
+        # Once the vendor has set a term, it follows the plan as any other does.
+        terms("page", allow_air_gap=True)
+        assert terms("page", plan="larger") == kept["plain"]

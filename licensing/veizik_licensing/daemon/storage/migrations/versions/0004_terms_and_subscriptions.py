@@ -11,16 +11,18 @@ revision = "0004"
 down_revision = "0003"
 
 _AUDITED = "id IN (SELECT licence_id FROM audit WHERE {})"
-# What a licence keeps, and how to tell that it uses that.
-_KEPT = {
-    "allow_air_gap = true": _AUDITED.format(
-        "action = 'device.activated' AND actor LIKE 'owner%' AND detail LIKE '%\"offline\": true%'"
-    ),
-    "allow_ephemeral = true": "id IN (SELECT licence_id FROM enrolment_tokens WHERE ephemeral)",
+_AIR_GAP = (
+    "action = 'device.activated' AND actor LIKE 'owner%' AND detail LIKE '%\"offline\": true%'"
+)
+_LOCAL = _AUDITED.format("actor = 'quickstart'")
+_EPHEMERAL = "id IN (SELECT licence_id FROM enrolment_tokens WHERE ephemeral)"
+# Each term that a licence may keep, its value, and how to tell that the licence uses it.
+_KEPT = [
+    ("allow_air_gap", "true", f"{_AUDITED.format(_AIR_GAP)} OR {_LOCAL}"),
+    ("allow_ephemeral", "true", f"{_EPHEMERAL} OR {_LOCAL}"),
     # Only the weights store knows a file's channels, so the next download settles these.
-    "channels = ''": _AUDITED.format("action = 'model.fetched'"),
-    "allow_air_gap = true, allow_ephemeral = true": _AUDITED.format("actor = 'quickstart'"),
-}
+    ("channels", "''", _AUDITED.format("action = 'model.fetched'")),
+]
 
 
 def upgrade() -> None:
@@ -34,12 +36,15 @@ def _add_terms() -> None:
         op.add_column(table, _flag("allow_air_gap"))
         op.add_column(table, _flag("allow_ephemeral"))
         op.add_column(table, _required("channels", sa.Text, "stable"))
-    for terms, in_use in _KEPT.items():
-        op.execute(f"UPDATE licences SET {terms} WHERE {in_use}")
+    op.add_column("licences", _required("kept_terms", sa.Text, ""))
+    for term, value, in_use in _KEPT:
+        changes = f"{term} = {value}, kept_terms = kept_terms || ',{term}'"
+        op.execute(f"UPDATE licences SET {changes} WHERE {in_use}")
 
 
 def _add_stale_copies() -> None:
     op.add_column("licences", _required("abandoned_containers", sa.BigInteger, "0"))
+    op.add_column("device_keys", _required("host", sa.Text, ""))
     op.add_column("device_keys", _required("series", sa.Text, ""))
     op.add_column("device_keys", _required("attempt", sa.Integer, "0"))
     op.create_table(
