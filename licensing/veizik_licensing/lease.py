@@ -23,14 +23,16 @@ ACTIVATE = run(LicenceCommand("activate"))
 REFRESH = LicenceCommand("activate --refresh")
 REQUEST_OFFLINE = LicenceCommand("activate --offline-request FILE")
 _RENEW = Hint("Run ", REFRESH, ", or without a network, ", REQUEST_OFFLINE, ".")
-_FOR_VENDOR: tuple[str, ...] = (
+_FOR_VENDOR = (
     "licence_",
     "seats_full",
+    "too_many_copies",
     "trial_used",
     "model_not_covered",
+    "channel_not_covered",
+    "ephemeral_not_allowed",
     "wrong_credentials",
 )
-_FOR_VENDOR += ("too_many_copies", "ephemeral_not_allowed", "channel_not_covered")
 
 
 class RevokedKeyError(NotActivatedError):
