@@ -100,6 +100,8 @@ def test_forged_replayed_and_unpaid_events_issue_nothing(payments, simple):
     assert payments.send(payments.event("created", "incomplete", now, now + DAY)).status_code == 200
     misspelt = payments.send(payments.event("created", "active", now, now + DAY, "gold"))
     assert misspelt.status_code == 502 and "no plan" in misspelt.text
+    del paid["data"]["object"]["metadata"]["owner"]
+    assert payments.send(paid).json() == {"detail": "'owner' is not set."}
     assert payments.shop("GET", "/licences")["licences"] == []
 
 

@@ -54,19 +54,20 @@ def accept(
     if stated.as_of > tx.now + DAY:  # No true statement could replace it until then.
         hint = f"Give the time of the shop's event. It is now {show_time(tx.now)}."
         raise UsageError("`as_of` is in the future.", hint)
-    query = sa.select(schema.licences).where(licences.has_reference(reference))
-    row = tx.db.execute(query.with_for_update(key_share=True)).first()
+    column, this_licence = schema.licences.c, licences.has_reference(reference)
+    licence_id = tx.db.scalar(sa.select(column.id).where(this_licence))
     reply: dict[str, Any] = {"applied": False, "switched_off": []}
-    if row is None:
+    if licence_id is None:
         reply["key"], last = new_key(), None
         terms = _terms(tx, Terms(reference=reference, plan=""), stated, None)
         licence = licences.issue(tx, terms, reply["key"], owners.unknown_password())
         if link_url:
             reply |= password_links.create(tx, licence.id, link_url)
     else:
-        licence = Licence.from_row(row)
+        licence = licences.find(tx, licence_id, lock=True)
+        stored = tx.db.scalar(sa.select(column.statement).where(column.id == licence_id))
         reader = JsonReader("The subscription's last statement")
-        last = reader.parse(row.statement, Statement, newest=1) if row.statement else None
+        last = reader.parse(stored, Statement, newest=1) if stored else None
     before = licence.terms.models
     if licence.status != "revoked":
         if last is None or stated.rank > last.rank:

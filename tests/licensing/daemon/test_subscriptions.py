@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.daemon import PASSWORD, Owner, words
 from tests.support.enrolment import Caller, enrolled
 from tests.support.shop import Shop
 from veizik_base.times import DAY, HOUR, iso_time
@@ -135,6 +136,16 @@ def test_devices_keep_their_grace_past_the_paid_date_and_then_stop(shop, daemon)
     assert [it["action"] for it in shop.news()] == ["licence.expired"]
     state(shop)
     assert online.renew().state == "active"
+
+
+def test_the_owner_sees_that_devices_still_run_while_a_payment_is_late(shop, daemon):
+    owner = Owner(daemon.url)
+    key = shop.sell(201, reference="sub_1", password=PASSWORD)["key"]
+    machine = daemon.machine().activate(key)
+    state(shop, days=-2)
+    owner.sign_in(key).post("/devices", device=machine.id, action="off")
+    page = words(owner.post("/devices", device=machine.id, action="on"))
+    assert "The licence expired" in page and " is on." in page and "Licence expired" not in page
 
 
 def test_containers_restart_within_the_seats_while_a_payment_is_late(shop, daemon):

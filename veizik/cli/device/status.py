@@ -65,10 +65,7 @@ def device_id(
     regenerate: Annotated[
         bool, typer.Option("--regenerate", help="Take a new id. The old id keeps its seat.")
     ] = False,
-    keep_seat: Annotated[
-        bool,
-        typer.Option("--keep-seat", help="The same as --regenerate alone."),
-    ] = False,
+    keep_seat: Annotated[bool, typer.Option("--keep-seat", help="Has no effect.")] = False,
     system: SystemFlag = False,
     as_json: console.JsonFlag = False,
 ) -> None:

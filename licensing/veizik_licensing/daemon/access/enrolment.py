@@ -226,7 +226,7 @@ def _check_may_join(tx: Transaction, licence: Licence, device_id: str, token: To
         raise Denied(
             "device_off",
             "This device is switched off, and a token can't switch it on.",
-            "Ask the licence's owner to switch it on, or to remove it if it was deactivated.",
+            "Ask the licence's owner to switch it on, or to activate it with the password.",
         )
     displaced = keys[device_keys.KEYS_PER_SEAT - 1 :]
     if known.ephemeral != token.ephemeral or any(key.enrolled_with != token.name for key in keys):

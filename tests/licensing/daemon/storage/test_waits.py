@@ -3,7 +3,7 @@
 import os
 import shutil
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager, suppress
 
 import psycopg
@@ -11,8 +11,9 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.daemon import Daemon, daemon_process
-from tests.support.enrolment import new_token
+from tests.support.enrolment import enrolled, new_token
 from tests.support.needs import wait_for
+from tests.support.shop import Shop
 from veizik_licensing.daemon.storage import database, postgres
 from veizik_licensing.daemon.storage.database import Database, DatabaseError
 from veizik_licensing.device.client import Client, UnreachableError
@@ -69,6 +70,23 @@ def test_a_replica_frozen_in_a_renewal_stops_no_other_licence_and_not_for_good(u
             assert interrupted.result() is None
             assert first.renew(replica.url).state == "active"
         assert daemon.summary(key)["unreturned_leases"] == 0
+
+
+def test_a_shops_statement_takes_its_turn_with_the_renewals(url, tmp_path):
+    def waiting():
+        return len(sessions(url, "wait_event_type = 'Lock'"))
+
+    with Daemon(tmp_path, url) as daemon, ThreadPoolExecutor(6) as pool:
+        shop, key = Shop(daemon), daemon.issue(seats=5, reclaim=True, reference="sub_1")
+        fleet = [enrolled(daemon, new_token(daemon, key, f"token {n}")) for n in range(5)]
+        facts = {"owner": "Acme", "plan": "standard", "seats": 5, "paid_until": "2099-01-01"}
+        with psycopg.connect(url) as blocker:
+            blocker.execute("SELECT FROM licences FOR NO KEY UPDATE")
+            stated = pool.submit(shop, "PUT", "/subscriptions/sub_1", facts | {"as_of": 0})
+            wait_for(waiting, "the statement")
+            first = next(as_completed(pool.submit(it.renew) for it in fleet))
+            assert (first.result(), waiting()) == ("busy", 4)
+        assert stated.result()["applied"]
 
 
 def test_the_first_request_after_every_connection_has_ended_succeeds(url, tmp_path):

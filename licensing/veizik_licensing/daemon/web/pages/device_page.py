@@ -48,7 +48,7 @@ def show(browser: PageRequest, q: str = "", page: PageNumber = 1) -> Response:
             "devices.html",
             licence=licence,
             usage=seats.usage(tx, licence),
-            denial=licence.denial(tx.now),
+            denial=licence.renewal_denial(tx.now),
             ending=licence.terms.ends_soon(tx.now),
             devices=seats.get_each(tx, licence, shown),
             q=text,
@@ -107,7 +107,7 @@ def _change(
     seats.switch(tx, licence, device, action == "on")
     if action == "off":
         return _switched_off(tx, licence, device)
-    if denial := licence.denial(tx.now):
+    if denial := licence.renewal_denial(tx.now):
         text = f"You switched {device.name} on, but it gets no lease."
         return Notice(sentences(text, denial.message, denial.hint), device.id, "warn")
     return Notice(f"{device.name} is on.", device.id)
