@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,27 @@ class ChatOptions:
     max_tokens: int | None = None
     interactive: bool = False
     save: bool = True  # whether the engine's state may be kept on disk
+    changed: Mapping[str, Any] = field(default_factory=dict)  # by /set or /think, for --continue
+
+    def change(self, name: str, value: Any) -> ChatOptions:
+        """Return these options with one of `SETTINGS`, or "thinking", changed."""
+        new = (
+            {"sampling": {**self.sampling, name: value}}
+            if name in SAMPLING_NAMES
+            else {name: value}
+        )
+        return replace(self, changed={**self.changed, name: value}, **new)
+
+    def keeping(self, changed: Mapping[str, Any], *, same_model: bool) -> ChatOptions:
+        """Apply an earlier chat's changes, except where a flag has been given."""
+        options = self
+        for name in (*SETTINGS, "thinking"):
+            given = self.sampling.get(name) if name in SAMPLING_NAMES else getattr(self, name)
+            suits = same_model or name not in ("context", "thinking")
+            if given is None and suits and (value := changed.get(name)) is not None:
+                value = bool(value) if name == "thinking" else read_setting([name, str(value)])[1]
+                options = options.change(name, value)
+        return options
 
     def check_applies(self, model: Model) -> None:
         if self.thinking and cannot_think(model):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from msgspec import field
 
 from veizik.chat.conversation import Conversation, Turn
 from veizik.site import Site
@@ -43,6 +45,7 @@ class _SavedChat(Schema, kw_only=True, frozen=True):
     model: str = ""
     system: str = ""
     turns: list[_SavedTurn]
+    settings: dict[str, bool | int | float | None] = field(default_factory=dict)
 
 
 class _History(Schema, frozen=True):
@@ -56,6 +59,7 @@ _CHAT, _HISTORY = RecordFormat(_SavedChat, _VERSION), RecordFormat(_History, err
 class LastChat:
     conversation: Conversation
     model: str
+    settings: Mapping[str, Any]  # those that were changed during it
     typed: bool  # It was held at a terminal, and is not a single question or a script.
 
 
@@ -138,7 +142,9 @@ def typed_path(text: str) -> Path:
     return user_path(text)
 
 
-def save(path: Path, conversation: Conversation, model: str) -> None:
+def save(
+    path: Path, conversation: Conversation, model: str, settings: dict[str, Any] | None = None
+) -> None:
     turns = [
         _SavedTurn(
             question=turn.question,
@@ -148,7 +154,9 @@ def save(path: Path, conversation: Conversation, model: str) -> None:
         )
         for turn in conversation.turns
     ]
-    record = _SavedChat(model=model, system=conversation.system, turns=turns)
+    record = _SavedChat(
+        model=model, system=conversation.system, turns=turns, settings=settings or {}
+    )
     with explaining(f"write {path}"):
         _CHAT.write(link_target(path), record, _PRIVATE)
 
@@ -158,14 +166,15 @@ def load(path: Path) -> Conversation:
     return _load(path)[0]
 
 
-def save_last(site: Site, conversation: Conversation, model: str, *, typed: bool) -> None:
+def save_last(site: Site, last: LastChat) -> None:
     """Keep a typed conversation, or else a question, in place of the last of its kind.
 
     A question's file exists only while it is the newer of the two, so no clock is needed.
     """
     question = site.state / _LAST_QUESTION
-    save(site.state / _LAST_TYPED if typed else question, conversation, model)
-    if typed:
+    path = site.state / _LAST_TYPED if last.typed else question
+    save(path, last.conversation, last.model, dict(last.settings))
+    if last.typed:
         with explaining(f"remove {question}"):
             question.unlink(missing_ok=True)
 
@@ -178,8 +187,8 @@ def load_last(site: Site, *, prefer_typed: bool = False) -> LastChat:
     raise InputError("There is no conversation to continue.", "Leave out --continue.")
 
 
-def _load(path: Path) -> tuple[Conversation, str]:
-    """Return a saved conversation and its model."""
+def _load(path: Path) -> tuple[Conversation, str, Mapping[str, Any]]:
+    """Return a saved conversation, its model and its settings."""
     text = read_text(path, "conversation", MAX_BYTES)
     hint = "Name a file that /save wrote, or correct this one."
     reader = JsonReader(f"The conversation {path}", InputError, hint)
@@ -191,7 +200,7 @@ def _load(path: Path) -> tuple[Conversation, str]:
         Turn(t.question, tuple(_picture(data, path) for data in t.images), t.thinking, t.answer)
         for t in record.turns
     ]
-    return Conversation(record.system, turns), record.model
+    return Conversation(record.system, turns), record.model, record.settings
 
 
 def _picture(data: bytes, path: Path) -> Picture:

@@ -25,7 +25,6 @@ from veizik.prompt.sampling import PromptBias, penalises_prompt, sampling_settin
 from veizik.prompt.stops import StopFinder
 from veizik.prompt.thinking import thinking_budget, thinking_fields, thinks_by_default
 from veizik.site import Site
-from veizik.site.config import SAMPLING_NAMES
 from veizik_base.errors import InputError, MachineError, UsageError, VeizikError
 from veizik_base.hints import InstallCommand, run
 from veizik_base.report import Reporter
@@ -131,7 +130,7 @@ class Chat:
         """Go on with another model. If that can't be loaded, the chat stays with the present."""
         conversation, earlier_system = self.conversation, self.default_system
         wanted_thinking, unanswered = self.options.thinking, self._unanswered
-        self._restart(None, name, replace(self.options, weights=None, thinking=None))
+        self._restart(None, name, replace(self.options.change("thinking", None), weights=None))
         self._find_thinking()
         if self.thinking is not None and wanted_thinking is not None:
             self.think(wanted_thinking)
@@ -146,19 +145,16 @@ class Chat:
 
     def change(self, name: str, value: Any) -> None:
         """Change a setting, or with None restore its default. A context loads the model again."""
-        options = self.options
+        options = self.options.change(name, value)
         if name == "context":
-            self._restart(None, options=replace(options, context=value))
+            self._restart(None, options=options)
             self.engine.release()
             self.conversation.forgotten = 0
-        elif name in SAMPLING_NAMES:
-            self.options = replace(options, sampling={**options.sampling, name: value})
-        else:
-            self.options = replace(options, **{name: value})
+        self.options = options
 
     def think(self, wanted: bool) -> None:
         if self.thinking is not None:
-            self.thinking, self.options = wanted, replace(self.options, thinking=wanted)
+            self.thinking, self.options = wanted, self.options.change("thinking", wanted)
         elif wanted:
             raise thinking_error(self.model)
 

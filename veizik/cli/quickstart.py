@@ -114,7 +114,7 @@ def _what_next(key: str, kind: str, credentials: Path | None) -> None:
     }
     for command, purpose in (
         *own.get(kind, []),
-        (f"serve {key}", "an OpenAI-compatible server"),
+        ("serve", "every model, in OpenAI's and Ollama's APIs"),
         ("fit qwen35_9b", "whether a larger model fits here"),
         ("doctor", "a check of this install"),
     ):

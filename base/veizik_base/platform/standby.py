@@ -53,15 +53,15 @@ def hand_over(name: str) -> int | None:
 
 def stand_by(name: str, prepare: Callable[[], Callable[[], object]]) -> None:
     """Leave a process that runs what `prepare` returns for each caller, until stdin closes."""
-    if os.fork():
-        return
     with local_socket() as listener:
         try:
             listener.bind(f"\0{name}")
         except OSError:  # There is one already.
             return
+        if os.fork():
+            return
+        listener.listen()  # Callers take the process that listens for their peer.
         command = prepare()
-        listener.listen()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
             channel, _ = listener.accept()

@@ -115,10 +115,9 @@ def test_a_reader_that_has_gone_ends_the_answer_quietly(reader):
         ([DENSE, "Hi"], b"\x89PNG\r\n\x1a\n\0\0", 3, "not UTF-8"),
         ([DENSE, " "], "", 2, "question is empty"),
         ([DENSE, "Hi", "--lines"], "", 2, "not both"),
-        ([DENSE, "--lines", "--json"], "", 2, "one question"),
         ([], "", 2, "no model"),
     ],
-    ids=["binary", "blank", "lines", "json", "model"],
+    ids=["binary", "blank", "lines", "model"],
 )
 def test_what_cannot_be_asked_is_refused(reader, arguments, stdin, code, said):
     result = reader("chat", *arguments, stdin=stdin, code=code)
@@ -211,3 +210,29 @@ def test_run_suggests_what_an_option_meant(cli, option, hint):
     error = cli("run", DENSE, "Hi", option, 1, code=2).err
     assert f"{option} does not apply to this model" in error
     assert hint in error
+
+
+def test_a_batch_answers_each_line_by_itself_and_outlasts_a_bad_one(user, tmp_path):
+    ask = ("chat", DENSE, "--lines", "--temperature", 0, "--context", 256)
+    lines = f"\ufeffHi\r\n\r\n{'word ' * 500}\r\n/exit\r\nHi"
+    result = user(*ask, "--json", "--max-tokens", 3, stdin=lines, code=2)
+    first, long, slash, again = map(json.loads, result.out.splitlines())
+    assert [each["line"] for each in (first, long, slash, again)] == [1, 3, 4, 5]
+    assert "too long" in long["error"]
+    assert "Line 3: " in result.err
+    assert slash["generated_tokens"] == 3
+    assert (first["text"], first["prompt_tokens"]) == (again["text"], again["prompt_tokens"])
+    assert not (user.home.state / "last-question.json").exists()
+
+    (schema := tmp_path / "schema.json").write_text('{"enum": ["yes", "no"]}')
+    answers = user(*ask, "--schema", schema, stdin=lines, code=2).out.splitlines()
+    assert [json.loads(each) in ("yes", "no") for each in answers] == [True, False, True, True]
+    assert answers[1] == "null"
+
+
+def test_continuing_keeps_what_was_set_unless_a_flag_is_given(user):
+    user("chat", DENSE, "--lines", stdin="/set max_tokens 2\nHi\n/set top_k 7\n/set context 300")
+    shown = user("chat", "-c", "--lines", stdin="/set").out.split()
+    now = dict(zip(shown[::2], shown[1::2], strict=True))
+    assert (now["max_tokens"], now["top_k"], now["context"]) == ("2", "7", "300")
+    assert user("chat", "-c", "More?", "--json", "--max-tokens", 3).json()["generated_tokens"] == 3

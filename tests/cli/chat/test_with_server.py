@@ -14,6 +14,7 @@ from tests.chat.test_session import Recorder, start
 from tests.support.damage import flip_a_bit
 from tests.support.needs import wait_for
 from tests.support.processes import engine_of, has_ended
+from veizik.chat import saved
 from veizik.engine import control
 from veizik.guard.engine import check_engine
 from veizik_base.errors import MachineError
@@ -172,7 +173,7 @@ def test_a_question_runs_in_the_standby_with_the_callers_streams_and_exit_code(s
         fork = fork_of(process)
         out, _ = process.communicate("Café?".encode())
     assert (process.returncode, json.loads(out)["generated_tokens"]) == (0, 4)
-    assert "Café?" in (user.home.state / "last-question.json").read_text()
+    assert saved.load_last(user.home).conversation.turns[0].question == "Café?"
     wait_for(lambda: has_ended(fork), "the fork to end")
     assert "nothing" in user("chat", "nothing", "Hi", code=2).err
 

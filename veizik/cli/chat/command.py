@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from veizik.cli import console
-from veizik.cli.chat.once import answer_once, message_for
+from veizik.cli.chat.once import answer_each, answer_once, message_for
 from veizik.cli.chat.plain import status_if_slow
 from veizik.cli.shared.options import (
     GpuOption,
@@ -71,7 +71,12 @@ def chat(
         ),
     ] = None,
     lines: Annotated[
-        bool, typer.Option("--lines", help="Take each line of piped input as if it were typed.")
+        bool,
+        typer.Option(
+            "--lines",
+            help="Take each piped line as if it were typed. With --json or --schema, answer each "
+            "line by itself.",
+        ),
     ] = False,
     mode: ModeOption = None,
     weights: WeightsOption = None,
@@ -116,7 +121,7 @@ def chat(
         (resume and load, "Give --continue or --load, not both."),
         (lines and question is not None, "Give a question or --lines, not both."),
         (stdin is False and question is None, "--no-stdin needs a question."),
-        ((as_json or schema) and (interactive or lines), "--json and --schema need one question."),
+        ((as_json or schema) and interactive, "--json and --schema need a question or a pipe."),
     ):
         if wrong:
             raise UsageError(message, _SEE_HELP)
@@ -146,6 +151,7 @@ def chat(
     elif resume:
         last = saved.load_last(site, prefer_typed=interactive)
         conversation, last_model, typed = last.conversation, last.model, typed or last.typed
+        options = options.keeping(last.settings, same_model=model in (None, last_model))
     name = last_model if model is None else model
     with nullcontext() if interactive else status_if_slow(f"Loading {name}…"):
         session = Chat(site, name, options, conversation, console.REPORTER)
@@ -158,13 +164,18 @@ def chat(
         def remember() -> None:
             try:
                 if session.conversation.turns and not no_save:
-                    saved.save_last(site, session.conversation, session.name, typed=typed)
+                    last = saved.LastChat(
+                        session.conversation, session.name, session.options.changed, typed
+                    )
+                    saved.save_last(site, last)
             except VeizikError as error:
                 console.warn(f"--continue won't have this answer. {error.message}")
 
         if not (interactive or lines):
             answer_once(session, message_for(question, stdin), answer_schema, as_json, remember)
             return
+        if as_json or schema:
+            raise typer.Exit(answer_each(session, answer_schema, as_json))
         from veizik.cli.chat.loop import Loop
         from veizik.cli.chat.slash_commands import Commands, describe
 

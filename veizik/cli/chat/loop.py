@@ -17,7 +17,7 @@ from veizik_base.errors import VeizikError
 
 
 class Loop:
-    """Takes each line as a message or a command. It calls `remember` after each answer."""
+    """Takes each line as a message or a command. `remember` saves the chat for --continue."""
 
     def __init__(self, chat: Chat, commands: Commands, remember: Callable[[], None]) -> None:
         self._chat, self._commands, self._remember = chat, commands, remember
@@ -60,6 +60,8 @@ class Loop:
             self._answer(self._chat.retry, plain=plain)
         elif name and name != "/exit":
             self._commands.run(name, argument)
+            if name in ("/set", "/think"):
+                self._remember()
         elif not name and line.strip():
             message = self._commands.with_files(line.rstrip())
             self._answer(partial(self._chat.ask, message), plain=plain)

@@ -78,7 +78,7 @@ def stdin_lines() -> Iterator[str]:
     while data := source.readline(MAX_TEXT_BYTES + 1):
         if not json.detect_encoding(data).startswith("utf-8"):
             data += source.read(MAX_TEXT_BYTES)  # UTF-16 and UTF-32 can't be cut at a byte.
-        yield from _decode(data, "input").split("\n")
+        yield from _decode(data, "input").removesuffix("\n").split("\n")
 
 
 def optional_stdin() -> str:
