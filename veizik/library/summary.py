@@ -1,6 +1,5 @@
 """Describes a model for `models` and `show`. The keys are those of their JSON."""
 
-import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,14 +12,12 @@ from veizik.model.lookup import KnownModels
 from veizik.model.model import CHECKPOINT, Model, Repository
 from veizik.model.modes import MODES, Mode
 from veizik.model.settings import settings_table
-from veizik.model.templates import chosen_template
+from veizik.model.templates import chosen_template, mentions_tools
 from veizik.prompt.thinking import cannot_think
 from veizik_base.errors import InputError, IntegrityError, MachineError, VeizikError
 from veizik_base.hints import sentences
 from veizik_base.report import Reporter
 from veizik_installer.store import Store
-
-_TOOLS_VARIABLE = re.compile(r"\{[{%][^{}]*\btools\b")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,11 +130,11 @@ def details(name: str, known: KnownModels) -> dict[str, Any]:
 def _takes_tools(model: Model, known: KnownModels) -> bool | None:
     """Return whether the chat template tells the model of tools, or None if that is not known."""
     if template := chosen_template(model):
-        return bool(_TOOLS_VARIABLE.search(template))
+        return mentions_tools(template)
     for each in known.store.here(model):
         if each.role == "model":
             with suppress(InputError):  # A checkpoint is not a GGUF file yet.
-                return bool(_TOOLS_VARIABLE.search(read_header(each.paths[0]).chat_template))
+                return mentions_tools(read_header(each.paths[0]).chat_template)
     return model.architecture.startswith("qwen35") or None
 
 

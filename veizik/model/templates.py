@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 from veizik.model.gguf_header import Header, read_header
 from veizik.model.kinds import CHAT
@@ -31,6 +32,10 @@ def chosen_template(model: Model) -> str:
     return (
         turns + "{% if add_generation_prompt %}{{ " + before.replace("ROLE", own) + " }}{% endif %}"
     )
+
+
+def mentions_tools(template: str) -> bool:
+    return bool(re.search(r"\{[{%][^{}]*\btools\b", template))
 
 
 def template_digest(model: Model) -> str:

@@ -128,12 +128,8 @@ class Controller:
         if key is None or pool.pinned:
             self._stop()
             return Stopped(server=True, model=key)
-        residents = [each for each in pool.loader.residents if each.wanted.key == key]
-        for resident in residents:
-            pool.loader.unload(resident, "`veizik stop` asked for it")
-        for resident in residents:
-            await resident.gone.wait()
-        return Stopped(server=False, model=key if residents else None)
+        unloaded = await pool.unload(key, "`veizik stop` asked for it")
+        return Stopped(server=False, model=key if unloaded else None)
 
     async def _lend(
         self, request: Hold, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

@@ -108,7 +108,10 @@ class Answer:
         prompt = usage.prompt - kept
         # The second pass finds in the cache whatever a first pass has just read.
         cached = first.cached if first.prompt else usage.cached
-        self._usage = Usage(prompt, min(cached, prompt), usage.completion + kept)
+        usage.prompt, usage.cached = prompt, min(cached, prompt)
+        usage.completion += kept
+        usage.prompt_seconds += first.prompt_seconds
+        usage.completion_seconds += first.completion_seconds
 
     async def _run_pass(self, body: Json) -> None:
         plan = self._plan

@@ -237,13 +237,14 @@ class ChatRequest(Request):
 class TextRequest(Request):
     unsupported: ClassVar[dict[str, str]] = dict.fromkeys(
         Request.unsupported, "Use response_format with /v1/chat/completions."
-    ) | {"suffix": "Put the model's own fill-in-the-middle tokens in the prompt."}
+    )
 
     prompt: Annotated[
         JsonList[str | JsonList[Annotated[int, Field(ge=0, le=_LARGEST_INT)]]],
         Field(min_length=1, max_length=MAX_CHOICES),
         BeforeValidator(_as_prompts),
     ]
+    suffix: str = ""  # the text after the gap that the model is to fill
     echo: bool = False
     best_of: int = 1
     logprobs: int | None = Field(None, ge=0, le=20)

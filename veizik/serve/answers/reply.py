@@ -21,11 +21,14 @@ class Usage:
     cached: int = 0
     completion: int = 0
     thinking: int = 0  # part of `completion`; known only to a reply that `counts_thinking`
+    prompt_seconds: float = 0
+    completion_seconds: float = 0
 
     @classmethod
     def read(cls, timings: Json) -> Usage:
-        cached = timings["cache_n"]
-        return cls(cached + timings["prompt_n"], cached, timings["predicted_n"])
+        cached, ms = timings["cache_n"], (timings["prompt_ms"], timings["predicted_ms"])
+        counts = cached + timings["prompt_n"], cached, timings["predicted_n"]
+        return cls(*counts, 0, ms[0] / 1000, ms[1] / 1000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,7 @@ class Reply(ABC):
     """
 
     counts_thinking = False
+    stream_type = b"text/event-stream; charset=utf-8"
 
     def __init__(self, *, streamed: bool, logprobs: int | None) -> None:
         """`logprobs` is the number of alternatives for each token, if the client wants any."""

@@ -1,6 +1,7 @@
-"""Prepares a request to /v1/completions. Its prompt is used as written, with no escaping."""
+"""Prepares a request to /v1/completions. A prompt with no suffix is used as written."""
 
 from veizik.engine.protocol import Json, encode
+from veizik.prompt.infill import infill_layout
 from veizik.prompt.sampling import penalises_prompt
 from veizik.prompt.stops import StopFinder
 from veizik.serve.answers.bodies import MAX_CHOICES, TextRequest
@@ -22,7 +23,7 @@ async def prepare_text(request: TextRequest, engine: EngineInfo, reply: Reply) -
     if request.echo and request.logprobs is not None:
         reason = "the engine gives no logprobs for a prompt. Leave out echo or logprobs."
         raise invalid("echo", reason, "unsupported_parameter")
-    prompts = [engine.normalise(each) if isinstance(each, str) else each for each in request.prompt]
+    prompts = [_prompt(each, request.suffix, engine) for each in request.prompt]
     limits = [await _output_limit(prompt, request.token_limit, engine) for prompt in prompts]
     echoes = [await _as_text(prompt, engine) if request.echo else "" for prompt in request.prompt]
     # The engine's own stop strings lose the end of a stream that merely begins like one.
@@ -64,6 +65,17 @@ async def prepare_text(request: TextRequest, engine: EngineInfo, reply: Reply) -
             on_event(await engine.generate("/completion", body))
 
     return generate
+
+
+def _prompt(given: str | list[int], suffix: str, engine: EngineInfo) -> str | list[int]:
+    if not suffix:
+        return engine.normalise(given) if isinstance(given, str) else given
+    if not (layout := infill_layout(engine.weights.header)):
+        reason = f"{engine.model.key} has no fill-in-the-middle tokens. Use a model for code."
+        raise invalid("suffix", reason, "unsupported_parameter")
+    if not isinstance(given, str):
+        raise invalid("prompt", "it must be text when there is a suffix.")
+    return layout.format(before=engine.escape(given), after=engine.escape(suffix))
 
 
 async def _output_limit(prompt: str | list[int], limit: int | None, engine: EngineInfo) -> int:

@@ -7,10 +7,9 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from veizik.embed.embedder import Steps, TextError, TooLongError, floats
 from veizik.engine.protocol import Json
-from veizik.model.kinds import EMBEDDING, RERANK
 from veizik.serve.answers.bodies import JsonList, JsonObject
 from veizik.serve.errors import ApiError, invalid
-from veizik.serve.pool.pool import HeldModel, Pool
+from veizik.serve.pool.pool import HeldModel
 from veizik_base.errors import MachineError
 
 MAX_TEXTS = 2048  # as at OpenAI
@@ -56,14 +55,13 @@ class RerankRequest(_Request):
     return_documents: bool = False
 
 
-async def embed(pool: Pool, request: EmbeddingRequest, caller: str) -> Json:
-    async with pool.use(request.model, EMBEDDING, caller) as model:
-        embedder, dimensions = model.engine.embedder, request.dimensions
-        assert embedder is not None
-        if (dimensions or 0) > embedder.dimensions:
-            raise invalid("dimensions", f"this model gives at most {embedder.dimensions}.")
-        steps = embedder.embed(request.input, truncate=request.cuts(model), dimensions=dimensions)
-        result = await _run(steps, model, "input")
+async def embed(model: HeldModel, request: EmbeddingRequest) -> Json:
+    embedder, dimensions = model.engine.embedder, request.dimensions
+    assert embedder is not None
+    if (dimensions or 0) > embedder.dimensions:
+        raise invalid("dimensions", f"this model gives at most {embedder.dimensions}.")
+    steps = embedder.embed(request.input, truncate=request.cuts(model), dimensions=dimensions)
+    result = await _run(steps, model, "input")
     encode = floats if request.encoding_format == "float" else _as_base64
     data = [
         {"object": "embedding", "index": index, "embedding": encode(vector)}
@@ -72,12 +70,11 @@ async def embed(pool: Pool, request: EmbeddingRequest, caller: str) -> Json:
     return _reply(model, result.tokens) | {"data": data}
 
 
-async def rerank(pool: Pool, request: RerankRequest, caller: str) -> Json:
-    async with pool.use(request.model, RERANK, caller) as model:
-        embedder = model.engine.embedder
-        assert embedder is not None
-        steps = embedder.rerank(request.query, request.documents, truncate=request.cuts(model))
-        result = await _run(steps, model, "documents")
+async def rerank(model: HeldModel, request: RerankRequest) -> Json:
+    embedder = model.engine.embedder
+    assert embedder is not None
+    steps = embedder.rerank(request.query, request.documents, truncate=request.cuts(model))
+    result = await _run(steps, model, "documents")
     results: list[Json] = []
     for index, score in sorted(enumerate(result.values), key=lambda pair: -pair[1]):
         results.append({"index": index, "relevance_score": score})

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 
 from veizik.engine.protocol import Json
 from veizik.serve.answers.bodies import ChatRequest, TextRequest, validate
-from veizik.serve.answers.reply import Reply
+from veizik.serve.answers.chat import prepare_chat
+from veizik.serve.answers.reply import Generate, Reply
+from veizik.serve.answers.text import prepare_text
 from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError, required
+from veizik.serve.pool.pool import HeldModel
 
 # These fields have the same name and meaning in every API that the server speaks.
 _SHARED_FIELDS = (
@@ -124,6 +127,11 @@ class Translation:
     new_reply: Callable[[EngineInfo], Reply]
     origins: dict[str, str] = field(default_factory=dict)  # the client's path, where it differs
     skipped_tools: bool = False  # The request has a tool that only the API's vendor can provide.
+
+    async def prepare(self, model: HeldModel, reply: Reply) -> Generate:
+        if isinstance(self.request, ChatRequest):
+            return await prepare_chat(self.request, model.engine, reply)
+        return await prepare_text(self.request, model.engine, reply)
 
     @contextmanager
     def in_use(self, warn: Callable[[str], None]) -> Iterator[None]:

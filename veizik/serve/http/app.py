@@ -13,8 +13,9 @@ from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from veizik.engine.protocol import encode
+from veizik.serve.dialects.ollama.bodies import error_json as ollama_error
 from veizik.serve.errors import ApiError, from_veizik_error, quoted, try_later
-from veizik.serve.http import metrics
+from veizik.serve.http import metrics, ollama
 from veizik.serve.http.access import Access
 from veizik.serve.http.endpoints import ENDPOINTS, Exchange
 from veizik.serve.pool.library import Offer
@@ -39,6 +40,7 @@ class App:
         self._started = int(time.time())
         self._routes = [
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in ENDPOINTS.items()),
+            *ollama.ROUTES,
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/metrics", self._render_metrics),
@@ -51,7 +53,12 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._pool, send, time.monotonic())
         # With "app" in its scope, the router raises a 404 or 405 and leaves the reply to us.
-        routed = {**scope, "path": scope["path"].rstrip("/"), "app": self, "exchange": exchange}
+        routed = {
+            **scope,
+            "path": scope["path"].rstrip("/") or "/",
+            "app": self,
+            "exchange": exchange,
+        }
         route = next((r for r in self._routes if r.matches(routed)[0] is not Match.NONE), None)
         label = _label(route) if route else "other"
         try:
@@ -118,8 +125,9 @@ class App:
             message = f"{_label(route)} takes {method} requests."
             return ApiError(405, "method_not_allowed", message, headers={"Allow": method})
         if isinstance(cause, HTTPException):
-            known = ", ".join(dict.fromkeys(map(_label, self._routes)))
-            message = f"There is no {quoted(path or '/')}. The routes are {known}."
+            listed = (route for route in self._routes if route.include_in_schema)
+            known = ", ".join(dict.fromkeys(map(_label, listed)))
+            message = f"There is no {quoted(path)}. The routes are {known}."
             return ApiError(404, "unknown_url", message)
         message = f"Unexpected {type(cause).__name__}. This is a fault in veizik; please report it."
         self._reporter.warn(f"{message} ({cause})")
@@ -164,6 +172,8 @@ def _json(value: object, status: int = 200, headers: dict[str, str] | None = Non
 
 def _error_form(path: str) -> Callable[[ApiError], object]:
     """Return how to write an error for an endpoint, or for an unknown path below one."""
+    if path.startswith("/api/"):
+        return ollama_error
     forms = (each.error_json for at, each in ENDPOINTS.items() if f"{path}/".startswith(f"{at}/"))
     return next(forms, ApiError.to_json)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -13,11 +14,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from veizik.engine.protocol import Json, encode
-from veizik.model.kinds import CHAT
+from veizik.model.kinds import CHAT, EMBEDDING, RERANK
 from veizik.serve.answers.bodies import ChatRequest, parse
-from veizik.serve.answers.chat import count_chat, prepare_chat
+from veizik.serve.answers.chat import count_chat
 from veizik.serve.answers.reply import Generate, Reply, Usage
-from veizik.serve.answers.text import prepare_text
 from veizik.serve.dialects import completions, embeddings, messages, messages_reply, responses
 from veizik.serve.dialects.translation import Translation
 from veizik.serve.engine import Trace
@@ -31,7 +31,6 @@ _SMALL_BODY_BYTES = 1 << 16
 # One thread is enough, since more would only take the interpreter from the streams.
 _PARSER = ThreadPoolExecutor(1)
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
 ]
@@ -50,12 +49,15 @@ class Exchange:
     trace: Trace = field(default_factory=Trace)
     streaming: bool = False  # The status has been sent.
 
+    def use(self, name: str, kind: str = CHAT) -> AbstractAsyncContextManager[HeldModel]:
+        return self.pool.use(name, kind, self.caller, self.trace)
+
     async def write(self, data: bytes, *, more: bool = True) -> None:
         if not self.streaming:
+            assert self.reply is not None
             self.streaming = True
-            await self.send(
-                {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-            )
+            headers = [(b"content-type", self.reply.stream_type), *_STREAM_HEADERS]
+            await self.send({"type": "http.response.start", "status": 200, "headers": headers})
         await self.send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def end_stream(self, error: ApiError | None = None) -> None:
@@ -84,16 +86,13 @@ class Endpoint:
                 await Response(body, media_type="application/json")(scope, receive, send)
 
 
-async def _generate(exchange: Exchange, translation: Translation) -> bytes | None:
+async def generate_reply(exchange: Exchange, translation: Translation) -> bytes | None:
     pool, request = exchange.pool, translation.request
     try:
         with translation.in_use(pool.warn_once):
-            async with pool.use(request.model, CHAT, exchange.caller, exchange.trace) as model:
+            async with exchange.use(request.model) as model:
                 reply = exchange.reply = translation.new_reply(model.engine)
-                if isinstance(request, ChatRequest):
-                    generate = await prepare_chat(request, model.engine, reply)
-                else:
-                    generate = await prepare_text(request, model.engine, reply)
+                generate = await translation.prepare(model, reply)
                 await _run_choices(exchange, model, reply, generate, request.choices)
     except ApiError as error:
         if exchange.reply and exchange.reply.begin_with_error(error):
@@ -135,27 +134,27 @@ async def _count(fields: Json, exchange: Exchange, translation: Translation) -> 
     request = translation.request
     assert isinstance(request, ChatRequest)
     with translation.in_use(exchange.pool.warn_once):
-        async with exchange.pool.use(request.model, CHAT, exchange.caller, exchange.trace) as model:
+        async with exchange.use(request.model) as model:
             return encode(fields | {"input_tokens": await count_chat(request, model.engine)})
 
 
 async def _retrieve(exchange: Exchange, request: Any) -> bytes:
     ranks = isinstance(request, embeddings.RerankRequest)
-    answer = embeddings.rerank if ranks else embeddings.embed
-    reply = await answer(exchange.pool, request, exchange.caller)
-    exchange.trace.model = reply["model"]
+    answer, kind = (embeddings.rerank, RERANK) if ranks else (embeddings.embed, EMBEDDING)
+    async with exchange.use(request.model, kind) as model:
+        reply = await answer(model, request)
     exchange.usage = Usage(prompt=reply["usage"]["prompt_tokens"])
     return msgspec.json.encode(reply)  # It writes floats many times faster than `json` does.
 
 
 ENDPOINTS = {
-    "/v1/chat/completions": Endpoint(completions.read_chat, _generate),
-    "/v1/completions": Endpoint(completions.read_text, _generate),
-    "/v1/responses": Endpoint(responses.translate, _generate),
+    "/v1/chat/completions": Endpoint(completions.read_chat, generate_reply),
+    "/v1/completions": Endpoint(completions.read_text, generate_reply),
+    "/v1/responses": Endpoint(responses.translate, generate_reply),
     "/v1/responses/input_tokens": Endpoint(
         responses.translate, partial(_count, {"object": "response.input_tokens"})
     ),
-    "/v1/messages": Endpoint(messages.translate, _generate, messages_reply.error_json),
+    "/v1/messages": Endpoint(messages.translate, generate_reply, messages_reply.error_json),
     "/v1/messages/count_tokens": Endpoint(
         messages.translate, partial(_count, {}), messages_reply.error_json
     ),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from veizik.guard.engine import CheckedEngine, check_engine
 from veizik.guard.permission import require_allowed
 from veizik.guard.verify import VerifiedModel
 from veizik.model.lookup import KnownModels, Names
-from veizik.model.model import Local, Model, with_role
+from veizik.model.model import ROLES, Local, Model, Variant, with_role
 from veizik.model.settings import ModelSettings, settings_for
 from veizik.model.store import WeightsStore
 from veizik.serve.errors import NoSuchModelError, for_log, quoted
@@ -30,6 +30,7 @@ class Offer:
 
     model: Model
     settings: ModelSettings
+    files: Sequence[Variant]  # those that are here, with the model's own first
     revision: object = None  # It changes when the model's weights or the engine are replaced.
 
 
@@ -48,7 +49,9 @@ class Library:
     @classmethod
     def of_one(cls, verified: VerifiedModel, name: str) -> Library:
         """Offer one model under any of its names, with the settings that `name` has."""
-        offer, config = Offer(model=verified.model, settings=verified.settings), verified.config
+        weights, config = verified.weights, verified.config
+        files = [*filter(None, (weights.model, weights.projector, weights.adapter))]
+        offer = Offer(model=verified.model, settings=verified.settings, files=files)
         names = KnownModels(verified.engine.catalogue, verified.site).names
         library = cls._with_aliases(names, config, [offer], {})
         # Only the key and the name that the server was started with are listed.
@@ -96,6 +99,8 @@ class Library:
 
     def find(self, name: str) -> Offer:
         """Return the offer of that name. Raise NoSuchModelError, or the model's fault."""
+        if name not in self.offers and name.removesuffix(":latest") in self.offers:
+            name = name.removesuffix(":latest")  # as Ollama's API lists it
         try:
             offer = self._offer_of(self.config.target(name))
             if not (alias := self.config.alias(name)):
@@ -122,7 +127,7 @@ class Library:
 
 
 def _offer(engine: CheckedEngine, config: Config, store: WeightsStore, model: Model) -> Offer:
-    if not with_role("model", store.here(model)):
+    if not with_role("model", here := store.here(model)):
         raise NoSuchModelError(
             f"There are no weights for {model.key} on this machine.",
             "Import them again."
@@ -133,6 +138,7 @@ def _offer(engine: CheckedEngine, config: Config, store: WeightsStore, model: Mo
     return Offer(
         model=model,
         settings=settings_for(config, "", model),
+        files=sorted(here, key=lambda each: ROLES.index(each.role)),
         revision=(
             engine.installed.path,
             model.version,

@@ -99,8 +99,8 @@ class Loader:
         if second and resident.can_grow:
             stack.close()
             self.unload(resident, "requests came at once, so it is loaded with more slots")
-            resident = self.get(resident.wanted)
-            resident.crowded = True
+            resident, keep_seconds = self.get(resident.wanted), resident.keep_seconds
+            resident.crowded, resident.keep_seconds = True, keep_seconds
             stack.enter_context(resident.in_use())
             await resident.until_loaded()
         return resident

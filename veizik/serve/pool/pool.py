@@ -362,10 +362,27 @@ class Pool:
                 self.pinned, failures, verified = resident, 0, resident.server.verified
                 self.lease.follow(verified.engine.installed, verified.licensed_as)
 
+    def seconds_left(self, resident: Resident) -> float:
+        """Return how much longer a model may stay idle. No client can outlast an --idle."""
+        limits = [
+            it for it in (self._settings.idle_seconds, resident.keep_seconds) if it is not None
+        ]
+        return (
+            math.inf if self.pinned else min(limits, default=_IDLE_SECONDS) - resident.idle_seconds
+        )
+
+    async def unload(self, key: str, reason: str) -> bool:
+        """Unload a model once its requests have ended. Return whether it was loaded."""
+        residents = [each for each in self.loader.residents if each.wanted.key == key]
+        for resident in residents:
+            self.loader.unload(resident, reason)
+        for resident in residents:
+            await resident.gone.wait()
+        return bool(residents)
+
     def _reason_to_unload(self, resident: Resident, library: Library) -> str:
         key, verified = resident.wanted.key, resident.server.verified
-        limit = self._settings.idle_seconds
-        if resident.idle_seconds > (_IDLE_SECONDS if limit is None else limit):
+        if self.seconds_left(resident) < 0:
             return "it was idle"
         if resident.withdrawal:
             return "it or the engine was withdrawn"

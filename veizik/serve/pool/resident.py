@@ -42,6 +42,7 @@ class Resident:
         self.slots = self.running = self.waiting = 0  # The last two count answers.
         self.most_slots = 0  # the slots that it would be given for requests that come at once
         self.crowded = False  # It replaces an engine that had too few slots.
+        self.keep_seconds: float | None = None  # how long a client wants it kept while idle
         self.began = self.last_used = time.monotonic()
         self.phase: Phase = "waiting"  # of its load
         self.loaded = False

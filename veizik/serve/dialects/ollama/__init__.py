@@ -1,0 +1,1 @@
+"""Ollama's API, which many applications speak and no other."""
