@@ -1,6 +1,6 @@
 """Compares `veizik serve` with a bare llama-server, in each API, at 1 and 8 clients.
 
-    python benchmarks/serve.py [--model MODEL] [--seconds 25] [--api chat responses messages]
+    python benchmarks/serve.py [--model MODEL] [--seconds 25] [--api chat responses messages ollama]
 
 The targets are 97% of the bare engine's tokens a second, and at most 5 ms or 2% more to the first
 token. The bare engine is the server's own, asked directly on its socket, so its settings and its
@@ -42,6 +42,7 @@ class Api:
     limit: str  # the request's field for the most tokens
     first_token: bytes  # what the first token's event holds
     count: bytes  # the reply's field for the tokens generated
+    settings: str = ""  # the request's field for the limit and the sampling, if they are nested
 
 
 _APIS = {
@@ -50,6 +51,7 @@ _APIS = {
     ),
     "responses": Api("/v1/responses", "input", "max_output_tokens", b'"delta"', b"output_tokens"),
     "messages": Api("/v1/messages", "messages", "max_tokens", b'"text_delta"', b"output_tokens"),
+    "ollama": Api("/api/chat", "messages", "num_predict", b'"content"', b"eval_count", "options"),
 }
 
 
@@ -75,11 +77,10 @@ def request(body, path="/v1/chat/completions", method="POST"):
 async def ask(connect, api, stream):
     """Return the seconds to the first token. Each question is new, so that none is cached."""
     question = f"{next(_NUMBERS) % 90_000 + 10_000}: tell me a story about a lighthouse."
-    body = _SAMPLING | {
+    settings = _SAMPLING | {api.limit: _TOKENS, "ignore_eos": True}
+    body = ({api.settings: settings, "think": False} if api.settings else settings) | {
         api.messages: [{"role": "user", "content": question}],
         "chat_template_kwargs": {"enable_thinking": False},
-        api.limit: _TOKENS,
-        "ignore_eos": True,
         "stream": stream,
         "stream_options": {"include_usage": True},
     }

@@ -86,7 +86,7 @@ def test_a_bad_chat_request_is_a_400_that_names_the_fault(qwen, fields, named, s
         {"prompt": [99_999]},
         {"prompt": {"prompt_string": "a", "multimodal_data": ["AAAA"]}},
         {"prompt": ["a"] * 9, "n": 2},
-        {"prompt": "a", "suffix": "b"},
+        {"prompt": [1], "suffix": "b"},
         {"prompt": "a", "best_of": 3},
         {"prompt": "a", "logprobs": 100_000},
         {"prompt": "a", "logprobs": 1, "echo": True},
@@ -223,7 +223,7 @@ def test_the_model_is_known_by_its_names_and_no_other(qwen):
 @pytest.mark.parametrize(
     "path",
     [
-        *("/", "/index.html", "/slots", "/slots/0?action=save", "/props", "/tools", "/tokenize"),
+        *("/index.html", "/slots", "/slots/0?action=save", "/props", "/tools", "/tokenize"),
         *("/completion", "/lora-adapters", "/responses", f"{CHAT}/input_tokens"),
         "/health/%2e%2e/slots",
     ],
@@ -237,7 +237,8 @@ def test_a_404_lists_the_routes(qwen):
     assert error_of(qwen.http.get("/made-up/"), 404, "unknown_url") == (
         f"There is no '/made-up'. The routes are {CHAT}, {TEXT}, /v1/responses, "
         "/v1/responses/input_tokens, /v1/messages, /v1/messages/count_tokens, /v1/embeddings, "
-        "/v1/rerank, /v1/models, /metrics, /health, /healthz, /readyz."
+        "/v1/rerank, /v1/models, /metrics, /health, /healthz, /readyz, /api/chat, /api/generate, "
+        "/api/embed, /api/embeddings, /api/show, /api/tags, /api/ps, /api/version."
     )
 
 

@@ -28,7 +28,7 @@ from veizik.site.config import SAMPLING_NAMES
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SPAN = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)(ns|us|µs|ms|s|m|h|\Z)")
 # Each option that has an effect, and its name in a chat request.
-_OPTIONS = {name: name for name in (*SAMPLING_NAMES, "seed", "stop", "ignore_eos")}
+_OPTIONS = {name: name for name in (*SAMPLING_NAMES, "seed", "stop", "logit_bias", "ignore_eos")}
 _OPTIONS["num_predict"] = "max_tokens"
 _BARE_TEMPLATE = "{{.Prompt}}"
 
