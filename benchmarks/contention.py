@@ -9,15 +9,24 @@ and `serve` was started before them. Both are compared with an engine that had t
 import json
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from urllib.parse import urlsplit
 
 import peers
-from harness import PROSE, argument_parser, imported, in_turns, qwen_shape, ratio, smollm2, spread
+from harness import (
+    PROSE,
+    argument_parser,
+    imported,
+    in_turns,
+    qwen_shape,
+    ratio,
+    serving,
+    smollm2,
+    spread,
+)
 
 from tests.support.cli import EXECUTABLE
 from tests.support.processes import busy_processes
@@ -51,16 +60,6 @@ def served(port, name, busy, tokens):
         timed = [(perf_counter(), line[6:]) for line in events if line.startswith(b"data: {")]
     written = json.loads(timed[-1][1])["usage"]["completion_tokens"]
     return (written - 1) / (timed[-1][0] - timed[0][0])
-
-
-@contextmanager
-def serving(name):
-    command = [EXECUTABLE, "serve", name, "--port", "0", "--json"]
-    with subprocess.Popen(command, **peers.QUIET | {"stdout": subprocess.PIPE}) as server:
-        try:
-            yield urlsplit(json.loads(server.stdout.readline())["url"]).port
-        finally:
-            server.terminate()
 
 
 def compare(scratch, name, engines, port, busy, tokens, rounds):

@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from tests.support.cli import EXECUTABLE
 from veizik.model.catalogue import BUNDLED_CATALOGUE, find_model, read_catalogue
@@ -80,6 +81,18 @@ def imported(name, path):
         yield name
     finally:
         veizik("remove", name)
+
+
+@contextmanager
+def serving(*arguments):
+    """Run `veizik serve`, and yield its port."""
+    command = [EXECUTABLE, "serve", *arguments, "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        try:
+            line = server.stdout.readline() or sys.exit("`veizik serve` did not start.")
+            yield urlsplit(json.loads(line)["url"]).port
+        finally:
+            server.terminate()
 
 
 def smollm2(scratch, type):

@@ -115,7 +115,7 @@ class Ollama:
     """A running Ollama server. Its model is unloaded after each use but `warm_first_token`."""
 
     def __init__(self, port, env):
-        self._port, self._env = port, env
+        self.port, self._env = port, env
 
     def warm_first_token(self, prompt):
         return first_output(["ollama", "run", "peer", prompt], self._env)
@@ -128,13 +128,13 @@ class Ollama:
     def rate(self, prompt, tokens):
         options = {"num_predict": tokens, "repeat_penalty": 1, **sampling(prompt)}
         body = {"model": "peer", "prompt": prompt, "raw": True, "stream": False, "options": options}
-        answer = json.load(ask(self._port, "/api/generate", body))
+        answer = json.load(ask(self.port, "/api/generate", body))
         self._unload()
         return answer["eval_count"] / answer["eval_duration"] * 1e9
 
     def _unload(self):
         subprocess.run(["ollama", "stop", "peer"], env=self._env, check=True, **QUIET)
-        while json.load(ask(self._port, "/api/ps"))["models"]:
+        while json.load(ask(self.port, "/api/ps"))["models"]:
             time.sleep(0.02)
 
 

@@ -7,7 +7,6 @@ Both sides get the same file, the same chat format, and a new question in each r
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import peers
-from harness import argument_parser, imported, in_turns, ratio, spread, veizik, warm_memory
+from harness import argument_parser, imported, in_turns, ratio, serving, spread, veizik, warm_memory
 
 from tests.support.cli import EXECUTABLE
 from veizik.cli.console import table
@@ -93,7 +92,6 @@ def main():
     parser.add_argument("--large", action="store_true", help="use 1.8 GB of random weights")
     parser.add_argument("--rounds", type=int, default=_ROUNDS)
     options = parser.parse_args()
-    serve = [EXECUTABLE, "serve", "--port", "0", "--json"]
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         weights = scratch / "model.gguf"
@@ -112,14 +110,9 @@ def main():
             if not ollama:
                 sys.exit(1)
             rows = [compare("Cold (target 0.6)", chat, ollama.first_token, options.rounds)]
-            with subprocess.Popen(serve, **peers.QUIET | {"stdout": subprocess.PIPE}) as server:
-                try:
-                    if not server.stdout.readline():
-                        sys.exit("The server did not start. `veizik serve` says why.")
-                    warm = ollama.warm_first_token
-                    rows.append(compare("Loaded (target 1.0)", chat, warm, options.rounds))
-                finally:
-                    server.terminate()
+            with serving():
+                warm = ollama.warm_first_token
+                rows.append(compare("Loaded (target 1.0)", chat, warm, options.rounds))
     table(rows, ("FIRST OUTPUT", "VEIZIK CHAT", "OLLAMA RUN", "RATIO"))
 
 
