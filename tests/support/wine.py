@@ -21,6 +21,7 @@ from tests.support.cli import SHARED_CACHE, Cli
 from tests.support.needs import unavailable
 from tests.support.windows_engine import CC
 from veizik.vendor.client import cpython, launcher, wheels
+from veizik.vendor.packs import conda
 from veizik.vendor.packs.cache import cache_path, create_once
 from veizik_base.report import SILENT
 
@@ -36,7 +37,7 @@ _WINE, _SERVER = (
 _WINE = _WINE or shutil.which("wine")
 
 # NumPy calls functions that Wine 8's C runtime lacks, so Python gets Microsoft's.
-_UCRT = cpython.CondaPackage(
+_UCRT = conda.Package(
     "win-64/ucrt-10.0.26100.0-h57928b3_0.conda",
     694692,
     "3005729dce6f3d3f5ec91dfc49fc75a0095f9cd23bab49efb899657297ac91a5",
@@ -155,6 +156,7 @@ def python_folder():
 
     def make(folder):
         cpython.unpack(PLATFORM, SHARED_CACHE, folder, SILENT)
+        conda.unpack(conda.VISUAL_CPP, SHARED_CACHE, folder, SILENT)
         for library in folder.glob("Library/bin/*.dll"):
             shutil.copy(library, folder)
         shutil.rmtree(folder / "Library")
@@ -183,7 +185,7 @@ def _template():
                 machine.run(_WINE, "reg", "import", windows_path(settings), check=True)
             finally:
                 machine.stop()
-            cpython.unpack_package(_UCRT, SHARED_CACHE, Path(scratch), SILENT)
+            conda.unpack(_UCRT, SHARED_CACHE, Path(scratch), SILENT)
             shutil.copyfile(Path(scratch, "ucrtbase.dll"), system / "ucrtbase.dll")
         compile_dll = [CC, "-shared", "-o", system / "bcryptprimitives.dll", "-xc", "-"]
         subprocess.run(compile_dll, input=_BCRYPT_PRIMITIVES, text=True, check=True)
