@@ -4,7 +4,7 @@ import errno
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -99,6 +99,11 @@ def remove(path: Path) -> None:
     for entry in entries(path):
         remove(entry)
     path.rmdir()
+
+
+def remove_matching(folder: Path, patterns: Iterable[str]) -> None:
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        remove(path)
 
 
 def remove_unless_in_use(path: Path) -> None:

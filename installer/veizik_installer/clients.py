@@ -24,7 +24,8 @@ from veizik_base.errors import (
     reading,
 )
 from veizik_base.hints import InstallCommand, ask_vendor, run
-from veizik_base.platform.files import link_atomically
+from veizik_base.platform.layouts import HERE
+from veizik_base.platform.links import link_command, link_of, remove_command
 from veizik_base.platform.machine import platform_name
 from veizik_base.report import Reporter
 from veizik_installer.choose import newest_client, replaces
@@ -38,7 +39,7 @@ from veizik_manifests.digests import digest_file
 # The first imports every listed command, and the second the code that updates and rolls back.
 START_CHECKS = (("--version",), ("install-client", "--help"))
 _START_SECONDS = 120
-_SCRIPT_AGAIN = "Get the publisher's newest install.sh, and run it."
+_SCRIPT_AGAIN = f"Get the publisher's newest {HERE.install_script}, and run it."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +98,7 @@ class Clients:
             change = self._switch(installer, wanted)
             installer.remember_origin()
             with explaining(f"write {command}", "Choose another folder with --prefix."):
-                link_atomically(command, self.publisher.command)
+                link_command(command, self.publisher.client_link)
             return change
 
     def update(self, channel: str | None) -> ClientChange | None:
@@ -178,13 +179,10 @@ class Clients:
             with suppress(IntegrityError):
                 record = self.publisher.read()
             recorded = record.commands if record else ()
-            commands = [
-                it
-                for it in (*map(Path, recorded), *likely)
-                if it.is_symlink() and it.readlink() == own
-            ]
+            found = {*map(Path, recorded), *likely}
+            commands = [it for it in found if link_of(it) == self.publisher.client_link]
             for command in commands:
-                command.unlink(missing_ok=True)
+                remove_command(command)
             if linked and not (recorded or commands):
                 self._reporter.warn(
                     f"No record says where the `veizik` link to {own} is. Delete it."
@@ -201,7 +199,9 @@ class Clients:
             return [it.pack.version for it in (slot.current, slot.previous) if it]
 
     def _installer(self) -> Installer:
-        return Installer(self.store, self.origin, self._reporter)
+        installer = Installer(self.store, self.origin, self._reporter)
+        installer.refresh_commands()  # A kill may have left a command behind the link.
+        return installer
 
     def _switch(self, installer: Installer, accepted: AcceptedPack) -> ClientChange:
         self._require_start(accepted)
@@ -246,15 +246,15 @@ class Clients:
 
     def _require_replaceable(self, command: Path) -> None:
         """Raise UsageError if `command` is a program that no client's install made."""
-        target = command.readlink() if command.is_symlink() else command
-        if target == self.publisher.command or not os.path.lexists(command):
+        link = link_of(command)
+        if link == self.publisher.client_link or not os.path.lexists(command):
             return
-        if not target.match(f"publishers/*/client/{CLIENT_PROGRAM}"):
+        if not (link and link.match("publishers/*/client")):
             raise UsageError(
                 f"{command} is another program, or a veizik from pip, so it is left alone.",
                 "Remove it and try again, or choose another folder with --prefix.",
             )
-        self._reporter.warn(f"This replaces {command}, which led to the client in {target}.")
+        self._reporter.warn(f"This replaces {command}, which led to the client in {link}.")
 
 
 def _entry_of(archive: Path, index: Index) -> IndexEntry:

@@ -17,6 +17,7 @@ import requests
 
 from veizik_base import disk, https
 from veizik_base.errors import IntegrityError, UnavailableError, explaining
+from veizik_base.platform.files import move
 from veizik_base.report import SILENT, Reporter
 from veizik_installer import web
 from veizik_installer.partial import PartialFile, bytes_held, discard, partial_path, record_path
@@ -222,7 +223,7 @@ def download(
                     found = transfer.finish(reporter)
                 if found.sha256 == sha256:
                     record_path(path).unlink()
-                    partial_path(path).replace(path)
+                    move(partial_path(path), path)
                     return found
                 _LOG.debug("Discarded a download of %s with SHA-256 %s.", path.name, found.sha256)
                 discard(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import filecmp
 import logging
 import os
 from collections.abc import Iterator
@@ -23,7 +24,8 @@ from veizik_base.errors import (
 )
 from veizik_base.files import decode_text
 from veizik_base.hints import Hint, InstallCommand
-from veizik_base.platform.files import forbids_programs, link_atomically, sync
+from veizik_base.platform.files import forbids_programs, move, sync
+from veizik_base.platform.links import link_atomically, refresh_command
 from veizik_base.report import Reporter
 from veizik_installer import catalogues
 from veizik_installer.archive import unpack
@@ -259,6 +261,11 @@ class Installer:
         """Switch the client in one step. The saved record must already name `accepted`."""
         folder = self._publisher.pack_folder(accepted)
         link_atomically(self._publisher.client_link, folder.relative_to(self._publisher.path))
+        self.refresh_commands()
+
+    def refresh_commands(self) -> None:
+        for command in self.saved.commands if self.saved else ():
+            refresh_command(Path(command), self._publisher.client_link)
 
     def roll_back(self, target: VersionId) -> None:
         """Switch to `target`, unless a rollback that was stopped has done so already.
@@ -311,7 +318,7 @@ class Installer:
             if cause.errno != errno.EXDEV:
                 raise
             disk.remove(folder)  # A folder in a lower layer of an image can't be renamed.
-        fresh.rename(folder)
+        move(fresh, folder)
         sync(folder.parent)
 
     def _refuse_noexec(self) -> None:
@@ -333,8 +340,14 @@ def _overwrite(path: Path, fresh: Path) -> None:
         return
     if path.is_dir() or not fresh.is_file():
         disk.remove(path)
-    if fresh.exists():
+    if fresh.exists() and not _is_same(path, fresh):  # Windows can't replace a file in use.
         fresh.replace(path)
+
+
+def _is_same(path: Path, fresh: Path) -> bool:
+    with suppress(OSError):
+        return path.lstat().st_mode == fresh.stat().st_mode and filecmp.cmp(path, fresh, False)
+    return False
 
 
 def _with_index(record: PublisherRecord | None, index: Index, origin: Origin) -> PublisherRecord:

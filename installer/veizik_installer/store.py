@@ -15,7 +15,7 @@ No record holds the store's own path, so the whole folder can be moved or copied
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,6 +30,8 @@ from veizik_base.hints import (
     run,
     sentences,
 )
+from veizik_base.platform.layouts import HERE
+from veizik_base.platform.links import read_link
 from veizik_base.platform.locks import mark_in_use
 from veizik_base.records import RecordFormat
 from veizik_base.schema import CHANNEL as CHANNEL
@@ -48,7 +50,7 @@ HOW_TO_INSTALL = run(
     " with the values from your publisher, or `veizik quickstart` to get and sign an engine here.",
 )
 
-CLIENT_PROGRAM = "bin/veizik"
+CLIENT_PROGRAM = HERE.client
 
 
 class Origin(Schema, frozen=True):
@@ -230,9 +232,8 @@ class PublisherFolder:
         return (self.clients if pack.is_client else self.packs) / name
 
     def linked_client(self) -> Path | None:
-        with suppress(OSError):
-            return self.path / self.client_link.readlink()
-        return None
+        target = read_link(self.client_link)
+        return self.path / target if target else None
 
     def has_unrecorded_client(self, record: PublisherRecord | None) -> bool:
         """Return whether the link leads to a client that `record` does not name."""

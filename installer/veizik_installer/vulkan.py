@@ -5,8 +5,9 @@ import logging
 import struct
 from typing import NamedTuple
 
+from veizik_base.platform.layouts import HERE
+
 _LOG = logging.getLogger(__name__)
-_LOADER = "libvulkan.so.1"
 _OLDEST_VERSION = 1 << 22 | 2 << 12  # Vulkan 1.2
 _INTEGRATED, _SOFTWARE = 1, 4  # values of VkPhysicalDeviceType
 _MAX_DEVICES = 64
@@ -25,7 +26,7 @@ class Device(NamedTuple):
 def gpus() -> list[Device]:
     """Return the GPUs with a driver for Vulkan 1.2. A software device is not one."""
     try:
-        loader = ctypes.CDLL(_LOADER)
+        loader = ctypes.CDLL(HERE.vulkan_loader)
     except OSError as error:
         _LOG.debug("There is no Vulkan loader: %s.", error)
         return []

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Annotated
 
+from veizik_base.platform.layouts import WINDOWS, layout_of
 from veizik_base.schema import JsonReader, Schema, matching
 from veizik_manifests.envelope import EnvelopeType
 from veizik_manifests.keys import PrivateKey, PublicKey
@@ -49,7 +50,7 @@ class PackId(Schema, frozen=True):
 
     @property
     def file_name(self) -> str:
-        suffix = "tar.gz" if self.is_client else "vzpack"
+        suffix = layout_of(self.platform).client_suffix if self.is_client else "vzpack"
         return f"veizik-{self.product}-{self.backend}-{self.version}-{self.platform}.{suffix}"
 
     @property
@@ -81,11 +82,12 @@ class Manifest(Schema, frozen=True):
     def open(cls, data: bytes, keys: Iterable[PublicKey]) -> tuple[Manifest, PublicKey]:
         """Return the manifest, and which of `keys` signed it."""
         manifest, signer = _ENVELOPE.open(data, keys)
-        taken = folders_of(manifest.files)
+        spelling = str.lower if layout_of(manifest.pack.platform) is WINDOWS else str
+        taken = set(map(spelling, folders_of(manifest.files)))
         for path in (MANIFEST_NAME, *(file.path for file in manifest.files)):
-            if path in taken:
+            if spelling(path) in taken:
                 _ENVELOPE.reader.fail(f"it lists {path} twice")
-            taken.add(path)
+            taken.add(spelling(path))
         return manifest, signer
 
 

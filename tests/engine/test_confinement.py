@@ -17,8 +17,8 @@ from veizik.engine.launch import LaunchOptions
 from veizik.engine.memory.placement import LoadOptions
 from veizik.engine.server import Server
 from veizik.guard.engine import check_engine
-from veizik_base.platform import sandbox
 from veizik_base.platform.child import Child, python_access
+from veizik_base.platform.linux import sandbox
 from veizik_manifests.manifest import MANIFEST_NAME, Requirements
 
 MODEL = "qwen35_0p8b"

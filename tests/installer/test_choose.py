@@ -12,7 +12,8 @@ from tests.installer.vendor import RecordingReporter, pack_id, refused
 from veizik.guard.engine import check_engine
 from veizik.site import Site
 from veizik_base.errors import MachineError, UnavailableError, UsageError
-from veizik_base.platform import hardware, libraries
+from veizik_base.platform import hardware
+from veizik_base.platform.linux import libraries
 from veizik_base.platform.machine import cpu_features, glibc
 from veizik_installer import backends, machine, vulkan
 from veizik_installer import install as installer

@@ -12,7 +12,7 @@ import pytest
 from tests.support import tiny_qwen
 from tests.support.hub import FakeHub
 from veizik.library.pull import Puller
-from veizik_base.platform import processes
+from veizik_base.platform.linux import processes
 from veizik_base.report import Reporter
 
 MODEL, NAME = "qwen35_0p8b", "tiny_qwen-q8_0.gguf"

@@ -20,14 +20,15 @@ from pathlib import Path
 from tests.support.cli import SHARED_CACHE, Cli
 from tests.support.needs import unavailable
 from tests.support.windows_engine import CC
-from veizik.vendor.client import cpython, launcher, wheels
+from veizik.vendor.client import wheels
+from veizik.vendor.client.runtime import runtime_for
 from veizik.vendor.packs import conda
 from veizik.vendor.packs.cache import cache_path, create_once
 from veizik_base.report import SILENT
 
 PLATFORM = "windows-x86_64"
 ROOT = Path(__file__).parents[2]
-_LOCKS = (wheels.lock_file(PLATFORM), ROOT / "requirements/test-windows.txt")
+_TEST_LOCK = ROOT / "requirements/test-windows.txt"
 _PACKAGE_FOLDERS = (".", "base", "installer", "licensing", "manifests")
 # Debian's `wine` is a script that warns about 32-bit programs at every start.
 _WINE, _SERVER = (
@@ -117,11 +118,11 @@ class Machine:
         return WineCli(home, self.variables | variables, command=tuple(command))
 
     def python(self, home, **variables):
-        return self.program([python_folder() / "python.exe"], home, **variables)
+        return self.program([checkout_folder() / "python/python.exe"], home, **variables)
 
     def veizik(self, home, **variables):
         """Return this checkout's veizik, as pip would install it."""
-        return self.program([python_folder() / "veizik.exe"], home, **variables)
+        return self.program([checkout_folder() / "bin/veizik.exe"], home, **variables)
 
     def run(self, *command, **options):
         """Run one of Wine's own programs. Its services would keep a pipe open, so it gets none."""
@@ -151,28 +152,27 @@ def running(prefix):
         machine.stop()
 
 
-def python_folder():
-    """Return a Python for Windows that imports this checkout. Its key has the checkout's path."""
+def checkout_folder():
+    """Return a client's Python and launcher, but with pytest, and importing this checkout."""
+    runtime = runtime_for(PLATFORM, SHARED_CACHE, SILENT).folder
 
     def make(folder):
-        cpython.unpack(PLATFORM, SHARED_CACHE, folder, SILENT)
-        conda.unpack(conda.VISUAL_CPP, SHARED_CACHE, folder, SILENT)
-        for library in folder.glob("Library/bin/*.dll"):
-            shutil.copy(library, folder)
-        shutil.rmtree(folder / "Library")
-        packages = folder / "Lib/site-packages"
-        for lock in _LOCKS:
-            wheels.unpack(lock, PLATFORM, SHARED_CACHE, packages, SILENT)
-        lines = (f"{windows_path((ROOT / it).resolve())}\n" for it in _PACKAGE_FOLDERS)
-        (packages / "veizik.pth").write_text("".join(lines))
+        shutil.copytree(runtime, folder, dirs_exist_ok=True, copy_function=os.link)
+        packages = folder / "python/Lib/site-packages"
+        wheels.unpack(_TEST_LOCK, PLATFORM, SHARED_CACHE, more := folder / "more", SILENT)
+        paths = (folder / "python/python._pth").read_text().split()
+        paths += [
+            f"../{more.name}",
+            *(windows_path((ROOT / it).resolve()) for it in _PACKAGE_FOLDERS),
+        ]
+        (folder / "python/python._pth").unlink()
+        (folder / "python/python._pth").write_text("\n".join(paths))
         own = metadata.distribution("veizik")
         (about := packages / f"veizik-{own.version}.dist-info").mkdir()
         (about / "METADATA").write_text(own.read_text("METADATA"))
-        launcher.write(folder / "veizik.exe", r"#!<launcher_dir>\python.exe", SHARED_CACHE, SILENT)
 
-    key = _key(ROOT, cpython.platforms()[PLATFORM], *(it.read_text() for it in _LOCKS))
-    folder = cache_path(SHARED_CACHE, f"wine-python-{key}")
-    return folder if folder.is_dir() else create_once(folder, make, SILENT)
+    key = _key(ROOT, runtime.name, _TEST_LOCK.read_text())
+    return create_once(cache_path(SHARED_CACHE, f"wine-python-{key}"), make, SILENT)
 
 
 def _template():
@@ -219,5 +219,5 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as scratch,
         running(Path(os.environ.get("WINEPREFIX", scratch))) as machine,
     ):
-        command = [_WINE, python_folder() / "python.exe", *sys.argv[1:]]
+        command = [_WINE, checkout_folder() / "python/python.exe", *sys.argv[1:]]
         sys.exit(subprocess.call(command, env=os.environ | machine.variables))

@@ -29,7 +29,8 @@ from veizik.model.model import Model
 from veizik.site import Site
 from veizik.site.config import MAX_THREADS
 from veizik_base.errors import MachineError, UsageError
-from veizik_base.platform.open_files import link_all
+from veizik_base.platform.layouts import HERE
+from veizik_base.platform.open_files import hold_against_writing, link_all
 from veizik_base.report import Reporter
 from veizik_installer.machine import Gpu
 from veizik_installer.store import hold
@@ -44,7 +45,7 @@ _LIMITS = {"n_ctx": 1 << 24, "n_threads": MAX_THREADS, "n_batch": 1 << 24, "n_ub
 _LOG = logging.getLogger("veizik")
 _LOADING = threading.Lock()
 # The bindings import parts of themselves late, so their pack is kept until the process ends.
-_HELD: dict[Path, int] = {}
+_HELD: dict[Path, object] = {}
 
 
 def load(
@@ -85,7 +86,7 @@ def load_at(
         verified = verified_model(site, request, reporter)
         installed = verified.engine.installed
         if installed.path not in _HELD:
-            _HELD[installed.path] = hold(installed)
+            _HELD[installed.path] = hold(installed), hold_against_writing(installed.path)
         layers = options.get("n_gpu_layers")  # It overrides `gpu` in config.toml.
         choice = None if layers is None else "all" if layers else "none"
         machine = devices.probe(verified.engine, verified.site, choice)
@@ -246,7 +247,7 @@ def _device_list(binaries: Path, gpus: Sequence[Gpu]) -> ctypes.Array[ctypes.c_v
     This process may number them differently from the engine that listed them, as when a Vulkan
     layer puts a laptop's integrated GPU first. So a GPU's name counts for more than its number.
     """
-    ggml = ctypes.CDLL(str(next(binaries.glob("libggml.so*"))))
+    ggml = ctypes.CDLL(str(next(binaries.glob(f"{HERE.library('ggml')}*"))))
     ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
     ggml.ggml_backend_dev_name.restype = ggml.ggml_backend_dev_description.restype = ctypes.c_char_p
     left = {}

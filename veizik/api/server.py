@@ -20,7 +20,7 @@ from veizik.api.reporting import LOG, LoggingReporter, documented_errors
 from veizik.site import Site
 from veizik.site.installed_client import hold_client
 from veizik_base import errors
-from veizik_base.platform.processes import end_with_parent, python_command
+from veizik_base.platform.processes import APART, end_with_parent, python_command
 
 _QUEUE = 1000
 _EXIT_TIMEOUT_SECONDS = 30
@@ -40,7 +40,7 @@ class Server:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={**os.environ, "VEIZIK_HOME": str(home)} if home else None,
-            start_new_session=True,  # Ctrl-C is for the program to interpret.
+            **APART,  # Ctrl-C is for the program to interpret.
         )
         started: Future[str] = Future()
         threading.Thread(target=self._listen, args=(started,), daemon=True).start()

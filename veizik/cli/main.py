@@ -19,6 +19,9 @@ from veizik.cli.help import with_plain_help
 from veizik.site.client import running_client
 from veizik_base import errors
 from veizik_base.platform.accounts import is_administrator
+from veizik_base.platform.layouts import HERE, LINUX
+from veizik_base.platform.machine import require_linux
+from veizik_base.platform.terminal import prepare_streams
 
 _INTERRUPTED = 130
 
@@ -74,7 +77,7 @@ COMMANDS = {
     name: (section, target)
     for section, commands in _SECTIONS.items()
     for name, target in commands.items()
-    if not (name in _FOR_VENDORS and running_client())
+    if not (name in _FOR_VENDORS and (running_client() or HERE is not LINUX))
 }
 # No help lists `install-client`, which is the install script's to run.
 _RUNNABLE = {**COMMANDS, "install-client": ("Engine", "engine.install_client:install_client")}
@@ -134,6 +137,7 @@ def build_app(names: Iterable[str], *, completion: bool = True) -> typer.Typer:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
+    prepare_streams()
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # Closed by whatever started us.
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115, PTH123
@@ -210,6 +214,8 @@ def _worded(arguments: list[str], advice: str) -> str:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if arguments[0] in _FOR_VENDORS:
+        require_linux(f"`veizik {arguments[0]}`")
     if arguments[0] in _RUNNABLE:
         app = build_app(arguments[:1], completion=False)
     else:

@@ -28,6 +28,8 @@ _MODULES = (
 
 def ask(arguments: list[str]) -> int | None:
     """Return the exit code of `chat` with these arguments, or None if it must run here."""
+    if not standby.CAN_FORK:
+        return None
     words, plain = iter(arguments), 0
     for word in words:
         if word in _OPTIONS:
@@ -41,6 +43,9 @@ def ask(arguments: list[str]) -> int | None:
 
 @contextmanager
 def standing_by() -> Iterator[None]:
+    if not standby.CAN_FORK:
+        yield
+        return
     import subprocess
 
     from veizik_base.platform.processes import python_command

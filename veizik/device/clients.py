@@ -18,6 +18,8 @@ from veizik_base import disk
 from veizik_base.errors import IntegrityError, UnavailableError, UsageError
 from veizik_base.hints import Hint, InstallCommand, run
 from veizik_base.platform.accounts import is_anothers, share_new_files
+from veizik_base.platform.layouts import HERE
+from veizik_base.platform.links import accounts_prefix, delete_after_exit
 from veizik_base.report import Reporter
 from veizik_installer.addresses import normalise
 from veizik_installer.choose import replaces
@@ -26,15 +28,16 @@ from veizik_installer.slots import CLIENT_KEY, VersionId
 from veizik_installer.store import CLIENT_PROGRAM, Origin, PublisherFolder, PublisherRecord, Store
 from veizik_installer.updates import ClientUpdate
 
+_SCRIPT = HERE.install_script
 _BY_PIP = (
-    "`update` never changes a veizik that pip installed. Run the publisher's install.sh for a "
+    f"`update` never changes a veizik that pip installed. Run the publisher's {_SCRIPT} for a "
     "client that updates itself, or upgrade with `pip install --upgrade`."
 )
-_NOT_INSTALLED = "install.sh did not install this client. Update the program that it came with."
+_NOT_INSTALLED = f"{_SCRIPT} did not install this client. Update the program that it came with."
 
 
 def default_prefix(for_system: bool) -> Path:
-    return Path("/usr/local") if for_system else home_folder() / ".local"
+    return Path("/usr/local") if for_system else accounts_prefix(home_folder())
 
 
 def install(
@@ -42,7 +45,7 @@ def install(
 ) -> ClientChange:
     """Install the running client from its archive, and make `command` lead to it."""
     if (client := running_client()) is None:
-        raise UsageError("This veizik is not a client.", "Run the publisher's install.sh.")
+        raise UsageError("This veizik is not a client.", f"Run the publisher's {_SCRIPT}.")
     store, policy, root = Store(site.data), site.policy, client.root_sha256
     policy.choose("root_sha256", root)
     # The script always names a source, so the policy's mirror replaces it and is no contradiction.
@@ -131,6 +134,9 @@ def delete_running(reporter: Reporter) -> None:
             disk.remove_unless_in_use(client.path)
         except BlockingIOError:
             reporter.warn(_in_use(client.path))
+        except PermissionError:
+            if not delete_after_exit(client.path):
+                raise
 
 
 def pending(site: Site, record: PublisherRecord) -> ClientUpdate | None:

@@ -18,7 +18,7 @@ from pathlib import Path
 from veizik.site import EPHEMERAL_STATES, TOKEN_FILE
 from veizik_base.errors import VeizikError, explaining
 from veizik_base.platform.locks import claiming_abandoned, mark_in_use
-from veizik_base.platform.machine import boot_id
+from veizik_base.platform.machine import boot_id, require_linux
 from veizik_licensing.device.client import Client, UnknownDeviceError
 from veizik_licensing.device.identity import regenerate_id
 from veizik_licensing.device.keystore import KeyStore
@@ -33,6 +33,7 @@ _seats: dict[Path, _Connect] = {}  # those that have been asked for, by the fold
 
 def begin() -> None:
     """Make this process's folder, which `Site.licence_state` gives from now on."""
+    require_linux("An ephemeral token")
     with _ASKING:
         if os.environ[TOKEN_FILE] in EPHEMERAL_STATES:
             return

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from veizik.engine.protocol import EngineError, Response, request
 from veizik_base.errors import MachineError, UsageError
-from veizik_base.platform.sockets import local_socket
+from veizik_base.platform.sockets import connect, key_for
 from veizik_base.schema import Schema
 
 
@@ -56,10 +56,8 @@ class Client:
     @contextmanager
     def _request(self, path: str, body: object) -> Iterator[tuple[socket.socket, Response]]:
         try:
-            with local_socket() as channel, closing(Response()) as response:
-                channel.settimeout(self._timeout)
-                channel.connect(str(self.socket))
-                channel.sendall(request(path, body))
+            with connect(self.socket, self._timeout) as channel, closing(Response()) as response:
+                channel.sendall(request(path, body, key_for(self.socket)))
                 yield channel, response
         except OSError as cause:
             raise self._process.failure("answering") from cause

@@ -21,7 +21,7 @@ from veizik.engine.progress import Phase, Progress
 from veizik.site import Site
 from veizik_base.errors import IntegrityError, MachineError
 from veizik_base.platform.machine import host_name
-from veizik_base.platform.sockets import local_socket, own_peer, private_folder
+from veizik_base.platform.sockets import connect, own_peer, private_folder
 from veizik_base.schema import JsonReader, Schema
 
 _LOG = logging.getLogger(__name__)
@@ -164,12 +164,11 @@ def connections(site: Site) -> Generator[Connection, None, None]:
     try:
         with private_folder(servers_folder(site)) as folder:
             for path in sorted(folder.glob(f"{machine_prefix()}*.sock")):
-                with local_socket() as channel:
-                    channel.settimeout(_TIMEOUT_SECONDS)
-                    if not channel.connect_ex(str(path)) and (pid := own_peer(channel)) is not None:
+                with suppress(OSError), connect(path, _TIMEOUT_SECONDS) as channel:
+                    if (pid := own_peer(channel)) is not None:
                         yield Connection(channel, pid)
-                    else:
-                        _LOG.debug("No server of this user listens on %s.", path.name)
+                        continue
+                _LOG.debug("No server of this user listens on %s.", path.name)
     except OSError as cause:
         _LOG.debug("No server can be reached through %s: %s", servers_folder(site), cause)
 

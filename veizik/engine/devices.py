@@ -182,7 +182,7 @@ def _ask(engine: CheckedEngine, backend: Backend, settings: Mapping[str, str]) -
     """Return the GPUs that the engine lists. Raises MachineError if it crashes or hangs."""
     lines: list[str] = []
     with closing(Child()) as child:
-        child.start([str(engine.binaries / "llama-server"), *_ASKING], settings, lines.append)
+        child.start([str(engine.server), *_ASKING], settings, lines.append)
         if not child.ended.wait(_TIMEOUT_SECONDS) or child.exit_code:
             cause = child.failure("looking for GPUs")
             raise MachineError(cause.message, f"{backend.driver_help} `--gpu none` uses the CPU.")

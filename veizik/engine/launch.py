@@ -18,6 +18,7 @@ from veizik.prompt.normalise import has_word_pieces
 from veizik_base.errors import explaining
 from veizik_base.platform.child import Child
 from veizik_base.platform.contention import openmp_settings
+from veizik_base.platform.open_files import engine_can_open
 from veizik_base.platform.sandbox import Access
 from veizik_installer.backends import NO_GPUS, find_backend
 
@@ -106,7 +107,8 @@ def arguments(
         values["--image-min-tokens"] = 1
         values["--image-max-tokens"] = max(1, options.image_pixels // PIXELS_PER_TOKEN)
     if options.slot_folder:
-        values["--slot-save-path"] = options.slot_folder
+        reachable = engine_can_open(options.slot_folder)
+        values["--slot-save-path"] = options.slot_folder if reachable else "."
     pairs = [word for name, value in values.items() for word in (name, str(value))]
     return [*pairs, *switches, *options.arguments]
 
@@ -116,8 +118,9 @@ def give_weights(child: Child, weights: Weights) -> list[str]:
     flags = ["--model", str(child.give(by_name(weights.model_files)))]
     if weights.projector:
         flags += ["--mmproj", str(child.give(by_name(weights.projector_files)))]
-    if weights.adapter:  # The engine would split the file's own name at a comma.
-        flags += ["--lora", str(child.give({"adapter.gguf": weights.adapter_files[0].open_path}))]
+    if weights.adapter:  # Without the quotes, the engine would split the path at a comma.
+        given = child.give({"adapter.gguf": weights.adapter_files[0].open_path})
+        flags += ["--lora", f'"{given}"']
     return flags
 
 
@@ -126,8 +129,8 @@ def give_template(child: Child, model: Model) -> list[str]:
     if not (template := chosen_template(model)):
         return []
     with explaining("give the chat template to the engine"):
-        (path := child.folder / "template.jinja").write_text(template, encoding="utf-8")
-    return ["--chat-template-file", str(path)]
+        (path := child.folder / "template.jinja").write_bytes(template.encode())
+    return ["--chat-template-file", path.name]
 
 
 def environment(

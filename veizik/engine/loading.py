@@ -2,32 +2,33 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from veizik_base.platform.child import Child
-
-_LOADED = "model loaded"
+from veizik_base.platform.sockets import EngineSocket
 
 
 def start_and_load(
     child: Child,
+    address: Path,
     command: Sequence[str],
     environment: Mapping[str, str],
     meanwhile: Callable[[], object] = lambda: None,
     listener: Callable[[str], None] = lambda line: None,
 ) -> None:
-    """Return once the model is loaded. Raise MachineError if the engine ends first.
+    """Return once it answers at `address`. Raise MachineError if the engine ends first.
 
     A load may take any time while it makes progress. `Child` ends one that has stalled.
     """
-    loaded_or_ended = threading.Event()
+    loaded_or_ended, socket = threading.Event(), EngineSocket(address)
 
     def on_line(line: str) -> None:
         listener(line)
-        if not line or line.endswith(_LOADED):
+        if not line or socket.is_open_after(line):
             loaded_or_ended.set()
 
-    child.start(command, environment, on_line)
+    child.start([*command, *socket.flags], {**environment, **socket.variables}, on_line)
     meanwhile()
-    loaded_or_ended.wait()
+    child.wait(loaded_or_ended)
     if child.ended.is_set():
         raise child.failure("loading the model")

@@ -41,11 +41,12 @@ def prompt_text(body: Json) -> bytes:
     return encode(parts)[:LONGEST_PROMPT_TEXT]
 
 
-def request(path: str, body: object) -> bytes:
+def request(path: str, body: object, key: str = "") -> bytes:
     """Return a POST of `body`, or a GET if that is None. Closing its connection cancels it."""
     method, data = ("GET", b"") if body is None else ("POST", encode(body))
+    authorisation = f"Authorization: Bearer {key}\r\n" if key else ""
     head = (
-        f"{method} {path} HTTP/1.1\r\nHost: engine\r\nConnection: close\r\n"
+        f"{method} {path} HTTP/1.1\r\nHost: engine\r\nConnection: close\r\n{authorisation}"
         f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
     )
     return head.encode() + data

@@ -23,6 +23,7 @@ from veizik.engine.server import Server
 from veizik.site import Site
 from veizik_base.disk import free_space
 from veizik_base.platform.accounts import make_folder
+from veizik_base.platform.layouts import HERE
 
 _LOG = logging.getLogger(__name__)
 _FORMAT = 1
@@ -87,7 +88,7 @@ class SavedPrompts:
         verified, load = server.verified, server.load_options
         self._site, mode, weights = verified.site, verified.mode, verified.weights
         # Only this makes the folder, so nothing is saved once `veizik remove` has deleted it.
-        self._folder = self._site.saved_prompts / verified.model.key
+        self._folder = self._site.saved_prompts / HERE.file_name(verified.model.key)
         with suppress(OSError):
             make_folder(self._folder.parent, 0o700)
             self._folder.mkdir(0o700, exist_ok=True)

@@ -1,7 +1,8 @@
-"""Runs llama-server, which listens on a Unix socket in its private folder."""
+"""Runs llama-server, whose address is in its private folder."""
 
 import logging
 import os
+import shutil
 import threading
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -20,15 +21,17 @@ from veizik.model.templates import template_digest
 from veizik.site.confinement import confinement
 from veizik_base.errors import MachineError, VeizikError
 from veizik_base.hints import sentences
+from veizik_base.platform.accounts import ADMINISTRATORS_ROOT
 from veizik_base.platform.child import Child
 from veizik_base.platform.contention import is_contended, keep_on_free_cpus, unbind_other_threads
+from veizik_base.platform.open_files import engine_can_open
 from veizik_base.report import SILENT, Reporter
 from veizik_installer.backends import CUDA
 from veizik_installer.store import hold
 
 _LOG = logging.getLogger(__name__)
 # The one place that llama-server reads settings from, whatever its environment says.
-SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
+SYSTEM_CONFIG = ADMINISTRATORS_ROOT / "etc/llama.cpp/config.ini"
 _SECONDS_BETWEEN_PINGS = 2
 _FROZEN_SECONDS = 10
 _NO_OPTIONS = LaunchOptions()
@@ -147,13 +150,14 @@ class Server(Client):
             self._descriptors.callback(os.close, hold(verified.engine.installed))
             with verified.weights.unchanged():
                 command = [
-                    str(verified.engine.binaries / "llama-server"),
-                    *("--host", str(self.socket)),
+                    str(verified.engine.server),
                     *launch.give_weights(self.child, verified.weights),
                     *launch.give_template(self.child, verified.model),
                     *launch.arguments(verified, self.load_options, placement, options),
                 ]
-                start_and_load(self.child, command, settings, meanwhile, options.on_line)
+                start_and_load(
+                    self.child, self.socket, command, settings, meanwhile, options.on_line
+                )
         except BaseException:
             self.close()
             raise
@@ -171,6 +175,18 @@ class Server(Client):
             for event in events:
                 weights.require_unchanged()
                 yield event
+
+    def save_state(self, path: Path) -> int:
+        """Write the state to a file in `slot_folder`, and return the size that it should have."""
+        size = int(self.call("/slots/0?action=save", {"filename": path.name})["n_written"])
+        if not engine_can_open(path.parent):
+            shutil.move(self.child.folder / path.name, path)
+        return size
+
+    def restore_state(self, path: Path) -> None:
+        if not engine_can_open(path.parent):
+            shutil.copyfile(path, self.child.folder / path.name)
+        self.call("/slots/0?action=restore", {"filename": path.name})
 
     def _ping(self) -> None:
         """Keep asking for an answer, which tells an idle engine from a frozen one."""

@@ -15,6 +15,7 @@ from veizik.guard.verify import VerifiedModel
 from veizik.site import Site
 from veizik.site.config import MAX_THREADS
 from veizik_base.errors import MachineError, VeizikError
+from veizik_base.platform.layouts import HERE
 from veizik_base.platform.machine import cpu_name
 from veizik_base.records import RecordFormat
 from veizik_base.report import list_values
@@ -153,7 +154,7 @@ def _machine_id(machine: Machine) -> str:
 
 
 def _folder(site: Site, model: str) -> Path:
-    return site.state / "tuning" / model
+    return site.state / "tuning" / HERE.file_name(model)
 
 
 def _path(verified: VerifiedModel, machine: Machine) -> Path:

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -10,12 +11,13 @@ from pathlib import Path
 from types import ModuleType
 
 from veizik_base.errors import UsageError
+from veizik_base.platform.layouts import HERE
 
 _NAME = "llama_cpp"
 _SETTING_PREFIXES = ("GGML_", "LLAMA_", "MTMD_")
 # Each needs those before it. A library that is already loaded is not searched for, so
-# LD_LIBRARY_PATH can't put another in its place.
-_LIBRARIES = ("gomp", "ggml-base", "ggml-cpu", "ggml", "llama", "mtmd")
+# LD_LIBRARY_PATH or PATH can't put another in its place.
+_LIBRARIES = ("ggml-base", "ggml-cpu", "ggml", "llama", "mtmd")
 
 
 class _SourceOnly(SourceFileLoader):
@@ -76,10 +78,13 @@ def import_from(bindings: Path, binaries: Path, switches: Mapping[str, str] = {}
             del os.environ[name]
     os.environ.update(switches)
     os.environ["LLAMA_CPP_LIB_PATH"] = os.environ["MTMD_CPP_LIB"] = str(binaries)
+    for path in binaries.iterdir():
+        if re.fullmatch(HERE.runtimes, path.name):
+            ctypes.CDLL(str(path))
     loaded_libraries = {
         name: ctypes.CDLL(str(path))
         for name in _LIBRARIES
-        for path in binaries.glob(f"lib{name}.so*")
+        for path in binaries.glob(f"{HERE.library(name)}*")
     }
     # Left to itself, it would look for back ends beside Python and in the current folder.
     loaded_libraries["ggml"].ggml_backend_load_all_from_path(os.fsencode(binaries))

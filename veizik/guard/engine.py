@@ -8,8 +8,10 @@ from veizik.model.catalogue import BUNDLED_CATALOGUE, Catalogue, packaged_model,
 from veizik.model.lookup import KnownModels
 from veizik.model.model import Model, Release, Service, Variant
 from veizik.site import Site
-from veizik_base.errors import IntegrityError, UnavailableError
+from veizik_base.errors import IntegrityError, UnavailableError, explaining
 from veizik_base.hints import InstallCommand, run
+from veizik_base.platform.layouts import HERE
+from veizik_base.platform.open_files import hold_against_writing
 from veizik_installer.model_records import AcceptedModel
 from veizik_installer.store import Installed, Store
 from veizik_installer.verify import verify_model, verify_pack
@@ -17,6 +19,7 @@ from veizik_manifests.catalogue import CATALOGUE_NAME, File
 from veizik_manifests.manifest import NEWEST_INTERFACE, Manifest
 
 _PROOF = object()
+_CLOSE_IT = "Close the program that is writing there, and try again."
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class CheckedEngine:
     installed: Installed
     manifest: Manifest
     catalogue: Catalogue
+    held: list[
+        object
+    ]  # While these live, nobody can write to its files, if the system allows that.
     proof: InitVar[object]
 
     def __post_init__(self, proof: object) -> None:
@@ -35,6 +41,10 @@ class CheckedEngine:
     @property
     def binaries(self) -> Path:
         return self.installed.path / "bin"
+
+    @property
+    def server(self) -> Path:
+        return self.binaries / HERE.server
 
     @property
     def bindings(self) -> Path:
@@ -51,10 +61,12 @@ def check_engine(site: Site) -> CheckedEngine:
     store = Store(site.data)
     installed = store.require()
     with store.reading(installed):
+        with explaining(f"hold the files in {installed.path}", _CLOSE_IT, IntegrityError):
+            held = hold_against_writing(installed.path)
         manifest = verify_pack(installed)
         _check_interface(installed, manifest)
         catalogue = checked_catalogue(store, installed)
-    return CheckedEngine(installed, manifest, catalogue, _PROOF)
+    return CheckedEngine(installed, manifest, catalogue, held, _PROOF)
 
 
 def known_models(site: Site) -> KnownModels:

@@ -27,7 +27,7 @@ from veizik.model.model import ADAPTER, CHECKPOINT, Converted, Model, Variant, w
 from veizik.model.modes import Mode, mode_for
 from veizik.model.scan import scan
 from veizik_base.errors import IntegrityError, reading
-from veizik_base.platform.open_files import open_in_use, path_of
+from veizik_base.platform.open_files import name_of, open_in_use, path_of
 from veizik_installer.weights.digest_cache import DigestCache
 from veizik_manifests.catalogue import File
 
@@ -47,7 +47,7 @@ class _State(Struct, frozen=True):
 
     @classmethod
     def of(cls, descriptor: int) -> "_State":
-        it, name = os.fstat(descriptor), path_of(descriptor).readlink()
+        it, name = os.fstat(descriptor), name_of(descriptor)
         entry = (name, it.st_nlink, it.st_mode, it.st_uid, it.st_gid)
         return cls((it.st_size, it.st_mtime_ns), it.st_ctime_ns, entry)
 

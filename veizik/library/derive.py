@@ -19,7 +19,8 @@ from veizik.model.model import CHECKPOINT, Converted, Variant
 from veizik.model.store import CONVERTER_VERSION
 from veizik_base.disk import FullError
 from veizik_base.errors import IntegrityError
-from veizik_base.platform.files import sync
+from veizik_base.platform.files import move, sync
+from veizik_base.platform.layouts import HERE
 from veizik_base.platform.locks import locked
 from veizik_base.platform.open_files import link_all
 from veizik_base.report import Reporter
@@ -51,7 +52,7 @@ def derive(
         for abandoned in folder.glob(".making-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=".making-", dir=folder) as scratch:
-            stem = key.replace(":", "-")  # Some file systems have no colons.
+            stem = HERE.file_name(key.replace(":", "-"))  # Some file systems have no colons.
             output = Path(scratch) / f"{stem}-{'projector' if role == 'projector' else kind}.gguf"
             try:
                 with held.unchanged():
@@ -67,7 +68,7 @@ def derive(
             # Named by content, since accounts that share a cache each keep their own record.
             path = folder / f"{output.stem}-{file.sha256[:12]}.gguf"
             sync(output)
-            output.replace(path)
+            move(output, path)
         files = (replace(file, name=path.name),)
         made = Converted(
             files, kind, role, mtp, path, original=original.sha256, converter=CONVERTER_VERSION
@@ -94,6 +95,13 @@ def _made_for_another(
 def _open(original: Variant, held: Held, scratch: Path) -> Checkpoint | Path:
     """Return a GGUF file's path or an open checkpoint, through links to the checked files alone."""
     if original.type == CHECKPOINT:
-        link_all(scratch, {file.pin.name: file.open_path for file in held.files})
-        return open_checkpoint(scratch)
+        files = {
+            it.pin.name: it.open_path
+            for it in sorted(held.files, key=lambda it: "/" in it.pin.name)
+        }
+        checkpoint = open_checkpoint(folder := link_all(scratch, files).parent)
+        # Where there are no links, the folder is the user's own, and may hold more.
+        if unchecked := {*checkpoint.files} - {folder / name for name in files}:
+            raise IntegrityError(f"{min(unchecked)} is not a file of this model.", "Move it away.")
+        return checkpoint
     return link_all(scratch, by_name(held.files))

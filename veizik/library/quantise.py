@@ -53,7 +53,7 @@ def quantise(
             NO_GPUS | python_environment(engine.binaries),
             on_line,
         )
-        child.ended.wait()
+        child.wait()
         if child.exit_code != 0:
             raise child.failure(f"quantising {source.name}")
 

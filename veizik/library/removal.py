@@ -11,6 +11,7 @@ from veizik.model.model import Model, Repository, Variant
 from veizik.model.modes import Mode, mode_for
 from veizik.site.system import left_to_administrator
 from veizik_base.errors import IntegrityError, UsageError
+from veizik_base.platform.layouts import HERE
 from veizik_base.report import Reporter
 
 
@@ -54,7 +55,7 @@ def _removing(known: KnownModels, key: str, options: str, reporter: Reporter) ->
             names.append(imported.origin.partition(":")[0])
     with no_pull_of(store.site, names):
         yield (remover := Remover(store, key, reporter))
-        shutil.rmtree(store.site.saved_prompts / key, ignore_errors=True)
+        shutil.rmtree(store.site.saved_prompts / HERE.file_name(key), ignore_errors=True)
         remover.removal.explain(reporter)
         if (listed := known.catalogue.named(key)) and listed.release:
             from veizik.library.packages import Packages

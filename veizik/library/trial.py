@@ -32,7 +32,7 @@ def require_loadable(site: Site, model: Sequence[Path], projector: Sequence[Path
         given = [child.give({it.name: it for it in each}) for each in (model, projector) if each]
         command = python_command(_in_child, engine.bindings, engine.binaries, *given)
         child.start(command, NO_GPUS | python_environment(engine.binaries))
-        child.ended.wait()
+        child.wait()
         if child.exit_code == 0:
             return
         reasons = [line for line in child.log if "error" in line or "GGML_ASSERT" in line]

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
+from urllib.parse import unquote
 
 from msgspec import Meta, field
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from veizik.model.model import CHECKPOINT, Converted, Local, Model, Release, Rep
 from veizik.site import Site
 from veizik_base.errors import InputError, IntegrityError, MachineError
 from veizik_base.hints import Command, InstallCommand, run
+from veizik_base.platform.layouts import HERE
 from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
 from veizik_base.schema import Natural, Schema
@@ -96,14 +98,14 @@ class WeightsStore:
             *(path.parent for path in self.packaged_folder.glob("*/*/")),
         )
         shared = self._system.recorded() if self._system else ()
-        return sorted({*(each.name for each in folders), *shared})
+        return sorted({*(unquote(each.name) for each in folders), *shared})
 
     def imports(self) -> list[str]:
-        own = {each.parent.name for each in self.folder.glob("models/*/import.json")}
+        own = {unquote(each.parent.name) for each in self.folder.glob("models/*/import.json")}
         return sorted(own.union(self._system.imports() if self._system else ()))
 
     def records_folder(self, key: str) -> Path:
-        return self.folder / "models" / key
+        return self.folder / "models" / HERE.file_name(key)
 
     def is_shared(self, key: str) -> bool:
         """Return whether the model is the system install's. The user's own import comes first."""

@@ -13,6 +13,7 @@ from veizik.site import default_output, path_from_environment
 from veizik_base.errors import MachineError, UsageError, explaining, reading
 from veizik_base.files import user_path
 from veizik_base.platform.accounts import make_folder
+from veizik_base.platform.layouts import HERE
 from veizik_base.platform.locks import mark_in_use
 
 TEXT_NAME, RECORD_NAME = "gen.txt", "run.json"
@@ -38,6 +39,11 @@ class Folders:
             raise UsageError("--resume and --resume-from can't be combined.", "Give one of them.")
         base = user_path(out) if out else default_base()
         output = base / name if name else base if out else None
+        if name and output and output.is_dir() and name not in os.listdir(base):  # noqa: PTH208
+            raise UsageError(
+                f"On this disk, --name {name!r} is the same as {output.resolve().name!r}.",
+                "Spell it the same way, or choose another name.",
+            )
         if resume and output is None:
             raise UsageError("--resume needs --out or --name.", "Give the ones that the run had.")
         if resume_from is None:
@@ -52,7 +58,11 @@ class Folders:
 
 
 def _is_name(word: str) -> bool:
-    return word not in ("", ".", "..") and "/" not in word and len(os.fsencode(word)) <= 200
+    return (
+        word not in ("", ".", "..")
+        and HERE.file_name(word) == word
+        and len(os.fsencode(word)) <= 200
+    )
 
 
 def default_base() -> Path:

@@ -67,7 +67,7 @@ def generate_in_segments(
     if saved.tokens:
         write(decoder.add(saved.tokens))
     if saved.state_blake3:
-        server.call("/slots/0?action=restore", {"filename": saved.state_name})
+        server.restore_state(saved.state_path(run))
     while not saved.finish:
         done = len(saved.tokens)
         count = min(settings.checkpoint_every, settings.tokens - done)
@@ -91,7 +91,7 @@ def generate_in_segments(
 def _save_state(server: Server, state: Path) -> None:
     """Have the engine write its state. If that fails, remove the part that it wrote."""
     try:
-        size = server.call("/slots/0?action=save", {"filename": state.name})["n_written"]
+        size = server.save_state(state)
         # The engine does not notice an error in writing the last bytes.
         if state.stat().st_size < size:
             raise MachineError(f"The engine wrote only a part of {state}.", "Try --resume.")

@@ -1,7 +1,6 @@
 """Answers `ps`, `stop` and `chat` on this user's private socket. See `engine.control` too."""
 
 import asyncio
-import errno
 import os
 import socket
 import time
@@ -36,9 +35,9 @@ from veizik.serve.pool.pool import Pool
 from veizik.serve.pool.resident import Resident
 from veizik.site import Site
 from veizik_base.errors import UsageError, VeizikError
-from veizik_base.platform.accounts import account_id
+from veizik_base.platform.accounts import account_id, make_folder
 from veizik_base.platform.processes import is_suspended
-from veizik_base.platform.sockets import local_socket, own_peer, private_folder
+from veizik_base.platform.sockets import connect, key_for, listen, own_peer, private_folder
 from veizik_base.schema import JsonReader, Schema
 
 _READER = JsonReader("The request", UsageError)
@@ -62,16 +61,13 @@ def listening(site: Site, warn: Callable[[str], None]) -> Iterator[socket.socket
     with ExitStack() as stack:
         listener: socket.socket | None
         try:
-            site.state.mkdir(0o700, parents=True, exist_ok=True)
+            make_folder(site.state, 0o700)
             control.servers_folder(site).mkdir(0o700, exist_ok=True)
             folder = stack.enter_context(private_folder(control.servers_folder(site)))
             _remove_abandoned(folder)
             path = folder / f"{control.machine_prefix()}{os.urandom(6).hex()}.sock"
-            listener = stack.enter_context(local_socket())
-            # It gets its name once it listens, or another server might take it for abandoned.
-            listener.bind(str(path.with_suffix(".new")))
-            listener.listen(128)
-            stack.callback(path.with_suffix(".new").rename(path).unlink, missing_ok=True)
+            listener = stack.enter_context(listen(path))
+            stack.callback(path.unlink, missing_ok=True)
         except OSError as cause:
             warn(
                 "`veizik ps`, `stop` and `chat` won't find this server. It can't have a socket in "
@@ -83,10 +79,11 @@ def listening(site: Site, warn: Callable[[str], None]) -> Iterator[socket.socket
 
 def _remove_abandoned(folder: Path) -> None:
     for path in folder.glob(f"{control.machine_prefix()}*.sock"):
-        with local_socket() as trial:
-            trial.setblocking(False)
-            if trial.connect_ex(str(path)) == errno.ECONNREFUSED:
-                path.unlink(missing_ok=True)
+        with suppress(OSError):
+            try:
+                connect(path, 0).close()
+            except ConnectionRefusedError:
+                path.unlink()
 
 
 class Controller:
@@ -137,7 +134,7 @@ class Controller:
         """Hold a model for `chat`, and answer the requests that follow."""
         lent = _Loan()
 
-        async def listen() -> None:
+        async def read_requests() -> None:
             with suppress(OSError, ValueError, UsageError):
                 while (line := await reader.readline()) and lent.resident:
                     match _READER.parse(line, _DuringHold):
@@ -159,7 +156,7 @@ class Controller:
                 # The connection ends with this, since `listen` is still its reader.
                 _send(writer, Refusal(error.message))
 
-        await unless_disconnected(hold(), listen())
+        await unless_disconnected(hold(), read_requests())
 
     async def _hold(
         self, request: Hold, pid: int, writer: asyncio.StreamWriter, lent: _Loan
@@ -224,10 +221,10 @@ async def _relaying(engine: Path) -> AsyncIterator[Path]:
 
     async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, asyncio.CancelledError):
-            from_engine, to_engine = await asyncio.open_unix_connection(engine)
+            from_engine, to_engine = await asyncio.open_connection(sock=connect(engine, 0))
             await asyncio.gather(copy(reader, to_engine), copy(from_engine, writer))
 
-    listener = await asyncio.start_unix_server(relay, path)
+    listener = await asyncio.start_server(relay, sock=listen(path, key_for(engine)))
     try:
         yield path
     finally:

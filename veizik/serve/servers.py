@@ -9,6 +9,7 @@ from veizik.site import Site, systemd
 from veizik_base.errors import VeizikError
 from veizik_base.files import user_path
 from veizik_base.platform import background
+from veizik_base.platform.machine import require_linux
 from veizik_base.report import Reporter, plural
 
 # These say where veizik's files are. A server in the background leaves the current folder, and a
@@ -32,6 +33,7 @@ def detach(site: Site) -> int | Callable[[], None]:
 
 def systemd_unit(arguments: list[str]) -> str:
     """Return a unit that runs `veizik serve` with those arguments, from any folder."""
+    require_linux("--systemd-unit")
     command = [*systemd.lasting_command(Site.locate()), "serve", *arguments]
     return systemd.systemd_unit("veizik's model server", command, _absolute_places())
 

@@ -28,7 +28,7 @@ from veizik.serve.pool.settings import PoolSettings
 from veizik.site import Site
 from veizik_base.errors import VeizikError
 from veizik_base.http_server import DeadlineProtocol
-from veizik_base.platform.sockets import peer_account
+from veizik_base.platform.sockets import new_event_loop, peer_account
 from veizik_base.report import Reporter, plural
 
 _LOG = logging.getLogger(__name__)
@@ -84,7 +84,8 @@ def serve(
         http = _HttpServer(app, protocol, pool, url, private, reporter, on_started)
         gc.freeze()  # A full collection would otherwise stall every stream.
         gc.set_threshold(2000)
-        http.run([listener])
+        with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            runner.get_loop().run_until_complete(http.serve([listener]))
     if http.failure:
         raise http.failure
     if http.interrupted:
@@ -131,7 +132,6 @@ class _HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            loop="uvloop",
             http=protocol,
             ws="none",
             lifespan="off",
@@ -155,7 +155,7 @@ class _HttpServer(uvicorn.Server):
         pool = self._pool
         if self._private:
             controller = control.Controller(pool, self._url, self.stop)
-            self._control = await asyncio.start_unix_server(
+            self._control = await asyncio.start_server(
                 controller, sock=self._private.dup(), limit=control.LONGEST_REQUEST
             )
         watch = partial(pool.lease.watch, partial(_report_lease, self._reporter))

@@ -12,6 +12,7 @@ from typing import Any
 
 from veizik.engine.protocol import EngineError, Json, Response, request
 from veizik.serve.errors import engine_stopped, from_engine_error
+from veizik_base.platform.sockets import connect_protocol, key_for
 
 # A handler gets each event, and {} as a keep-alive. It returns True to end the stream.
 EventHandler = Callable[[Json], bool]
@@ -35,12 +36,13 @@ async def post(
     loop = asyncio.get_running_loop()
     connection = _Connection(loop.create_future(), handler, check)
     try:
-        transport, _ = await loop.create_unix_connection(lambda: connection, str(socket))
+        key = key_for(socket)
+        transport = await connect_protocol(loop, lambda: connection, socket)
     except OSError as cause:
         raise engine_stopped() from cause
     try:
         if not transport.is_closing():
-            transport.write(request(path, body))
+            transport.write(request(path, body, key))
         outcome = await connection.outcome
     finally:
         transport.abort()

@@ -12,6 +12,7 @@ from veizik.site.folders import SYSTEM_CONFIG, SYSTEM_FOLDER, SYSTEM_MARKER
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
 from veizik_base.platform.accounts import account_id, is_anothers, keep_private
+from veizik_base.platform.machine import default_home
 
 if TYPE_CHECKING:
     from veizik.site.config import Config
@@ -52,9 +53,9 @@ class Site:
         program may give `home`.
         """
         runs = default_output()
-        top = home or path_from_environment("VEIZIK_HOME")
+        named = home or path_from_environment("VEIZIK_HOME")
         cache = path_from_environment("VEIZIK_CACHE")
-        if top:
+        if top := named or default_home():
             site = cls(top, top / "data", top / "state", cache or top / "cache")
         else:
             from platformdirs import PlatformDirs
@@ -68,7 +69,7 @@ class Site:
             )
         if not site.system:
             keep_private(site.state, site.converted if cache else site.cache)
-        if not (top or os.environ.get("XDG_DATA_HOME")):
+        if not (named or os.environ.get("XDG_DATA_HOME")):
             keep_private(site.data)
         if runs != path_from_environment("VEIZIK_OUT"):
             keep_private(runs)

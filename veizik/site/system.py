@@ -7,6 +7,7 @@ from veizik.site import Site
 from veizik.site.folders import SYSTEM_FOLDER, SYSTEM_MARKER
 from veizik_base.errors import UsageError, explaining
 from veizik_base.platform.accounts import is_administrator, share, share_new_files
+from veizik_base.platform.machine import require_linux
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Schema
 
@@ -19,6 +20,7 @@ def administer(command: str) -> Site:
 
     Raises UsageError unless it runs as root. The hint names `command`, as in "pull qwen35_4b".
     """
+    require_linux("A system install")
     if not is_administrator():
         raise left_to_administrator(command)
     share_new_files()

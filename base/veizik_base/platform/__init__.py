@@ -1,1 +1,4 @@
-"""Every call that depends on the operating system."""
+"""Everything that differs between operating systems.
+
+A module here holds what is common, and takes the rest from its namesake in `linux` or `windows`.
+"""

@@ -1,45 +1,14 @@
 """Tells which account this process runs as, and which files other accounts can reach."""
 
-import os
-import stat
-from contextlib import suppress
+import sys
 from pathlib import Path
 
+if sys.platform == "win32":
+    from veizik_base.platform.windows.accounts import *
+else:
+    from veizik_base.platform.linux.accounts import *
+
 _PRIVATE: set[Path] = set()
-
-
-def account_id() -> int:
-    return os.geteuid()
-
-
-def account_name() -> str:
-    """Return the account's name, or "" if it has none, as in many containers."""
-    import pwd
-
-    try:
-        return pwd.getpwuid(account_id()).pw_name
-    except KeyError:
-        return ""
-
-
-def group_ids() -> list[int]:
-    return os.getgroups()
-
-
-def is_administrator() -> bool:
-    return account_id() == 0
-
-
-def is_private(status: os.stat_result) -> bool:
-    """Return whether a file or folder is this account's, and closed to the others."""
-    return status.st_uid == account_id() and not status.st_mode & 0o077
-
-
-def is_anothers(path: Path) -> bool:
-    """Return whether `path` exists and belongs to another account."""
-    with suppress(OSError):
-        return path.stat().st_uid != account_id()
-    return False
 
 
 def keep_private(*folders: Path) -> None:
@@ -58,37 +27,3 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
         each.mkdir(0o700, parents=True, exist_ok=True)
         close_to_others(each)
     folder.mkdir(mode, parents=True, exist_ok=True)
-
-
-def close_to_others(path: Path, *, spare_chosen_group: bool = False) -> bool:
-    """Take other accounts' permissions from a path that this account owns. Return whether it did.
-
-    A chosen group is any but this process's, since someone gave the path to that group.
-    """
-    with suppress(OSError):  # It is absent, or its disk is read-only or has no permissions.
-        status = path.stat()
-        bits = 0o007 if spare_chosen_group and status.st_gid != os.getegid() else 0o077
-        if status.st_uid == account_id() and status.st_mode & bits:
-            path.chmod(stat.S_IMODE(status.st_mode) & ~bits)
-            return True
-    return False
-
-
-def closed_to_others(path: Path) -> Path | None:
-    """Return the file or folder whose permissions keep other accounts from reading `path`."""
-    real = path.resolve()
-    needs = [(folder, stat.S_IXOTH) for each in (path, real) for folder in each.parents[::-1]]
-    needs.append((real, stat.S_IROTH))
-    return next((each for each, bit in needs if not each.stat().st_mode & bit), None)
-
-
-def share_new_files() -> None:
-    """Let every account read the files that this process makes from now on."""
-    os.umask(0o022)
-
-
-def share(path: Path) -> None:
-    """Let every account read a file or enter a folder, and only its owner change it."""
-    mode = stat.S_IMODE(path.stat().st_mode)
-    if mode != (wanted := 0o755 if mode & stat.S_IXUSR else 0o644):
-        path.chmod(wanted)

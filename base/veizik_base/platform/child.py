@@ -11,30 +11,28 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from veizik_base.errors import MachineError, explaining
 from veizik_base.hints import Hint, NotInClient
+from veizik_base.platform.accounts import close_to_others
 from veizik_base.platform.files import forbids_programs
 from veizik_base.platform.locks import claiming_abandoned, mark_in_use
-from veizik_base.platform.open_files import link_all, path_of
-from veizik_base.platform.processes import die_with_parent
-from veizik_base.platform.sandbox import Access, confining, offered
+from veizik_base.platform.open_files import link_all, open_in_use, path_of
+from veizik_base.platform.sandbox import Access, offered
+
+if sys.platform == "win32":
+    from veizik_base.platform.windows import child as system
+else:
+    from veizik_base.platform.linux import child as system
 
 _LOG = logging.getLogger(__name__)
 _PREFIX = "veizik-engine-"
-_MAX_BASE_BYTES = 60  # A Unix socket's whole path has about 100 bytes.
 STALL_SECONDS = 120
 _CHECK_SECONDS = 1
 _EXIT_TIMEOUT_SECONDS = 30  # A process that is stuck in a driver outlasts even SIGKILL.
 _CHECK_THE_MACHINE = "`veizik doctor` checks this machine, and `veizik verify` the files."
-_FIND_THE_SENDER = "Find what sent the signal, such as a job's time limit, and try again."
-_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV, signal.SIGSYS)
-# llama-server's handler for these signals can deadlock, and its health route then still answers.
-_BLOCKED = (signal.SIGINT, signal.SIGTERM)
 
 
 class Child:
@@ -68,7 +66,7 @@ class Child:
         folder, opened = self.folder / f"given-{len(self._given)}", {}
         with explaining(f"give {', '.join(files)} to the engine"):
             for name, path in files.items():
-                self._given.append(os.open(path, os.O_RDONLY))
+                self._given.append(open_in_use(path))
                 opened[name] = path_of(self._given[-1])
             return link_all(folder, opened)
 
@@ -82,10 +80,7 @@ class Child:
 
         If `on_line` raises, the process is killed, and `failure` raises that error.
         """
-        # Without XDG_RUNTIME_DIR, Mesa writes in /tmp, and crashes if it may not.
-        places = ("HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "TMPDIR", "PATH")
-        own = dict.fromkeys(places, str(self.folder))
-        environment = {**own, "LC_ALL": "C.UTF-8", "GGML_NO_BACKTRACE": "1", **settings}
+        environment = {**system.variables(self.folder), "GGML_NO_BACKTRACE": "1", **settings}
         _LOG.debug("Starting %s in %s.", shlex.join(command), self.folder)
         started = threading.Event()
         failures: list[OSError | subprocess.SubprocessError] = []
@@ -100,9 +95,10 @@ class Child:
 
         # Linux ties a child to the thread that started it, so this one lives as long as the child.
         def watch() -> None:
-            signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # The child inherits this.
             try:
-                process = self._process = self._spawn(command, environment)
+                process = self._process = system.spawn(
+                    command, environment, self.folder, self._given, self._access
+                )
             except (OSError, subprocess.SubprocessError) as failure:
                 failures.append(failure)
                 return
@@ -126,41 +122,19 @@ class Child:
         threading.Thread(target=self._kill_if_due, args=(tell,), daemon=True).start()
         _remove_abandoned_folders(self.folder.parent)
 
-    def _spawn(
-        self, command: Sequence[str], environment: Mapping[str, str]
-    ) -> subprocess.Popen[bytes]:
-        with ExitStack() as stack:
-            steps = [die_with_parent(signal.SIGKILL)]
-            if access := self._access:
-                readable = (*access.readable, *map(path_of, self._given))
-                whole = replace(access, readable=readable, writable=(*access.writable, self.folder))
-                steps.append(stack.enter_context(confining(whole)))
-            return subprocess.Popen(
-                command,
-                cwd=self.folder,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=self._given,
-                process_group=0,  # Ctrl-C is for the parent to interpret.
-                preexec_fn=lambda: [step() for step in steps],
-            )
-
     def note_activity(self) -> None:
         """Record a sign that the process is not stalled, such as an answer from it."""
         self.idle_seconds = 0
 
     def _kill_if_due(self, tell: Callable[[str], None]) -> None:
         # Checks are counted instead of time, so that time in which veizik was paused is left out.
-        before: list[bytes] = []
+        before: object = None
         while not self.ended.wait(_CHECK_SECONDS):
-            now = _work_counters(self.pid)
+            now = system.work_counters(self.pid)
             self.idle_seconds = self.idle_seconds + _CHECK_SECONDS if now == before else 0
             before = now
             self._stalled = self.idle_seconds >= STALL_SECONDS
-            pending = int(self._status("ShdPnd:"), 16)
-            self._sent = next((each for each in _BLOCKED if pending >> (each - 1) & 1), None)
+            self._sent = system.held_signal(self.pid)
             if self._stalled or self._sent:
                 self.kill()
                 tell("")
@@ -176,19 +150,11 @@ class Child:
 
     def peak_memory(self) -> int | None:
         """Return the most memory that the process has had resident, in bytes."""
-        return int(self._status("VmHWM:")) * 1024 or None
+        return system.peak_memory(self.pid) or None
 
     def private_memory(self) -> int:
         """Return the process's resident bytes, apart from the files that it has mapped."""
-        return (int(self._status("RssAnon:")) + int(self._status("RssShmem:"))) * 1024
-
-    def _status(self, name: str) -> str:
-        """Return a number from the process's status, which is "0" once the process has ended."""
-        with suppress(OSError):
-            for line in Path(f"/proc/{self.pid}/status").read_text().splitlines():
-                if line.startswith(name):
-                    return line.split()[1]
-        return "0"
+        return system.private_memory(self.pid)
 
     def failure(self, doing: str) -> MachineError:
         """Return an error that explains why the process ended unexpectedly."""
@@ -202,7 +168,7 @@ class Child:
                 "so it was stopped.",
                 "Check that the disk with the weights answers, and that nothing pauses the engine.",
             )
-        if code == -signal.SIGILL:
+        if code == system.ILLEGAL_INSTRUCTION:
             return MachineError(
                 "The engine uses instructions that this processor lacks.",
                 Hint(
@@ -211,22 +177,17 @@ class Child:
                     ".",
                 ),
             )
-        if code == -signal.SIGKILL:
-            return MachineError(
-                f"The engine was killed while {doing}, by SIGKILL, most likely for want of memory.",
-                "Try a smaller --context or `--mode low-memory`; `veizik fit` shows what fits.",
-            )
         lines = "".join(f"\n  {line}" for line in list(self.log)[-8:])
         last_words = f" Its last words:{lines or ' none.'}"
-        if code is None or code >= 0:
-            return MachineError(f"The engine failed while {doing}.{last_words}", _CHECK_THE_MACHINE)
-        name = next((each.name for each in signal.Signals if each == -code), "a signal")
-        # The engine logs a reason before it aborts. Any other signal comes without one.
+        message, hint = system.explain_end(code or 0, doing, last_words)
         return MachineError(
-            f"The engine was ended by {name} ({signal.strsignal(-code)}) while {doing}."
-            f"{last_words if -code == signal.SIGABRT else ''}",
-            _CHECK_THE_MACHINE if -code in _CRASHES else _FIND_THE_SENDER,
+            message or f"The engine failed while {doing}.{last_words}", hint or _CHECK_THE_MACHINE
         )
+
+    def wait(self, event: threading.Event | None = None) -> None:
+        """Wait for `event`, or else for the process's end."""
+        while not (event or self.ended).wait(0.1):  # On Windows, Ctrl-C can't cut a wait short.
+            pass
 
     def kill(self) -> None:
         """Kill the process, which holds nothing that needs saving. Any thread may call this."""
@@ -267,28 +228,14 @@ def python_access(pack: Path, *writable: Path) -> Access:
     return Access(readable, writable, listable=tuple(each.parent for each in own))
 
 
-def _work_counters(pid: int) -> list[bytes]:
-    """Return values that change whenever a process computes, reads, writes or maps in a page."""
-    counters: list[bytes] = []
-    with suppress(OSError):
-        status = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        faults_and_times, resident_pages = status[7:13], status[21]
-        counters += [*faults_and_times, resident_pages]
-        counters.append(Path(f"/proc/{pid}/io").read_bytes())
-    return counters
-
-
 def _private_folder() -> tuple[Path, int]:
     """Make a folder whose path is short enough for a socket, in a place that lasts if one can."""
-    emptied_at_logout = tuple(filter(None, (os.environ.get("XDG_RUNTIME_DIR"), "/dev/shm")))
-    bases = (os.environ.get("TMPDIR", ""), "/tmp", *emptied_at_logout)
-    for base in sorted(bases, key=lambda base: base.startswith(emptied_at_logout)):
-        # The engine reads a comma in an address as a separator.
-        if base.startswith("/") and len(os.fsencode(base)) <= _MAX_BASE_BYTES and "," not in base:
-            folder = Path(base, f"{_PREFIX}{os.urandom(6).hex()}")
-            with suppress(OSError):
-                folder.mkdir(0o700)
-                return folder, mark_in_use(folder)
+    for base in system.temporary_folders():
+        folder = Path(base, f"{_PREFIX}{os.urandom(6).hex()}")
+        with suppress(OSError):
+            folder.mkdir(0o700)
+            close_to_others(folder)
+            return folder, mark_in_use(folder)
     raise MachineError(
         "There is no writable temporary folder for the engine.", "Set TMPDIR to a short path."
     )

@@ -17,7 +17,7 @@ from veizik_installer import web
 from veizik_installer.addresses import GITHUB_PREFIX, repository_of
 from veizik_installer.download import download
 from veizik_installer.index import SUMS_NAME, write_sums
-from veizik_installer.install_script import remove_script, write_script
+from veizik_installer.install_script import remove_other_scripts, write_scripts
 from veizik_installer.publish.github_releases import GitHubReleases
 from veizik_installer.publish.metadata import MetadataSet
 from veizik_installer.publish.shipment import Shipment
@@ -105,7 +105,6 @@ class _FolderDestination(Destination):
         write_atomically(self._folder / SUMS_NAME, write_sums(listed))
         metadata.write(self._folder, served=True)
         # The script comes last, because its client installs only once the index names it.
-        if shipment.script:
-            write_script(self._folder, shipment.script, self._reporter)
-        elif any(STABLE in entry.channels for entry in shipment.index.clients):
-            remove_script(self._folder)
+        write_scripts(self._folder, shipment.scripts, self._reporter)
+        if any(STABLE in entry.channels for entry in shipment.index.clients):
+            remove_other_scripts(self._folder, shipment.scripts)

@@ -22,7 +22,6 @@ from veizik_installer.addresses import (
 from veizik_installer.download import sha256_of
 from veizik_installer.github import Api, Asset, Release
 from veizik_installer.index import SUMS_NAME, write_sums
-from veizik_installer.install_script import SCRIPT_NAME
 from veizik_installer.publish.metadata import MetadataSet
 from veizik_installer.publish.shipment import ReleaseFile, Shipment
 from veizik_installer.remote import Remote
@@ -104,8 +103,7 @@ class GitHubReleases:
         latest = new[-1] if new else f"{_METADATA_TAG}{metadata.signed['timestamp'].version}"
         signed = {name: _Upload.of(data) for name, data in metadata.files().items()}
         uploads[latest] = uploads.pop(latest, {}) | signed
-        if shipment.script:
-            uploads[latest][SCRIPT_NAME] = _Upload.of(shipment.script)
+        uploads[latest] |= {name: _Upload.of(data) for name, data in shipment.scripts.items()}
         for tag, files in uploads.items():
             web.retrying(partial(self._publish, tag, files, latest=tag == latest))
         for release in self._releases:
@@ -207,6 +205,6 @@ def _is_ours(name: str) -> bool:
     """Return True for a file that veizik uploads, as opposed to one that a person attached."""
     return bool(
         re.search(r"\.(vzpack|(root|targets|snapshot|index|catalogue)\.json)$", name)
-        or re.search(r"-client-\d+\.\d+\.\d+-\w+-\w+\.tar\.gz$", name)
-        or re.fullmatch(r"timestamp\.json|install\.sh|[0-9a-f]{64}\.gguf(\.[0-9]+)?", name)
+        or re.search(r"-client-\d+\.\d+\.\d+-\w+-\w+\.(tar\.gz|zip)$", name)
+        or re.fullmatch(r"timestamp\.json|install\.(sh|ps1)|[0-9a-f]{64}\.gguf(\.[0-9]+)?", name)
     )

@@ -36,13 +36,13 @@ class Shipment:
         packs: Packs,
         models: Models,
         *,
-        script: bytes | None,
+        scripts: dict[str, bytes],
         channels: set[str],
         thorough: bool,
         reporter: Reporter,
     ) -> None:
         self.index, self._thorough, self._reporter = index, thorough, reporter
-        self.script = script
+        self.scripts = scripts
         self.packs = [*index.offered, *index.offered_clients]
         self.files = [
             ReleaseFile(

@@ -28,7 +28,7 @@ from veizik_base.report import SILENT, Reporter
 from veizik_base.schema import Schema
 from veizik_installer.addresses import GITHUB_PREFIX, normalise
 from veizik_installer.index import Index, IndexEntry, ModelEntry
-from veizik_installer.install_script import install_script
+from veizik_installer.install_script import install_scripts
 from veizik_installer.publish.destinations import Destination, open_destinations
 from veizik_installer.publish.draft import Draft, check_agrees, check_not_before, is_due
 from veizik_installer.publish.keys import Keys, Passphrase, no_passphrase
@@ -201,7 +201,7 @@ class PublisherState:
                     draft.index,
                     self.packs,
                     self.models,
-                    script=self.script_at(name),
+                    scripts=self.scripts_at(name),
                     channels=self.channels_at(name),
                     thorough=releasing is not None,
                     reporter=self._reporter,
@@ -235,11 +235,11 @@ class PublisherState:
         """Return the channels whose files go to a destination."""
         return {STABLE, *(it for it, names in self._settings().channels.items() if name in names)}
 
-    def script_at(self, name: str) -> bytes | None:
-        """Return a destination's install script, or None if no client is stable."""
+    def scripts_at(self, name: str) -> dict[str, bytes]:
+        """Return a destination's install scripts, by name."""
         index = self.index
         source = name if name.startswith(GITHUB_PREFIX) else index.mirror
-        return install_script(index, self.root_sha256, source)
+        return install_scripts(index, self.root_sha256, source)
 
     def _remember(self, **values: object) -> None:
         _SETTINGS.write(self._settings_file, replace(self._settings(), **values), 0o600)

@@ -60,13 +60,18 @@ def test_a_slow_load_goes_on_while_it_reads_and_a_stalled_one_is_ended(child, mo
     monkeypatch.setattr(child_module, "STALL_SECONDS", 2)
     read = "os.read(os.open('/dev/zero', os.O_RDONLY), 1)"
     slow_disk = f"for _ in range(8): {read}; time.sleep(0.5)"
-    start_and_load(child, python(f"{slow_disk}\nprint('model loaded'); time.sleep(600)"), {})
+    start_and_load(
+        child,
+        child.folder / "socket",
+        python(f"{slow_disk}\nprint('model loaded'); time.sleep(600)"),
+        {},
+    )
 
     with (
         closing(Child()) as stuck,
         pytest.raises(MachineError, match="nothing for 2 seconds while"),
     ):
-        start_and_load(stuck, python("time.sleep(600)"), {})
+        start_and_load(stuck, stuck.folder / "socket", python("time.sleep(600)"), {})
     assert stuck.exit_code == -signal.SIGKILL
 
 
@@ -131,7 +136,7 @@ def test_signal_ends_a_child_whose_handler_would_hang(child, sent):
         "print('model loaded')\n"
         "time.sleep(100)"
     )
-    start_and_load(child, python(program), {})
+    start_and_load(child, child.folder / "socket", python(program), {})
     os.kill(child.pid, sent)
     assert child.ended.wait(20)
     assert f"ended by {sent.name}" in child.failure("answering").message

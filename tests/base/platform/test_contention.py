@@ -12,13 +12,13 @@ from tests.support.starting import guard
 from veizik.engine.launch import LaunchOptions
 from veizik.engine.memory.plan import LoadOptions
 from veizik.engine.server import Server
-from veizik_base.platform.contention import (
+from veizik_base.platform.linux.contention import (
     choose_cpus,
     is_contended,
     keep_on_free_cpus,
     openmp_settings,
 )
-from veizik_base.platform.hardware import cores, performance_cpus
+from veizik_base.platform.linux.hardware import cores, performance_cpus
 
 CORES = len(cores(performance_cpus(os.sched_getaffinity(0))))
 
@@ -87,6 +87,8 @@ def test_threads_are_bound_only_where_it_helps(
 
 def test_threads_are_bound_to_performance_cores_alone(monkeypatch):
     first = min(os.sched_getaffinity(0))
-    monkeypatch.setattr("veizik_base.platform.contention.performance_cpus", lambda cpus: {first})
+    monkeypatch.setattr(
+        "veizik_base.platform.linux.contention.performance_cpus", lambda cpus: {first}
+    )
     monkeypatch.setattr(os, "nice", lambda increment: 0)
     assert openmp_settings(1, contended=False, gpu=False)["OMP_PLACES"] == f"{{{first}}}"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from veizik_base.platform import hardware
+from veizik_base.platform.linux import hardware
 
 GIB = 1 << 30
 V2 = {"proc/self/cgroup": "0::/pod/app\n"}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from veizik_base.platform import sockets
+from veizik_base.platform.linux import sockets
 
 OTHER = 54321
 

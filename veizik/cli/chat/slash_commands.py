@@ -1,5 +1,6 @@
 """The commands that begin with a slash."""
 
+import os
 import re
 import shlex
 from contextlib import suppress
@@ -195,7 +196,10 @@ def _unquote_path(text: str) -> str:
         from urllib.parse import unquote
 
         return unquote(text.removeprefix("file://"), errors="surrogateescape")
-    if text.startswith(("'", '"')) or "\\" in text:
+    # On Windows, a backslash is part of the path.
+    if text.startswith(("'", '"')) and text[0] == text[-1] and os.sep != "/":
+        return text[1:-1]
+    if text.startswith(("'", '"')) or ("\\" in text and os.sep == "/"):
         with suppress(ValueError):
             if len(words := shlex.split(text)) == 1:
                 return words[0]

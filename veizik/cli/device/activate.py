@@ -168,10 +168,9 @@ def _ask_for_approval(licensee: Licensee, browse: bool, link: str, code: str) ->
 
 def _open_browser(link: str) -> bool:
     """Open `link` if there is a display, and return whether a browser was started."""
-    from veizik_base.platform.processes import start_detached
+    from veizik_base.platform.processes import has_display, start_detached
 
-    display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-    if not (display or sys.platform == "darwin") or not link.startswith(("https://", "http://")):
+    if not has_display() or not link.startswith(("https://", "http://")):
         return False
     # Without TERM, Python picks no text browser.
     environment = {name: value for name, value in os.environ.items() if name != "TERM"}

@@ -16,6 +16,7 @@ from veizik.own_publisher import refresh_own_publisher
 from veizik.site import EMBEDDED_SERVICE, Site
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
+from veizik_base.platform.layouts import HERE
 from veizik_base.platform.machine import platform_name
 from veizik_base.report import format_size
 from veizik_base.times import iso_time, show_time
@@ -46,7 +47,7 @@ def bundle(
     ] = None,
     mirror: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Where you serve the folder, for its install.sh."),
+        typer.Option(metavar="URL", help="Where you serve the folder, for its install script."),
     ] = None,
     python: Annotated[str | None, typer.Option(hidden=True)] = None,
     no_wheels: Annotated[bool, typer.Option("--no-wheels", hidden=True)] = False,
@@ -140,7 +141,7 @@ def _report(made: Bundle, folder: Path) -> None:
 def _commands(made: Bundle) -> list[str]:
     record, lines = made.record, []
     if made.script_sha256:
-        lines.append(f"echo '{made.script_sha256}  install.sh' | sha256sum -c && sh install.sh")
+        lines.append(HERE.run_checked.format(sha256=made.script_sha256))
         install = "veizik install"
     else:
         install = f"veizik install --source . --root-sha256 {record.root_sha256}"

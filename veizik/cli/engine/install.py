@@ -20,6 +20,8 @@ from veizik.site import Site
 from veizik.site.client import running_client
 from veizik_base.errors import UsageError, VeizikError
 from veizik_base.hints import Hint, InstallCommand, LicenceCommand, run
+from veizik_base.platform.layouts import HERE
+from veizik_base.platform.processes import become
 from veizik_base.report import format_size
 from veizik_installer.store import CLIENT_PROGRAM, Installed, Store
 from veizik_manifests.manifest import ENGINE_PRODUCT
@@ -209,7 +211,7 @@ def _update_client(site: Site, as_json: bool) -> "ClientChange | None":
         command = [str(change.path / CLIENT_PROGRAM), *sys.argv[1:]]
         os.environ[_CLIENT_BEFORE] = change.version_before or running.version
         sys.stdout.flush()
-        os.execv(command[0], command)
+        become(command)
     return change
 
 
@@ -289,7 +291,10 @@ def uninstall(
         bool, typer.Option("--activation", help="Also give up this device's seat and lease.")
     ] = False,
     keep_client: Annotated[
-        bool, typer.Option("--keep-client", help="Keep the `veizik` command that install.sh made.")
+        bool,
+        typer.Option(
+            "--keep-client", help="Keep the `veizik` command that the install script made."
+        ),
     ] = False,
     system: SystemFlag = False,
     as_json: console.JsonFlag = False,
@@ -321,9 +326,8 @@ def uninstall(
         names = ", ".join(f"{pack.version} ({pack.backend})" for pack in removed)
         console.say(f"Removed engine {names}." if removed else "No engine is installed.")
         if gone:
-            console.say(
-                f"Removed client {', '.join(gone)}. The publisher's install.sh restores it."
-            )
+            script = HERE.install_script
+            console.say(f"Removed client {', '.join(gone)}. The publisher's {script} restores it.")
         if weights:
             console.say(f"Removed the weights, which freed {format_size(removal.freed)}.")
         if activation:

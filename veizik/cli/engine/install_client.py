@@ -1,7 +1,5 @@
 """The command `install-client`. Its `--help` proves that a client can update and roll back."""
 
-import shlex
-import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +13,8 @@ from veizik.site import Site
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
 from veizik_base.platform.accounts import is_administrator
-from veizik_installer.store import Store
+from veizik_base.platform.links import put_on_path
+from veizik_installer.store import CLIENT_PROGRAM, Store
 
 
 def install_client(
@@ -29,22 +28,18 @@ def install_client(
     ] = None,
     system: SystemFlag = False,
 ) -> None:
-    """Check this client against the signed index, and install it. install.sh runs this.
+    """Check this client against the signed index, and install it. The install script runs this.
 
     Example: `veizik install-client --archive FILE`
     """
     if system and not is_administrator():
         raise UsageError("--system needs root.", "Run the script with sudo, or without --system.")
     site = site_to_change(system, "install") if system else Site.own()
-    folder = user_path(prefix or clients.default_prefix(system)) / "bin"
-    command = folder / "veizik"
+    command = user_path(prefix or clients.default_prefix(system)) / CLIENT_PROGRAM
     change = clients.install(site, archive, source, command, console.REPORTER)
     console.say(f"Installed client {change.version} as {command}")
-    found = shutil.which("veizik")
-    if found is None or Path(found).resolve() != command.resolve():
-        cause = f"{found} comes first on your PATH" if found else f"{folder} is not on your PATH"
-        line = f'export PATH={shlex.quote(str(folder))}:"$PATH"'
-        console.warn(f"{cause}. Run this line, and add it to ~/.profile: {line}")
+    if advice := put_on_path(command):
+        console.warn(advice)
     if Store(site.data if system else Site.locate().data).installed() is None:
         step = "sudo veizik install MODEL --system" if system else "veizik install MODEL"
         console.note(f"Next: `{step}`")

@@ -7,6 +7,7 @@ import typer
 from veizik.site import Site, path_from_environment
 from veizik.site.folders import SYSTEM_FOLDER
 from veizik_base.platform.accounts import is_administrator
+from veizik_base.platform.machine import require_linux
 
 SystemFlag = Annotated[
     bool, typer.Option("--system", help="Act on the install that every account shares.")
@@ -47,6 +48,8 @@ def site_to_read(system: bool) -> Site:
 
     With --system, root keeps its memos in the system install, since HOME may be an account's.
     """
+    if system:
+        require_linux("A system install")
     if system and is_administrator() and SYSTEM_FOLDER.exists():
         return site_to_change(system, "")
     return Site.own().on_system() if system else Site.locate()

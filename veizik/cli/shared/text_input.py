@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import select
 import stat
 import sys
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from veizik.cli import console
 from veizik_base.errors import InputError, UsageError, reading
 from veizik_base.files import decode_text
 from veizik_base.platform.processes import parent_lacks
-from veizik_base.platform.terminal import has_bytes, is_readable
+from veizik_base.platform.terminal import has_bytes, is_readable, wait_for_input
 from veizik_base.report import plural
 
 MAX_TEXT_BYTES = 8 << 20
@@ -38,7 +37,7 @@ def read_stdin(what: str) -> str:
     """Read standard input to its end. `what` names it in errors."""
     data = bytearray()
     while len(data) <= MAX_TEXT_BYTES:
-        select.select([sys.stdin], [], [])  # The program that started us may have set O_NONBLOCK.
+        wait_for_input(sys.stdin.fileno())
         if not (piece := os.read(sys.stdin.fileno(), 1 << 16)):
             break
         data += piece

@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from veizik.library.convert.inputs import FETCH_AGAIN, check_present, read_json, reader_of
 from veizik_base.errors import InputError, reading
+from veizik_base.platform.layouts import HERE
 from veizik_base.schema import JsonReader, Schema
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -74,7 +75,7 @@ def _indexed_names(path: Path) -> list[str]:
     if not names:
         reader_of(path).fail("it lists no tensors")
     for name in names:
-        if "/" in name or not name.isprintable() or len(name) > 200:
+        if HERE.file_name(name) != name or not name.isprintable() or len(name) > 200:
             reader_of(path).fail(f"{name[:100]!r} is not the name of a file beside it")
     return names
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from veizik.serve.errors import ApiError, quoted
 from veizik_base.errors import InputError, UsageError
 from veizik_base.files import read_text, user_path
-from veizik_base.platform.accounts import account_id
+from veizik_base.platform.accounts import Account, account_id
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
@@ -23,7 +23,7 @@ _MAX_KEY_FILE = 1 << 20
 _ROOT = 0
 
 
-def account_caller(account: int | None) -> str:
+def account_caller(account: Account | None) -> str:
     """Return the name under which an account's prompts are cached."""
     return f"account {account}"
 
@@ -76,7 +76,7 @@ class Access:
             if not own and origin not in self.origins:
                 raise _not_allowed("Origin", origin)
 
-    def caller(self, headers: Mapping[str, str], account: int | None) -> str:
+    def caller(self, headers: Mapping[str, str], account: Account | None) -> str:
         """Return who sent a request: its key, or with no keys its account. Raise a 401 or 403."""
         if self._keys:
             return self._key(headers.get("authorization", ""), headers.get("x-api-key", ""))

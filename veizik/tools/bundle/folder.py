@@ -25,6 +25,7 @@ from veizik_base import disk
 from veizik_base.errors import InputError, MachineError, UsageError
 from veizik_base.files import write_atomically
 from veizik_base.platform.files import sync
+from veizik_base.platform.layouts import HERE
 from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter, format_size
 from veizik_base.schema import Digest, Schema
@@ -32,7 +33,7 @@ from veizik_installer import catalogues
 from veizik_installer.archive import unpack
 from veizik_installer.download import download
 from veizik_installer.index import SUMS_NAME, Index, IndexEntry, write_sums
-from veizik_installer.install_script import SCRIPT_NAME, install_script, write_script
+from veizik_installer.install_script import install_scripts, write_scripts
 from veizik_installer.metadata_copy import MetadataCopy, copy_metadata, write_metadata
 from veizik_installer.partial import bytes_held
 from veizik_installer.sources import open_source
@@ -118,7 +119,8 @@ def write_bundle(site: Site, path: Path, request: Request, reporter: Reporter) -
         mirror = folder.record.mirror if request.mirror is None else request.mirror
         stable = any(STABLE in entry.channels for entry in clients)
         # The source's script is not signed, so it is written anew from the verified index.
-        script = install_script(index, origin.root_sha256, mirror) if stable else None
+        scripts = install_scripts(index, origin.root_sha256, mirror) if stable else {}
+        script = scripts.get(HERE.install_script)
 
         known = _known_models(folder, contents, index, engines)
         models = _choose_models(known, folder.record, request, reporter)
@@ -135,8 +137,8 @@ def write_bundle(site: Site, path: Path, request: Request, reporter: Reporter) -
         write_atomically(path / SUMS_NAME, write_sums([*engines, *clients]))
         folder.add_metadata(metadata)
         if script:
-            folder.claim([SCRIPT_NAME])
-            write_script(path, script, reporter)
+            folder.claim([HERE.install_script])
+            write_scripts(path, {HERE.install_script: script}, reporter)
         folder.delete_unneeded()
     return Bundle(
         record=folder.record,

@@ -48,7 +48,7 @@ def _policy(site: Site, installed: Installed | None) -> Iterator[Check]:
         detail = f"no model here is named {', '.join(unknown)}"
         remedy = "Check the spelling with `veizik models`, unless that is an import to come."
         yield Check("policy models", "warning", detail, remedy)
-    if policy.syslog and not syslog.SOCKET.is_socket():
+    if policy.syslog and not syslog.is_listening():
         detail = f"there is no socket {syslog.SOCKET}, so starts are not logged"
         yield Check("syslog", "warning", detail, "Start journald or another syslog daemon.")
 

@@ -25,6 +25,7 @@ from veizik_base import disk
 from veizik_base.errors import VeizikError
 from veizik_base.hints import InstallCommand, run
 from veizik_base.platform import hardware, sandbox
+from veizik_base.platform.accounts import others_may_write
 from veizik_base.platform.files import forbids_programs
 from veizik_base.platform.machine import cpu_name
 from veizik_base.report import format_size
@@ -106,7 +107,7 @@ def _install_root(site: Site) -> Check:
         return Check(name, "failure", f"{existing} is not a folder", "Move that file away.")
     if forbids_programs(existing):
         return Check(name, "failure", f"{folder} is on a disk that is mounted noexec", move)
-    if existing == folder and folder.stat().st_mode & 0o002:
+    if existing == folder and others_may_write(folder):
         return Check(name, "warning", f"every user can write to {folder}", f"chmod o-w {folder}")
     if site.system:
         return Check(name, "pass", f"{folder}, which every account shares")
@@ -132,11 +133,10 @@ def _sandbox(site: Site) -> Check:
     if not confinement(site, sandbox.Access()):
         remedy = f"Remove `sandbox` from {site.config_folder / 'config.toml'}."
         return Check("sandbox", "warning", "it is off, so the engine is not confined", remedy)
-    needs = {sandbox.FILES: "Landlock (Linux 5.13 or later)", sandbox.NETWORK: "seccomp filters"}
     detail = f"confines {' and '.join(sandbox.offered()) or 'nothing'}"
-    if lacking := [need for name, need in needs.items() if name not in sandbox.offered()]:
-        remedy = "Run only weights that you trust, or use a kernel or container that offers more."
-        return Check("sandbox", "warning", f"{detail}, for want of {' and '.join(lacking)}", remedy)
+    if shortfall := sandbox.shortfall():
+        remedy = "Run only weights that you trust, or use a system that offers more."
+        return Check("sandbox", "warning", f"{detail}, {shortfall}", remedy)
     return Check("sandbox", "pass", detail)
 
 
@@ -156,7 +156,7 @@ def _client(site: Site, engine: Installed | None) -> Check:
         return Check("client", "failure", f"The publisher has withdrawn {version.label}.", update)
     if checked is None:
         detail = f"{version.version} in {running.path}, whose files no record vouches for"
-        return Check("client", "warning", detail, "Install it with the publisher's install.sh.")
+        return Check("client", "warning", detail, "Install it with the publisher's install script.")
     return Check("client", "pass", f"{version.version}, all {checked.files} files as signed")
 
 

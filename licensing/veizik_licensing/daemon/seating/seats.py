@@ -30,7 +30,7 @@ def usage(tx: Transaction, licence: Licence, *, without: str = "") -> Usage:
     That device's stale copies still count.
     """
     counts = sa.select(*holding.counts(tx, licence.id, licence.terms.reclaim))
-    row = tx.db.execute(counts.where(_belongs_to(licence), devices.c.id != without)).one()
+    row: Any = tx.db.execute(counts.where(_belongs_to(licence), devices.c.id != without)).one()
     return Usage(licence.terms.seats, *row)
 
 

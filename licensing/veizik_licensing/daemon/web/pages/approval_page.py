@@ -47,6 +47,7 @@ def _answer(browser: BrowserRequest, approved: bool | None) -> Response:
         known, pending = seats.get(tx, licence, approval.device.id), approval.status == "pending"
         name, is_off = (known or approval.device).name, known is not None and not known.enabled
         if approved is not None:
+            failure: str | None
             if approved and pending and (full or browser.is_stale(is_off)):
                 failure = "Nothing was approved, because things have changed. Look again."
             else:

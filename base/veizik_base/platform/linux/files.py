@@ -1,0 +1,28 @@
+"""Reads, writes, renames and syncs files."""
+
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+# Several threads may use these on one descriptor at once.
+read_at, read_into_at, write_at = os.pread, os.preadv, os.pwrite
+move = os.replace
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def forbids_programs(folder: Path) -> bool:
+    """Return whether `folder` is on a file system that is mounted noexec."""
+    return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
+
+
+def create_read_only(path: Path, executable: bool) -> BinaryIO:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    return os.fdopen(os.open(path, flags, 0o555 if executable else 0o444), "wb")

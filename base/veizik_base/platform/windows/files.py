@@ -1,0 +1,55 @@
+"""Reads, writes, renames and syncs files."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+from typing import BinaryIO
+
+_SEEKING = threading.Lock()  # Threads share a descriptor's position.
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2)
+
+
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    with _SEEKING:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, size)
+
+
+def read_into_at(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
+    with _SEEKING, FileIO(descriptor, closefd=False) as file:
+        file.seek(offset)
+        return sum(file.readinto(buffer) or 0 for buffer in buffers)
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
+    with _SEEKING:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.write(descriptor, data)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename, but outlast a reader or a virus scanner that has either file open for a moment."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
+
+
+def sync(path: Path) -> None:
+    if not path.is_dir():  # NTFS keeps a journal of names.
+        with path.open("r+b") as file:
+            os.fsync(file)
+
+
+def forbids_programs(folder: Path) -> bool:
+    return False
+
+
+def create_read_only(path: Path, executable: bool) -> BinaryIO:
+    return path.open("xb")  # The read-only attribute would keep it from being synced or deleted.

@@ -1,0 +1,3 @@
+"""Windows can't fork, so every command makes its own imports."""
+
+CAN_FORK = False
