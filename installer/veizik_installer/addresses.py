@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from veizik_base.addresses import is_loopback
 from veizik_base.errors import UsageError
@@ -22,7 +22,9 @@ def normalise(source: str) -> str:
     if source.lower().startswith(GITHUB_PREFIX):
         return GITHUB_PREFIX + repository_of(source.strip())
     if source.startswith("file://"):
-        source = unquote(urlsplit(source).path)
+        from urllib.request import url2pathname
+
+        source = url2pathname(urlsplit(source).path)
     if not _URL.match(source.strip()):
         return os.path.normpath(Path(os.path.expanduser(source)).absolute())  # noqa: PTH111
     url = base_url(source, "a source")
@@ -30,6 +32,11 @@ def normalise(source: str) -> str:
     if page := re.fullmatch(r"https://github\.com/([^/]+/[^/]+)(/releases(/latest)?)?", url):
         return normalise(GITHUB_PREFIX + page[1])
     return url
+
+
+def is_folder(source: str) -> bool:
+    """Return whether a source in its stored form is a path."""
+    return Path(source).is_absolute()
 
 
 def repository_of(source: str) -> str:

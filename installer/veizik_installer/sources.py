@@ -10,7 +10,7 @@ from urllib.parse import quote
 from veizik_base.errors import UnavailableError
 from veizik_base.hints import ask_vendor
 from veizik_installer import github, web
-from veizik_installer.addresses import GITHUB_PREFIX, base_url, repository_of
+from veizik_installer.addresses import GITHUB_PREFIX, base_url, is_folder, repository_of
 from veizik_installer.download import LocalFile, MissingError, WebFile
 from veizik_installer.remote import Remote
 
@@ -25,7 +25,7 @@ class Source(Protocol):
 @contextmanager
 def open_source(source: str) -> Iterator[Source]:
     """Open a source that `normalise` returned."""
-    if source.startswith("/"):
+    if is_folder(source):
         if not Path(source).is_dir():
             raise UnavailableError(
                 f"There is no folder {source}.",

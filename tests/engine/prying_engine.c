@@ -41,7 +41,7 @@ static int in_new_process(int flags) {
 }
 
 int main(int count, char **words) {
-    const char *model = words[4];
+    const char *model = words[2];
     struct sockaddr_in tcp = {AF_INET, htons(TCP_PORT), {htonl(INADDR_LOOPBACK)}}, udp = tcp;
     udp.sin_port = htons(UDP_PORT);
     char real[4096], ring[120] = {0};

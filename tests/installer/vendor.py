@@ -11,6 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.github import Reply, Server, serve_bytes
+from veizik_base.platform.layouts import layout_of
 from veizik_base.platform.machine import platform_name
 from veizik_base.records import RecordFormat
 from veizik_base.report import Reporter
@@ -89,9 +90,10 @@ class Vendor:
         """Sign a client whose command prints its version and then its arguments, one to a line."""
         folder = stage(self.folder / "staged", version)
         (folder / "client.json").write_text(json.dumps({"root_sha256": self.root}))
-        (folder / "bin/veizik").write_text(f'#!/bin/sh\nprintf "%s\\n" {version} "$@"\n')
-        (folder / "bin/veizik").chmod(0o755)
         name = PackId("qwen", "client", version, platform or platform_name())
+        command = folder / layout_of(name.platform).client
+        command.write_text(f'#!/bin/sh\nprintf "%s\\n" {version} "$@"\n')
+        command.chmod(0o755)
         return (publisher or self.publisher).pack(folder, name, "made up", Requirements())
 
     def release(self, *versions, to=None):

@@ -17,7 +17,7 @@ import pathlib, runpy, sys
 from veizik.site import client
 running = client.Client(pathlib.Path(sys.argv.pop(1)).resolve().parents[1])
 client.running_client = lambda: running
-runpy.run_module("veizik")
+runpy.run_module("veizik", run_name="__main__")
 ' "$0" "$@"
 """
 # For the tests of files alone, this starts at once.

@@ -80,14 +80,10 @@ class WineCli(Cli):
 
     @property
     def env(self):
-        folders = {
-            "VEIZIK_HOME": self.folder,
-            "VEIZIK_CACHE": self.folder / "cache",
-            "VEIZIK_OUT": self.folder / "out",
-        }
-        return super().env | {
-            name: str(_translated(value)) for name, value in (folders | self.extra_env).items()
-        }
+        """Return no variable of this machine that names a folder, so Windows's own are used."""
+        kept = {name: text for name, text in super().env.items() if not text.startswith("/")}
+        given = {name: str(_translated(value)) for name, value in self.extra_env.items()}
+        return kept | {"HOME": str(Path.home()), "PATH": os.defpath} | given
 
     def __call__(self, *arguments, **options):
         return super().__call__(*map(_translated, (*self.command, *arguments)), **options)
@@ -113,16 +109,17 @@ class Machine:
             "LC_ALL": "C.UTF-8",  # Wine reads the names of files in this encoding.
         }
 
-    def program(self, command, home, **variables):
-        """Return the program and first arguments in `command`, with `home` as its VEIZIK_HOME."""
-        return WineCli(home, self.variables | variables, command=tuple(command))
+    @property
+    def local(self):
+        """The account's %LOCALAPPDATA%."""
+        return next(self.prefix.glob("drive_c/users/*/AppData/Local"))
 
-    def python(self, home, **variables):
-        return self.program([checkout_folder() / "python/python.exe"], home, **variables)
+    def program(self, command, **variables):
+        """Return the program and first arguments in `command`."""
+        return WineCli(self.prefix, self.variables | variables, command=tuple(command))
 
-    def veizik(self, home, **variables):
-        """Return this checkout's veizik, as pip would install it."""
-        return self.program([checkout_folder() / "bin/veizik.exe"], home, **variables)
+    def python(self):
+        return self.program([checkout_folder() / "python/python.exe"])
 
     def run(self, *command, **options):
         """Run one of Wine's own programs. Its services would keep a pipe open, so it gets none."""

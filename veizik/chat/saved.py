@@ -17,6 +17,7 @@ from veizik.chat.conversation import Conversation, Turn
 from veizik.site import Site
 from veizik_base.errors import InputError, UsageError, VeizikError, explaining
 from veizik_base.files import link_target, read_text, user_path
+from veizik_base.platform.layouts import HERE
 from veizik_base.platform.locks import locked
 from veizik_base.records import RecordFormat
 from veizik_base.schema import JsonReader, Schema
@@ -131,9 +132,9 @@ def names(site: Site) -> list[str]:
 
 def locate(site: Site, name: str) -> Path:
     """Return a saved conversation's file: a path as given, or a name in the chats folder."""
-    if "/" in name or name.lower().endswith(".json"):
+    if "/" in name or os.sep in name or name.lower().endswith(".json"):
         return typed_path(name)
-    return typed_path(f"{folder(site)}/{name}.json")
+    return typed_path(f"{folder(site)}/{HERE.file_name(name)}.json")
 
 
 def typed_path(text: str) -> Path:

@@ -24,7 +24,7 @@ def start_and_load(
 
     def on_line(line: str) -> None:
         listener(line)
-        if not line or socket.is_open_after(line):
+        if not line or socket.is_open_after(line, child.pid):
             loaded_or_ended.set()
 
     child.start([*command, *socket.flags], {**environment, **socket.variables}, on_line)

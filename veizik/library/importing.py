@@ -152,7 +152,7 @@ def read_weights(
     `reporter`, a stray file beside the model, such as an adapter, is left out with a warning.
     """
     files, folders = scan(path)
-    models = [file for file in files if not is_companion(str(file.relative_to(path)))]
+    models = [file for file in files if not is_companion(file.relative_to(path).as_posix())]
     found: list[Found] = []
     strays: list[_NoModelError] = []
     for file in models or files:
@@ -309,7 +309,7 @@ def pinned(found: Sequence[Found], digests: DigestCache) -> list[Found]:
     def pin(variant: Variant, path: Path) -> File:
         file = digests.pin(path)
         if variant.type == CHECKPOINT and variant.path:  # It may have files in folders.
-            return structs.replace(file, name=str(path.relative_to(variant.path)))
+            return structs.replace(file, name=path.relative_to(variant.path).as_posix())
         return file
 
     return [each.with_files([pin(each.variant, path) for path in each.paths]) for each in found]

@@ -37,6 +37,7 @@ from veizik_base.platform.files import sync
 from veizik_base.platform.processes import users_of
 from veizik_base.report import Reporter
 from veizik_installer import updates
+from veizik_installer.addresses import is_folder
 from veizik_installer.download import download
 from veizik_installer.installer import finish_rollback, open_installer
 from veizik_installer.model_records import AcceptedModel
@@ -74,7 +75,7 @@ class Packages:
     def look_for_new_models(self, *, offline: bool) -> None:
         """Fetch the newest catalogues. If that fails, those that are here will do."""
         installed = self._store.require()
-        if self._site.read_only or (offline and not installed.source.startswith("/")):
+        if self._site.read_only or (offline and not is_folder(installed.source)):
             return
         self._site.policy.require_source(installed)
         try:

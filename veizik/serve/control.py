@@ -92,12 +92,12 @@ class Controller:
 
     async def __call__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answer one connection's requests. A model that it holds is released when it closes."""
-        pid = own_peer(writer.get_extra_info("socket"))
+        channel = writer.get_extra_info("socket")
         with (
             closing(writer),
             suppress(OSError, ValueError, ClientDisconnect, asyncio.CancelledError),
         ):
-            while pid is not None and (line := await reader.readline()):
+            while (line := await reader.readline()) and (pid := own_peer(channel)) is not None:
                 try:
                     request = _READER.parse(line, _Request)
                     if isinstance(request, Hold):

@@ -112,10 +112,11 @@ async def _describe(pool: Pool, url: str) -> ServerInfo:
 class _AccountProtocol(DeadlineProtocol):
     """Puts the account that made the connection in the `state` of each of its requests."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        ends = transport.get_extra_info("sockname"), transport.get_extra_info("peername")
-        self.app_state = {"account": peer_account(*ends) if all(ends) else None}
+    def data_received(self, data: bytes) -> None:
+        if "account" not in self.app_state:
+            ends = [self.transport.get_extra_info(name) for name in ("sockname", "peername")]
+            self.app_state = {"account": peer_account(*ends) if all(ends) else None}
+        super().data_received(data)
 
 
 class _HttpServer(uvicorn.Server):

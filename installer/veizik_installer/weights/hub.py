@@ -6,7 +6,7 @@ nor stops at a pinned size.
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -101,7 +101,7 @@ def _download(client: HubClient, snapshot: Snapshot, file: File, reporter: Repor
 def _link(blob: Path, name: Path) -> None:
     name.parent.mkdir(parents=True, exist_ok=True)
     name.unlink(missing_ok=True)
-    try:
+    with suppress(OSError):
         name.symlink_to(os.path.relpath(blob, name.parent))
-    except OSError:
+    if not name.exists():
         blob.replace(name)  # huggingface_hub does the same on a disk that has no links.

@@ -30,6 +30,7 @@ from veizik_base.records import RecordFormat
 from veizik_base.report import SILENT, Reporter, format_size
 from veizik_base.schema import Digest, Schema
 from veizik_installer import catalogues
+from veizik_installer.addresses import is_folder
 from veizik_installer.archive import unpack
 from veizik_installer.download import download
 from veizik_installer.index import SUMS_NAME, Index, IndexEntry, write_sums
@@ -157,7 +158,7 @@ def write_bundle(site: Site, path: Path, request: Request, reporter: Reporter) -
 def _read_record(path: Path, origin: Origin) -> Record:
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is not a folder.", _ANOTHER_FOLDER)
-    if origin.source.startswith("/") and path.resolve() == Path(origin.source).resolve():
+    if is_folder(origin.source) and path.resolve() == Path(origin.source).resolve():
         raise UsageError(f"{path} is the source that this machine installs from.", _ANOTHER_FOLDER)
     record = _FORMAT.read(path / _RECORD)
     if record is None:

@@ -67,7 +67,8 @@ def _looks_like_path(typed: str) -> bool:
     """Tell a path from a misspelt Hub name, which has a slash too, by its first part."""
     return (
         typed.casefold().endswith((".gguf", ".json"))
-        or typed.startswith(("/", ".", "~"))
+        or typed.startswith((".", "~"))
+        or Path(typed).anchor != ""
         or os.path.lexists(typed.partition("/")[0])
     )
 

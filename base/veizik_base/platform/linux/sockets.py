@@ -28,7 +28,7 @@ class EngineSocket:
         self.flags = ("--host", str(address))
         self.variables: dict[str, str] = {}
 
-    def is_open_after(self, line: str) -> bool:
+    def is_open_after(self, line: str, pid: int) -> bool:
         """Return whether this line of the log means that the engine takes requests."""
         return line.endswith("model loaded")
 

@@ -1,6 +1,6 @@
 """Connects this account's processes over loopback, since Python has no Unix sockets on Windows.
 
-An address is a file in a private folder, which holds the listener's port, process id and key.
+An address is a file in a private folder, which holds the listener's port, process and key.
 """
 
 import errno
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
+from msgspec import DecodeError, Struct, json
 
 from veizik_base.platform.files import replacing
 from veizik_base.platform.windows.accounts import Account, account_id, account_of, is_private
@@ -32,13 +33,23 @@ class EngineSocket:
         self.flags = ("--host", _HOST, "--port", "0")
         self.variables = {"LLAMA_API_KEY": self._key}  # Other accounts can read a command line.
 
-    def is_open_after(self, line: str) -> bool:
+    def is_open_after(self, line: str, pid: int) -> bool:
         if found := _LISTENING.search(line):
-            self._address.write_text(f"{found[1]} {os.getpid()} {self._key}")
+            with suppress(psutil.Error):  # It has ended since.
+                _write(self._address, int(found[1]), pid, self._key)
         return bool(found)
 
 
+class _Listener(Struct):
+    port: int
+    pid: int
+    started: float  # tells it from a later process with the same id
+    key: str
+
+
 class _Channel(socket.socket):
+    peer: int
+
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         # Ctrl-C can't cut a wait short.
         while self.gettimeout() is None and not select.select([self], [], [], 0.1)[0]:
@@ -47,22 +58,22 @@ class _Channel(socket.socket):
 
 
 def key_for(address: Path) -> str:
-    return _read(address)[1]
+    return _read(address).key
 
 
 def listen(address: Path, key: str = "") -> socket.socket:
     listener = socket.create_server((_HOST, 0), backlog=128)
-    with replacing(address) as partial:
-        partial.write_text(f"{listener.getsockname()[1]} {os.getpid()} {key}")
+    _write(address, listener.getsockname()[1], os.getpid(), key)
     return listener
 
 
 def connect(address: Path, timeout: float | None) -> socket.socket:
-    port, channel = _read(address)[0], _Channel()
+    listener, channel = _read(address), _Channel()
+    channel.peer = listener.pid
     try:
         channel.settimeout(timeout or None)
         channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        channel.connect((_HOST, port))
+        channel.connect((_HOST, listener.port))
     except OSError:
         channel.close()
         raise
@@ -72,7 +83,7 @@ def connect(address: Path, timeout: float | None) -> socket.socket:
 async def connect_protocol(
     loop: "asyncio.AbstractEventLoop", protocol: Callable[[], "asyncio.Protocol"], address: Path
 ) -> "asyncio.Transport":
-    return (await loop.create_connection(protocol, _HOST, _read(address)[0]))[0]
+    return (await loop.create_connection(protocol, _HOST, _read(address).port))[0]
 
 
 def new_event_loop() -> "asyncio.AbstractEventLoop":
@@ -104,6 +115,8 @@ def private_folder(folder: Path) -> Iterator[Path]:
 
 
 def own_peer(channel: socket.socket) -> int | None:
+    if isinstance(channel, _Channel):
+        return channel.peer
     with suppress(OSError):
         pid = _peer_process(channel.getsockname(), channel.getpeername())
         return pid if pid and account_of(pid) == account_id() else None
@@ -124,8 +137,17 @@ def _peer_process(own: tuple[Any, ...], peer: tuple[Any, ...]) -> int | None:
     return next((it.pid for it in table if it.raddr and plain(it.laddr, it.raddr) == wanted), None)
 
 
-def _read(address: Path) -> tuple[int, str]:
-    port, pid, key = address.read_text().split(" ")
-    if not psutil.pid_exists(int(pid)):  # A closed port takes two seconds to refuse.
-        raise ConnectionRefusedError(errno.ECONNREFUSED, "Its process has ended")
-    return int(port), key
+def _write(address: Path, port: int, pid: int, key: str) -> None:
+    with replacing(address) as partial:
+        partial.write_bytes(
+            json.encode(_Listener(port, pid, psutil.Process(pid).create_time(), key))
+        )
+
+
+def _read(address: Path) -> _Listener:
+    """Raise ConnectionRefusedError if the listener has ended, since anyone may have its port."""
+    with suppress(psutil.Error, DecodeError):
+        listener = json.decode(address.read_bytes(), type=_Listener)
+        if psutil.Process(listener.pid).create_time() == listener.started:
+            return listener
+    raise ConnectionRefusedError(errno.ECONNREFUSED, "Its process has ended")

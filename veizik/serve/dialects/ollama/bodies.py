@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from veizik.engine.protocol import Json, encode
 from veizik.serve.answers.bodies import (
@@ -52,7 +52,11 @@ def _whole_numbers(options: object) -> object:
 
 
 class Named(JsonObject):
-    model: str = Field("", validation_alias=AliasChoices("model", "name"))
+    model: str = ""
+    name: str = ""  # Ollama's own command sends this in its place.
+
+    def model_post_init(self, context: Any) -> None:
+        self.model = self.model or self.name
 
 
 class Use(Named):

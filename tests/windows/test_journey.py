@@ -1,0 +1,225 @@
+"""A customer's whole journey under Wine, in order: each test leaves the machine to the next."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support import minilm, tiny_qwen
+from tests.support.damage import flip_a_bit
+from tests.support.hub import FakeHub
+from tests.support.needs import wait_for
+from tests.support.windows_shop import FOR_WINDOWS, selling
+from tests.support.wine import windows_path
+
+FRANCE = "The capital of France is"
+QUESTION = "What is the capital of France?"
+PROGRAM = """\
+import requests, veizik
+
+from tests.support.starting import guard
+device = veizik.Device()
+print(device.status().state)
+with device.serve("acme") as server:
+    headers = {"Authorization": f"Bearer {server.key}"}
+    print(requests.get(f"{server.url}/models", headers=headers).status_code)
+llm = veizik.load("acme")
+print(llm("The capital of France is", max_tokens=3, temperature=0)["choices"][0]["text"])
+"""
+POST = "import json, requests as r, sys; print(r.post(sys.argv[1], json=json.load(sys.stdin)).text)"
+
+
+@pytest.fixture(scope="module")
+def weights(reader):
+    return guard(reader.home, "smollm2_135m").weights.model.path
+
+
+@pytest.fixture(scope="module")
+def shop(weights, tmp_path_factory):
+    with selling(tmp_path_factory.mktemp("shop"), weights) as shop:
+        yield shop
+
+
+@pytest.fixture(scope="module")
+def veizik(shop, machine):
+    (temporary := shop.folder / "临时, files").mkdir()
+    return shop.customer(machine, TMP=temporary, TEMP=temporary)
+
+
+@pytest.fixture(scope="module")
+def home(machine):
+    return machine.local / "veizik"
+
+
+def engines(machine):
+    """Return the command lines of this machine's engines."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            line, variables = ((process / name).read_bytes() for name in ("cmdline", "environ"))
+        except OSError:
+            continue
+        if b"llama-server.exe" in line and bytes(machine.prefix) in variables:
+            found.append(line.decode().split("\0"))
+    return found
+
+
+def test_a_customer_installs_activates_and_gets_an_answer(shop, veizik, home):
+    shop.pack("1.5.0")  # This is for Linux.
+    shop.publish("release")
+    assert veizik("install", "--json").json()["engine_version"] == "1.0.0"
+    assert not list(home.rglob("llama-cli.exe"))
+    veizik("pull", "acme", code=70)
+    shop.activate(veizik)
+    status = veizik("status", "--json").json()
+    assert status["state"] == "active" and not list(home.rglob("key.pem"))  # It is in the vault.
+    assert veizik("devices", "--json").json()[0]["this_device"]
+    veizik("pull", "acme")
+    (home / "config.toml").write_bytes(b"\xef\xbb\xbfthreads = 1\r\n")
+    assert "Paris" in veizik("run", "acme", FRANCE, "--tokens", 4, "--temperature", 0).out
+    answer = veizik("chat", "acme", "--temperature", 0, "--max-tokens", 20, stdin=QUESTION).out
+    assert "Paris" in answer and "\r" not in answer
+    checks = {it["name"]: it for it in veizik("doctor", "--json").json()}
+    assert "neither files nor network" in checks["sandbox"]["detail"]
+    assert "acme" in veizik("fit", "acme").out
+
+
+def test_a_run_resumes_in_a_long_folder_and_writes_what_linux_does(veizik, reader, tmp_path):
+    out = tmp_path.joinpath("résultats 结果", *["long name " * 9 + "end"] * 3)
+    options = ("A poem:\n", "--temperature", 0, "--checkpoint-every", 4, "--out", out)
+    veizik("run", "acme", *options, "--tokens", 8, "--name", "First")
+    veizik("run", "acme", *options, "--tokens", 12, "--name", "First", "--resume")
+    text = (out / "First/gen.txt").read_bytes()
+    assert len(text.split()) > 5 and b"\n" in text and b"\r" not in text
+    assert "is the same as" in veizik("run", "acme", *options, "--name", "FIRST", code=2).err
+    assert "plain folder name" in veizik("run", "acme", *options, "--name", "CON", code=2).err
+
+
+def test_a_changed_or_added_file_stops_the_start(veizik, home):
+    [binaries] = home.glob("data/publishers/*/packs/*/bin")
+    shutil.copy(binaries / "ggml.dll", binaries / "version.dll")
+    assert "added: bin/version.dll" in veizik("run", "acme", "Hi", code=4).err
+    (binaries / "version.dll").unlink()
+    flip_a_bit(binaries / "llama.dll")
+    assert "changed: bin/llama.dll" in veizik("run", "acme", "Hi", code=4).err
+    assert veizik("repair", "--json").json()["changed"]
+
+
+def test_the_engine_takes_no_dll_or_setting_from_the_account(veizik, machine, home, tmp_path):
+    [binaries] = home.glob("data/publishers/*/packs/*/bin")
+    for name in ("ggml-cpu-x64.dll", "ggml.dll", "libwinpthread-1.dll"):
+        shutil.copy(binaries / "ggml-cpu-haswell.dll", tmp_path / name)
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp/config.ini").write_text("[*]\nctx-size = nonsense\n")
+    for folder in (machine.local.with_name("Roaming"), machine.prefix / "drive_c/ProgramData"):
+        shutil.copytree(tmp_path / "llama.cpp", folder / "llama.cpp")
+    bare = machine.program([binaries / "llama-server.exe"])("--version", code=None)
+    assert bare.code != 0, "these settings must stop an engine that reads them"
+    env = {"WINEPATH": windows_path(tmp_path)}
+    done = veizik("run", "acme", FRANCE, "--tokens", 4, "--temperature", 0, cwd=tmp_path, env=env)
+    assert "Paris" in done.out
+
+
+def test_imports_have_names_that_no_file_may_have(veizik, machine, tmp_path):
+    model = tiny_qwen.dense()
+    stored = machine.local.parents[1] / ".lmstudio/models/me/Tiny-GGUF/tiny-q8_0.gguf"
+    stored.parent.mkdir(parents=True)
+    shutil.copy(model.gguf(), stored)
+    veizik("import", "--from", "lmstudio")
+    veizik("import", "CON", stored)
+    with FakeHub() as hub:
+        hub.add("me/other", {"other-q8_0.gguf": model.gguf().read_bytes()})
+        env = {name: text for name, text in hub.env(tmp_path).items() if "/huggingface" not in text}
+        veizik("pull", "me/other", env=env)
+    names = {it["key"] for it in veizik("list", "--json").json()}
+    assert names >= {"con", "tiny:q8_0", "other:q8_0"}
+    assert (
+        veizik("chat", "tiny:q8_0", "Hi", "--max-tokens", 2, "--json").json()["model"]
+        == "tiny:q8_0"
+    )
+    veizik("remove", "other:q8_0")
+    assert not list(machine.local.parents[1].glob(".cache/**/*.gguf"))
+    veizik("import", "vectors", minilm.checkpoint("minilm_l6"))
+    assert len(json.loads(veizik("embed", "vectors", stdin="é\r\n").out)["embedding"]) == 384
+
+
+def test_ctrl_c_exits_130_and_a_kill_ends_the_engine(veizik, machine, home):
+    [python] = home.glob("data/publishers/*/clients/*/python/python.exe")
+    direct = machine.program([python, "-m", "veizik"])
+    for sent, code in (signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL):
+        with direct.start("run", "acme", "One, two,", "--tokens", 2000, "--temperature", 0) as run:
+            assert run.stdout.read(1) and engines(machine)
+            run.send_signal(sent)
+            assert run.wait(60) == code
+        wait_for(lambda: not engines(machine), "the engine to end")
+
+
+def test_the_python_api_works_from_the_client(veizik, machine, home):
+    [python] = home.glob("data/publishers/*/clients/*/python/python.exe")
+    state, status, text = machine.program([python, "-c"])(PROGRAM).out.splitlines()
+    assert (state, status) == ("active", "200") and "Paris" in text
+
+
+def test_everything_updates_while_a_server_answers(shop, veizik, machine, home, weights):
+    # Under Wine the server keeps the pipes of Linux open, so their end is not waited for.
+    with veizik.start("serve", "--detach", "--port", 0, "--json") as starter:
+        url = json.loads(starter.stdout.readline())["url"]
+        assert starter.wait(60) == 0
+    body = {"model": "acme", "messages": [{"role": "user", "content": QUESTION}], "temperature": 0}
+
+    [python] = home.glob("data/publishers/*/clients/*/python/python.exe")
+
+    def ask():
+        poster = machine.program([python, "-c", POST, f"{url}/chat/completions"])
+        assert "Paris" in poster(stdin=json.dumps(body)).out
+
+    ask()
+    # To Wine, this process is no process of the account's.
+    assert httpx.post(f"{url}/chat/completions", json=body).status_code == 403
+    assert (
+        "running server answers" in veizik("--debug", "chat", "acme", "Hi", "--max-tokens", 2).err
+    )
+    assert "acme" in veizik("ps").out
+    [address] = shop.folder.glob("临时, files/veizik-engine-*/engine.sock")
+    port, key = map(json.loads(address.read_bytes()).get, ("port", "key"))
+    assert httpx.get(f"http://127.0.0.1:{port}/props").status_code == 401
+    assert len(key) == 64 and not any(key in word for line in engines(machine) for word in line)
+    for held in (*home.rglob("*.gguf"), *home.rglob("llama_cpp/llama.py")):
+        writer = machine.program([python, "-c", "import sys; open(sys.argv[1], 'r+b')"])
+        assert "PermissionError" in writer.start(held).communicate()[1].decode()
+
+    shop.pack_for_windows("1.1.0")
+    shop.publish("client", "--version", "1.1.0", *FOR_WINDOWS)
+    (newer := shop.folder / "newer.gguf").write_bytes(weights.read_bytes() + bytes(32))
+    shop.publish("model", "add", "acme", newer, "--version", "1.1.0")
+    shop.publish("release")
+    veizik("update")
+    version = veizik("version", "--json").json()
+    assert (version["client_version"], version["engine_version"]) == ("1.1.0", "1.1.0")
+    ask()
+    assert url in veizik("stop").out and not engines(machine)
+    veizik("rollback", "--client")
+    assert veizik("version", "--json").json()["client_version"] == "1.0.0"
+
+
+def test_the_selftest_passes(veizik, tmp_path):
+    veizik("selftest", "acme", "--output", tmp_path / "record.json")
+    assert "windows-x86_64" in (tmp_path / "record.json").read_text()
+
+
+@pytest.mark.parametrize("command", ["publish init", "install --system", "serve --systemd-unit"])
+def test_what_stays_on_linux_says_so_in_one_line(veizik, command):
+    [line] = veizik(*command.split(), code=2).err.splitlines()
+    assert line.endswith("works only on Linux.")
+
+
+def test_uninstall_leaves_no_program(veizik, machine, home):
+    registry = machine.program(["reg", "query", r"HKCU\Environment"])
+    assert r"Programs\veizik\bin" in registry().out
+    with veizik.start("uninstall", "--weights", "--activation") as removal:
+        assert removal.wait(120) == 0
+    assert r"Programs\veizik\bin" not in registry().out
+    wait_for(lambda: not [*machine.local.rglob("*.exe*"), *home.rglob("*.gguf")], "the deletion")
