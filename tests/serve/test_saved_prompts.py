@@ -60,7 +60,7 @@ def test_a_server_restores_an_opening_and_a_conversation_after_an_unload_and_a_k
         expected = ask(served, *turns, "And then?")
         # As in a loaded engine, the snapshot before the last question is the one that is used.
         assert expected[0] < 200 and expected[1] > opening + 200
-        assert f"{QWEN[0]}, {expected[0]} tokens read at " in served.log
+        wait_for(lambda: f"{QWEN[0]}, {expected[0]} tokens read at " in served.log, "the log", 10)
         assert f"/s, {expected[1]} reused, 8 written at " in served.log
     assert len(files(user)) == 2  # the first turn, for its opening, and the last
     assert {stat.S_IMODE(path.stat().st_mode) for path in files(user)} == {0o600}

@@ -68,7 +68,8 @@ _REGISTRY = r"""REGEDIT4
 
 def windows_path(path):
     """Return the name that a file of this machine has under Wine."""
-    return "Z:" + str(Path(path).absolute()).replace("/", "\\")
+    _, inside, rest = str(Path(path).absolute()).rpartition("/drive_c")
+    return ("C:" if inside else "Z:") + rest.replace("/", "\\")
 
 
 @dataclass

@@ -12,7 +12,7 @@ from veizik.cli import console
 from veizik_base.errors import InputError, UsageError, reading
 from veizik_base.files import decode_text
 from veizik_base.platform.processes import parent_lacks
-from veizik_base.platform.terminal import has_bytes, is_readable, wait_for_input
+from veizik_base.platform.terminal import has_bytes, is_readable
 from veizik_base.report import plural
 
 MAX_TEXT_BYTES = 8 << 20
@@ -37,7 +37,9 @@ def read_stdin(what: str) -> str:
     """Read standard input to its end. `what` names it in errors."""
     data = bytearray()
     while len(data) <= MAX_TEXT_BYTES:
-        wait_for_input(sys.stdin.fileno())
+        # A read might not wait, or might outlast a signal that another thread takes.
+        while not is_readable(sys.stdin.fileno(), 0.2):
+            pass
         if not (piece := os.read(sys.stdin.fileno(), 1 << 16)):
             break
         data += piece

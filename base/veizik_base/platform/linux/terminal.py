@@ -34,9 +34,5 @@ def has_bytes(pipe: int) -> bool:
         return False
 
 
-def wait_for_input(descriptor: int) -> None:
-    select.select([descriptor], [], [])  # The program that started us may have set O_NONBLOCK.
-
-
 def prepare_streams() -> None:
     """Make the standard streams behave as veizik expects, which on Linux they do."""

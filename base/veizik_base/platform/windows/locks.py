@@ -17,7 +17,12 @@ from veizik_base.platform.windows.accounts import is_anothers
 
 
 def mark_in_use(folder: Path, *, shared: bool = False, wait: bool = True) -> int:
-    digest = hashlib.sha256(os.fsencode(os.path.normcase(folder.resolve(strict=True)))).digest()
+    status = folder.stat()
+    identity = (
+        status.st_dev,
+        status.st_ino or str(folder.absolute()).lower(),
+    )  # A share may say 0.
+    digest = hashlib.sha256(ascii(identity).encode()).digest()
     byte = pywintypes.OVERLAPPED()
     byte.Offset, byte.OffsetHigh = int.from_bytes(digest[:3]), int.from_bytes(digest[3:6])
     kind = win32con.LOCKFILE_FAIL_IMMEDIATELY | win32con.LOCKFILE_EXCLUSIVE_LOCK * (not shared)

@@ -46,10 +46,6 @@ def has_bytes(pipe: int) -> bool:
     return bool(_waiting(pipe))
 
 
-def wait_for_input(descriptor: int) -> None:
-    is_readable(descriptor, float("inf"))  # Unlike a read, Ctrl-C can cut this short.
-
-
 def _waiting(pipe: int) -> int | None:
     """Return how many bytes a pipe holds, or None if it has ended or is no pipe."""
     try:
