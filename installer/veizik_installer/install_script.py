@@ -32,7 +32,8 @@ def install_scripts(index: Index, root_sha256: str, source: str) -> dict[str, by
         "source": source,
         "root_sha256": root_sha256,
     }
-    scripts, rows = {}, "\n"
+    scripts: dict[str, bytes] = {}
+    rows = "\n"
     for platform, it in sorted(newest_clients(index.in_channel(STABLE)).items()):
         if layout_of(platform) is WINDOWS:
             # As ASCII, it means the same in any code page, and PowerShell finds no quote in it.

@@ -30,8 +30,8 @@ from veizik_base.hints import (
     run,
     sentences,
 )
+from veizik_base.platform.files import read_link
 from veizik_base.platform.layouts import HERE
-from veizik_base.platform.links import read_link
 from veizik_base.platform.locks import mark_in_use
 from veizik_base.records import RecordFormat
 from veizik_base.schema import CHANNEL as CHANNEL

@@ -47,12 +47,20 @@ def shop(weights, tmp_path_factory):
 @pytest.fixture(scope="module")
 def veizik(shop, machine):
     (temporary := shop.folder / "临时, files").mkdir()
-    return shop.customer(machine, TMPDIR=temporary)
+    for name in ("TEMP", "TMP"):
+        machine.program(["reg", "add", r"HKCU\Environment", "/f"])("/v", name, "/d", temporary)
+    return shop.customer(machine)
 
 
 @pytest.fixture(scope="module")
 def home(machine):
     return machine.local / "veizik"
+
+
+@pytest.fixture
+def python(veizik, home):
+    """The client's Python. Unlike the launcher, it is the process that a signal must reach."""
+    return min(home.glob("data/publishers/*/clients/*/python/python.exe"))
 
 
 def engines(machine):
@@ -88,13 +96,30 @@ def test_a_customer_installs_activates_and_gets_an_answer(shop, veizik, home):
     assert "acme" in veizik("fit", "acme").out
 
 
-def test_a_run_resumes_in_a_long_folder_and_writes_what_linux_does(veizik, reader, tmp_path):
+def test_a_run_resumes_in_a_long_folder_with_the_same_text(veizik, machine, python, tmp_path):
     out = tmp_path.joinpath("résultats 结果", *["long name " * 9 + "end"] * 3)
-    options = ("A poem:\n", "--temperature", 0, "--checkpoint-every", 4, "--out", out)
-    veizik("run", "acme", *options, "--tokens", 8, "--name", "First")
-    veizik("run", "acme", *options, "--tokens", 12, "--name", "First", "--resume")
+    options = (
+        "A poem:\n",
+        "--temperature",
+        0,
+        "--tokens",
+        60,
+        "--checkpoint-every",
+        4,
+        "--out",
+        out,
+    )
+    with machine.program([python, "-m", "veizik"]).start(
+        "run", "acme", *options, "--name", "First"
+    ) as run:
+        wait_for(lambda: list(out.glob("First/checkpoint/state-??.bin")), "a later checkpoint")
+        run.kill()
+    wait_for(lambda: not engines(machine), "the engine to end with its parent")
+    assert not (out / "First/run.json").exists()
+    veizik("run", "acme", *options, "--name", "First", "--resume")
+    veizik("run", "acme", *options, "--name", "unbroken")
     text = (out / "First/gen.txt").read_bytes()
-    assert len(text.split()) > 5 and b"\n" in text and b"\r" not in text
+    assert text == (out / "unbroken/gen.txt").read_bytes() and b"\n" in text and b"\r" not in text
     assert "is the same as" in veizik("run", "acme", *options, "--name", "FIRST", code=2).err
     assert "plain folder name" in veizik("run", "acme", *options, "--name", "CON", code=2).err
 
@@ -117,8 +142,9 @@ def test_the_engine_takes_no_dll_or_setting_from_the_account(veizik, machine, ho
     (tmp_path / "llama.cpp/config.ini").write_text("[*]\nctx-size = nonsense\n")
     for folder in (machine.local.with_name("Roaming"), machine.prefix / "drive_c/ProgramData"):
         shutil.copytree(tmp_path / "llama.cpp", folder / "llama.cpp")
-    bare = machine.program([binaries / "llama-server.exe"])("--version", code=None)
-    assert bare.code != 0, "these settings must stop an engine that reads them"
+    with machine.program([binaries / "llama-server.exe"]).start("--version") as bare:
+        assert b"using config file" in bare.stderr.readline()
+        bare.kill()
     env = {"WINEPATH": windows_path(tmp_path)}
     done = veizik("run", "acme", FRANCE, "--tokens", 4, "--temperature", 0, cwd=tmp_path, env=env)
     assert "Paris" in done.out
@@ -146,34 +172,29 @@ def test_imports_have_names_that_no_file_may_have(veizik, machine, tmp_path):
     veizik(
         "import", "vectors", shutil.copytree(minilm.checkpoint("minilm_l6"), tmp_path / "minilm")
     )
-    assert len(json.loads(veizik("embed", "vectors", stdin="é\r\n").out)["embedding"]) == 384
+    assert len(json.loads(veizik("embed", "vectors", stdin="é\r\n").out)) == 384
 
 
-def test_ctrl_c_exits_130_and_a_kill_ends_the_engine(veizik, machine, home):
-    [python] = home.glob("data/publishers/*/clients/*/python/python.exe")
+def test_ctrl_c_exits_130(machine, python):
     direct = machine.program([python, "-m", "veizik"])
-    for sent, code in (signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL):
-        with direct.start("run", "acme", "One, two,", "--tokens", 2000, "--temperature", 0) as run:
-            assert run.stdout.read(1) and engines(machine)
-            run.send_signal(sent)
-            assert run.wait(60) == code
-        wait_for(lambda: not engines(machine), "the engine to end")
+    with direct.start("run", "acme", "One, two,", "--tokens", 2000, "--temperature", 0) as run:
+        assert run.stdout.read(1) and engines(machine)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(60) == 130
+    assert not engines(machine)
 
 
-def test_the_python_api_works_from_the_client(veizik, machine, home):
-    [python] = home.glob("data/publishers/*/clients/*/python/python.exe")
+def test_the_python_api_works_from_the_client(machine, python):
     state, status, text = machine.program([python, "-c"])(PROGRAM).out.splitlines()
     assert (state, status) == ("active", "200") and "Paris" in text
 
 
-def test_everything_updates_while_a_server_answers(shop, veizik, machine, home, weights):
+def test_everything_updates_while_a_server_answers(shop, veizik, machine, home, python, weights):
     # Under Wine the server keeps the pipes of Linux open, so their end is not waited for.
     with veizik.start("serve", "--detach", "--port", 0, "--json") as starter:
         url = json.loads(starter.stdout.readline())["url"]
         assert starter.wait(60) == 0
     body = {"model": "acme", "messages": [{"role": "user", "content": QUESTION}], "temperature": 0}
-
-    [python] = home.glob("data/publishers/*/clients/*/python/python.exe")
 
     def ask():
         poster = machine.program([python, "-c", POST, f"{url}/chat/completions"])
@@ -225,6 +246,6 @@ def test_uninstall_leaves_no_program(veizik, machine, home):
     registry = machine.program(["reg", "query", r"HKCU\Environment"])
     assert r"Programs\veizik\bin" in registry().out
     with veizik.start("uninstall", "--weights", "--activation") as removal:
-        assert removal.wait(120) == 0
+        assert removal.wait(120) == 0, removal.stderr.read1()
     assert r"Programs\veizik\bin" not in registry().out
     wait_for(lambda: not [*machine.local.rglob("*.exe*"), *home.rglob("*.gguf")], "the deletion")

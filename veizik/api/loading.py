@@ -247,14 +247,17 @@ def _device_list(binaries: Path, gpus: Sequence[Gpu]) -> ctypes.Array[ctypes.c_v
     This process may number them differently from the engine that listed them, as when a Vulkan
     layer puts a laptop's integrated GPU first. So a GPU's name counts for more than its number.
     """
-    ggml = ctypes.CDLL(str(next(binaries.glob(f"{HERE.library('ggml')}*"))))
+    ggml, base = (
+        ctypes.CDLL(str(next(binaries.glob(f"{HERE.library(name)}*"))))
+        for name in ("ggml", "ggml-base")
+    )
     ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
-    ggml.ggml_backend_dev_name.restype = ggml.ggml_backend_dev_description.restype = ctypes.c_char_p
+    base.ggml_backend_dev_name.restype = base.ggml_backend_dev_description.restype = ctypes.c_char_p
     left = {}
     for number in range(ggml.ggml_backend_dev_count()):
         device = ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(number)))
-        name = ggml.ggml_backend_dev_description(device).decode(errors="replace")
-        left[ggml.ggml_backend_dev_name(device).decode()] = name, device
+        name = base.ggml_backend_dev_description(device).decode(errors="replace")
+        left[base.ggml_backend_dev_name(device).decode()] = name, device
     found = []
     for gpu in gpus:
         alike = [handle for handle, (name, _) in left.items() if name == gpu.name]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from veizik_base.platform.access import Access
 from veizik_base.platform.linux.open_files import path_of
 from veizik_base.platform.linux.processes import die_with_parent
 from veizik_base.platform.linux.sandbox import confining
-from veizik_base.platform.sandbox import Access
 
 ILLEGAL_INSTRUCTION = -signal.SIGILL
 _MAX_BASE_BYTES = 60  # A Unix socket's whole path has about 100 bytes.

@@ -1,6 +1,7 @@
 """Reads, writes, renames and syncs files."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,3 +27,9 @@ def forbids_programs(folder: Path) -> bool:
 def create_read_only(path: Path, executable: bool) -> BinaryIO:
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     return os.fdopen(os.open(path, flags, 0o555 if executable else 0o444), "wb")
+
+
+def read_link(path: Path) -> Path | None:
+    with suppress(OSError):
+        return path.readlink()
+    return None

@@ -3,12 +3,11 @@
 import os
 import shlex
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from veizik_base.platform.accounts import make_folder
-from veizik_base.platform.files import sync
 from veizik_base.platform.layouts import LINUX
+from veizik_base.platform.linux.files import read_link, sync
 
 
 def link_atomically(path: Path, target: Path) -> None:
@@ -21,12 +20,6 @@ def link_atomically(path: Path, target: Path) -> None:
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def read_link(path: Path) -> Path | None:
-    with suppress(OSError):
-        return path.readlink()
-    return None
 
 
 def link_command(command: Path, link: Path) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from veizik_base.platform.standby import parent_id
+from veizik_base.platform.linux.standby import parent_id
 
 # With these options of Popen, a process has no terminal, and Ctrl-C does not reach it.
 APART: dict[str, Any] = {"start_new_session": True}

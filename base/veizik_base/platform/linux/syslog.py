@@ -6,7 +6,7 @@ import os
 import socket
 from pathlib import Path
 
-from veizik_base.platform.accounts import account_id, account_name
+from veizik_base.platform.linux.accounts import account_id, account_name
 
 SOCKET = Path("/dev/log")
 

@@ -53,3 +53,9 @@ def forbids_programs(folder: Path) -> bool:
 
 def create_read_only(path: Path, executable: bool) -> BinaryIO:
     return path.open("xb")  # The read-only attribute would keep it from being synced or deleted.
+
+
+def read_link(path: Path) -> Path | None:
+    with suppress(OSError, UnicodeError):
+        return Path(os.fsdecode(path.read_bytes()))
+    return None

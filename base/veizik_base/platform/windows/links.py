@@ -15,8 +15,9 @@ from pathlib import Path
 import win32api
 import win32con
 
-from veizik_base.platform.files import move, replacing
+from veizik_base.platform.files import replacing
 from veizik_base.platform.layouts import WINDOWS
+from veizik_base.platform.windows.files import move, read_link
 from veizik_base.platform.windows.processes import APART
 
 # A launcher is a program, a line that names Python, and a zip with the script.
@@ -27,12 +28,6 @@ _MAX_LAUNCHER_BYTES = 1 << 20
 def link_atomically(path: Path, target: Path) -> None:
     with replacing(path) as partial:
         partial.write_bytes(os.fsencode(target))
-
-
-def read_link(path: Path) -> Path | None:
-    with suppress(OSError, UnicodeError):
-        return Path(os.fsdecode(path.read_bytes()))
-    return None
 
 
 def link_command(command: Path, link: Path) -> None:

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import psutil
 from msgspec import DecodeError, Struct, json
 
-from veizik_base.platform.files import replacing
 from veizik_base.platform.windows.accounts import Account, account_id, account_of, is_private
+from veizik_base.platform.windows.files import move
 
 if TYPE_CHECKING:
     import asyncio
@@ -138,10 +138,9 @@ def _peer_process(own: tuple[Any, ...], peer: tuple[Any, ...]) -> int | None:
 
 
 def _write(address: Path, port: int, pid: int, key: str) -> None:
-    with replacing(address) as partial:
-        partial.write_bytes(
-            json.encode(_Listener(port, pid, psutil.Process(pid).create_time(), key))
-        )
+    listener = _Listener(port, pid, psutil.Process(pid).create_time(), key)
+    address.with_suffix(".new").write_bytes(json.encode(listener))
+    move(address.with_suffix(".new"), address)
 
 
 def _read(address: Path) -> _Listener:
