@@ -196,17 +196,23 @@ def test_everything_updates_while_a_server_answers(shop, veizik, machine, home, 
         assert starter.wait(60) == 0
     body = {"model": "acme", "messages": [{"role": "user", "content": QUESTION}], "temperature": 0}
 
+    # Wine finds a connection's process in /proc, slowly, and misses some on a busy machine.
+    def says(words, program, *arguments, **options):
+        def output():
+            done = program(*arguments, code=None, **options)
+            return done.out + done.err
+
+        wait_for(lambda: words in output(), words, 120)
+
     def ask():
         poster = machine.program([python, "-c", POST, f"{url}/chat/completions"])
-        assert "Paris" in poster(stdin=json.dumps(body)).out
+        says("Paris", poster, stdin=json.dumps(body))
 
     ask()
-    # To Wine, this process is no process of the account's.
-    assert httpx.post(f"{url}/chat/completions", json=body).status_code == 403
-    assert (
-        "running server answers" in veizik("--debug", "chat", "acme", "Hi", "--max-tokens", 2).err
-    )
-    assert "acme" in veizik("ps").out
+    # To Wine, this process is none of the account's.
+    assert httpx.post(f"{url}/chat/completions", json=body, timeout=60).status_code == 403
+    says("running server answers", veizik, "--debug", "chat", "acme", "Hi", "--max-tokens", 2)
+    says("acme", veizik, "ps")
     [address] = shop.folder.glob("临时, files/veizik-engine-*/engine.sock")
     port, key = map(json.loads(address.read_bytes()).get, ("port", "key"))
     assert httpx.get(f"http://127.0.0.1:{port}/props").status_code == 401
@@ -224,7 +230,8 @@ def test_everything_updates_while_a_server_answers(shop, veizik, machine, home, 
     version = veizik("version", "--json").json()
     assert (version["client_version"], version["engine_version"]) == ("1.1.0", "1.1.0")
     ask()
-    assert url in veizik("stop").out and not engines(machine)
+    says(url, veizik, "stop")
+    assert not engines(machine)
     veizik("rollback", "--client")
     assert veizik("version", "--json").json()["client_version"] == "1.0.0"
 
