@@ -101,3 +101,55 @@ jobs:
         with:
           name: selftest-${{ matrix.runner }}-${{ matrix.backend }}
           path: selftest.json
+
+  # The tests run Windows programs under Wine. This job runs llama.cpp's real zip on real Windows.
+  # The vendor is a Linux in WSL, whose loopback ports Windows can reach.
+  windows:
+    runs-on: windows-2025
+    timeout-minutes: 45
+    steps:
+      - run: git config --global core.autocrlf false
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: Vampire/setup-wsl@v6
+        with:
+          distribution: Ubuntu-24.04
+          additional-packages: python3-venv libgomp1
+      - name: Release an engine, a client and a private model
+        shell: wsl-bash {0}
+        run: |
+          python3 -m venv ~/env && ~/env/bin/pip install --quiet .
+          release=$PWD/release key=$PWD/key.txt PATH=~/env/bin:$PATH
+          cd
+          veizik quickstart --backend cpu --model smollm2_135m
+          veizik licensing init --state service
+          setsid veizik licensing serve --state service --weights weights --port 8400 >service.log 2>&1 &
+          veizik publish init --state vendor --licence-service http://127.0.0.1:8400 --licence-key service/authority.json
+          for platform in linux-x86_64 windows-x86_64; do
+            veizik publish pack --state vendor --version 1.0.0 --prebuilt --platform $platform
+          done
+          veizik publish client --state vendor --version 1.0.0 --platform windows-x86_64
+          veizik publish model add acme .cache/veizik/weights/smollm2*.gguf --state vendor --version 1.0.0
+          veizik publish release --state vendor --to "$release" --weights-to weights
+          echo "only for this job" | veizik licensing issue --state service --owner CI --models acme --password-stdin --json >"$key"
+      - name: Install with Windows PowerShell
+        shell: powershell
+        run: |
+          .\release\install.ps1
+          "$env:LOCALAPPDATA\Programs\veizik\bin" | Out-File -Append -Encoding ascii $env:GITHUB_PATH
+      - name: Activate, answer, serve and uninstall
+        shell: pwsh
+        run: |
+          $PSNativeCommandUseErrorActionPreference = $true
+          $key = (Get-Content key.txt | ConvertFrom-Json).key
+          "only for this job" | veizik install acme --key $key --password-stdin
+          $long = Join-Path $env:RUNNER_TEMP ("é 中\" + "a long name\" * 25)
+          $answer = veizik run acme "The capital of France is" --tokens 4 --temperature 0 --checkpoint-every 2 --out $long
+          if ("$answer" -notmatch 'Paris') { throw $answer }
+          veizik serve --detach
+          Invoke-RestMethod http://127.0.0.1:8000/api/generate -Method Post -ContentType application/json -Body '{"model": "acme", "prompt": "Hi", "stream": false}'
+          veizik doctor
+          veizik stop
+          veizik selftest acme --output selftest.json
+          veizik uninstall --weights --activation

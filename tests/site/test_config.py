@@ -19,6 +19,9 @@ def test_settings_read_the_same_however_they_were_saved(cli, data):
     "text",
     [
         "threads = 0",
+        "download_connections = 65",
+        "download_rate = 0",
+        'download_rate = "fast"',
         'weights_check = "off"',
         "guard = false",
         "x =",

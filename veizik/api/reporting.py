@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from veizik.site import Site
 from veizik.site.advice import word
 from veizik_base.errors import MachineError, VeizikError
+from veizik_base.pace import FIND_LIMITS
 from veizik_base.report import OnProgress, Reporter, progress_to
 
 LOG = logging.getLogger("veizik.api")
@@ -38,7 +39,11 @@ class LoggingReporter(Reporter):
 
 @contextmanager
 def documented_errors(site: Site, action: str) -> Iterator[None]:
-    """Word an error's hint for the site, and turn an OSError into a MachineError."""
+    """Word an error's hint for the site, and turn an OSError into a MachineError.
+
+    Downloads in the block keep to the site's limits.
+    """
+    limits = FIND_LIMITS.set(lambda: site.config.download_limits)
     try:
         yield
     except VeizikError as error:
@@ -46,3 +51,5 @@ def documented_errors(site: Site, action: str) -> Iterator[None]:
         raise
     except OSError as cause:
         raise MachineError(f"Could not {action}: {cause}.", "Run `veizik doctor`.") from cause
+    finally:
+        FIND_LIMITS.reset(limits)

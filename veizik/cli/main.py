@@ -18,6 +18,7 @@ from veizik.cli import console
 from veizik.cli.help import with_plain_help
 from veizik.site.client import running_client
 from veizik_base import errors
+from veizik_base.pace import FIND_LIMITS, Limits
 from veizik_base.platform.accounts import is_administrator
 from veizik_base.platform.layouts import HERE, LINUX
 from veizik_base.platform.machine import require_linux
@@ -149,6 +150,7 @@ def main() -> NoReturn:
         if debug := "--debug" in flags:
             console.show_debug_log()
         console.word_advice_with(partial(_worded, arguments))
+        FIND_LIMITS.set(partial(_download_limits, arguments))
         code = _dispatch(arguments or ["--help"])
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
@@ -211,6 +213,14 @@ def _worded(arguments: list[str], advice: str) -> str:
             site = Site.of_system() if is_administrator() else site.on_system()
         return word(site, advice, support=not other_vendor)
     return advice
+
+
+def _download_limits(arguments: list[str]) -> Limits:
+    from veizik.site import Site
+
+    site = Site.locate()
+    for_system = is_administrator() and (site.system or "--system" in arguments)
+    return (Site.of_system() if for_system else site).config.download_limits
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -41,7 +41,7 @@ class Folders:
         output = base / name if name else base if out else None
         if name and output and output.is_dir() and name not in os.listdir(base):  # noqa: PTH208
             raise UsageError(
-                f"On this disk, --name {name!r} is the same as an earlier run's, in other capitals.",
+                f"On this disk, --name {name!r} is the same as an earlier run's name.",
                 "Spell it the same way, or choose another name.",
             )
         if resume and output is None:

@@ -15,6 +15,7 @@ from veizik.site.spelling import plain_name
 from veizik.site.toml_file import TomlError, parse_toml
 from veizik_base.errors import InputError, UsageError
 from veizik_base.files import read_text
+from veizik_base.pace import DEFAULT_CONNECTIONS, MAX_CONNECTIONS, Limits
 
 _MAX_BYTES = 1 << 20
 MAX_THREADS = 1024
@@ -33,6 +34,7 @@ _RANGES = {
 }
 SAMPLING_NAMES = tuple(name for name in _RANGES if name not in ("context", "max_tokens"))
 _WHOLE_NUMBERS = ("context", "max_tokens", "top_k")
+_NUMBERS = {"threads", "download_connections", "download_rate"}  # the numbers outside the tables
 _TEXTS = ("model", "mode", "system")
 # These say how to read the weights, so they hold in every command, and no alias can have its own.
 WEIGHTS_SETTINGS = ("template", "pooling")
@@ -65,6 +67,8 @@ class Config:
     report_versions: bool = True
     save_prompts: bool = True  # whether chat and serve keep the engine's state on disk
     sandbox: bool = True  # whether the engine is confined
+    download_connections: int = DEFAULT_CONNECTIONS
+    download_rate: float | None = None  # megabytes a second
     gpu: str | int | None = None  # the default of --gpu
     # Variables for the GPU's driver and the engine's GPU code, such as GGML_VK_DISABLE_F16.
     gpu_variables: Mapping[str, str] = field(default_factory=dict)
@@ -87,7 +91,8 @@ class Config:
                 values["gpu"] = _read_gpu(values["gpu"])
         except (TomlError, ValueError) as cause:
             raise wrong(str(cause)) from cause
-        values["threads"] = _as_number("threads", values.get("threads"))
+        for name in values.keys() & _NUMBERS:
+            values[name] = _as_number(name, values[name])
         known = [setting.name for setting in fields(cls)]
         for name in values:
             if name not in known:
@@ -96,13 +101,23 @@ class Config:
         config = cls(**values)
         if config.weights_check not in ("full", "quick"):
             raise wrong('weights_check must be "full" or "quick"')
-        threads = config.threads
-        if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
-            raise wrong(f"threads must be a whole number from 1 to {MAX_THREADS}")
+        for name, most in ("threads", MAX_THREADS), ("download_connections", MAX_CONNECTIONS):
+            if type(count := values.get(name, 1)) is not int or not 1 <= count <= most:
+                raise wrong(f"{name} must be a whole number from 1 to {most}")
+        if (
+            type(rate := values.get("download_rate", 1)) not in (int, float)
+            or not 0.01 <= rate < 1e6
+        ):
+            raise wrong("download_rate must be a number of megabytes a second, from 0.01 up")
         for name in ("unified_memory", "report_versions", "save_prompts", "sandbox"):
             if type(getattr(config, name)) is not bool:
                 raise wrong(f"{name} must be true or false")
         return config
+
+    @property
+    def download_limits(self) -> Limits:
+        rate = self.download_rate
+        return Limits(self.download_connections, round(rate * 1e6) if rate else None)
 
     @cached_property
     def aliases(self) -> dict[str, str]:
@@ -160,7 +175,7 @@ def _read_variables(table: object) -> dict[str, str]:
 
 def _as_number(setting: str, value: Any) -> Any:
     """Take a number in quotes as its flag would. Return any other value as it is."""
-    if not isinstance(value, str) or setting not in (*_RANGES, "threads"):
+    if not isinstance(value, str) or setting not in (*_RANGES, *_NUMBERS):
         return value
     if setting == "context" and (found := re.fullmatch(r"([0-9]{1,9})[kK]", value.strip())):
         return int(found[1]) * 1024
