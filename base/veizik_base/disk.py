@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from veizik_base.errors import MachineError, explaining
+from veizik_base.platform.files import allow_holes
 from veizik_base.platform.locks import locked, mark_in_use
 from veizik_base.report import Reporter, format_size
 
@@ -58,8 +59,11 @@ def write_sparse(path: Path, start: bytes | bytearray, size: int) -> None:
     """Write the start of a file of `size` bytes. The rest is a hole, which takes no space."""
     with explaining(f"write {path}"):
         path.parent.mkdir(exist_ok=True)
-        path.write_bytes(start)
-        os.truncate(path, min(size, 1 << 41))  # Most file systems allow little more.
+        with path.open("wb") as file:
+            allow_holes(file.fileno())
+            if file.write(start[:size]) < size:
+                file.seek(min(size, 1 << 41) - 1)  # Most file systems allow little more.
+                file.write(b"\0")
 
 
 def has_digest(path: Path, sha256: str) -> bool:

@@ -314,6 +314,9 @@ class Installer:
         try:
             with suppress(FileNotFoundError):
                 folder.rename(aside)  # It is damaged, but an engine may be running from it.
+        except PermissionError:  # Windows renames no folder whose files are open.
+            _overwrite(folder, fresh)
+            return
         except OSError as cause:
             if cause.errno != errno.EXDEV:
                 raise

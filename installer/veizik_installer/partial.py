@@ -14,7 +14,7 @@ from pathlib import Path
 
 from veizik_base import disk
 from veizik_base.errors import VeizikError
-from veizik_base.platform.files import read_at, sync, write_at
+from veizik_base.platform.files import allow_holes, read_at, sync, write_at
 from veizik_base.platform.machine import boot_id
 from veizik_base.records import RecordFormat
 from veizik_base.schema import Natural, Schema
@@ -98,6 +98,7 @@ class PartialFile:
             for name in (partial_path(path), record_path(path)):
                 name.touch()
                 descriptors.append(stack.enter_context(name.open("r+b", buffering=0)).fileno())
+            allow_holes(descriptors[0])
             if (length := disk.size_of(partial_path(path))) > size:
                 held.remove(size, length)
                 os.ftruncate(descriptors[0], size)

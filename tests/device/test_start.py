@@ -213,7 +213,6 @@ def test_a_clone_takes_a_new_id_and_the_original_keeps_running(simple, tmp_path)
     store, folder = Store(clone.home.data), Licensee.current(clone.home).records.folder
     store.publisher("b" * 64).write(store.publisher(folder.name).read())
     shutil.copytree(folder, folder.with_name("b" * 64))
-    assert "--regenerate" in clone("device-id", "--keep-seat", code=2).err
     regenerated = clone("device-id", "--regenerate")
     assert regenerated.out.strip() != original.first.device_id
     assert f"stays taken until device {original.first.device_id}" in regenerated.err

@@ -298,6 +298,9 @@ def test_the_service_learns_of_public_models_and_refuses_withdrawn_files(site):
         fetch(one)
     assert fetch(two) == two
     (site.weights / "_models.json").write_text("{")
+    with pytest.raises(UnavailableError):
+        fetch(one)
+    site.publisher.refresh()
     assert fetch(two) == two
 
 

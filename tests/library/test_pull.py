@@ -1,4 +1,5 @@
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -53,6 +54,19 @@ def weights(user, key=MODEL):
 def test_run_never_downloads_and_names_the_pull(user, hub):
     assert f"veizik pull {MODEL} --mode quality" in user(*RUN, "--mode", "quality", code=3).err
     assert hub.requests == []
+
+
+def test_config_toml_caps_the_rate(user, file):
+    (user.folder / "config.toml").write_text(f"download_rate = {len(file.data) / 3e6}\n")
+    began = time.monotonic()
+    pull(user)
+    assert time.monotonic() - began > 2
+
+
+def test_an_alias_is_not_a_name_to_remove(user):
+    pull(user)
+    (user.folder / "config.toml").write_text(f'[models.short]\nmodel = "{MODEL}"\n')
+    assert "only an alias" in user("rm", "short", code=2).err and weights(user)
 
 
 def test_pull_fills_the_hub_cache_once_and_prepares_the_mode(user, hub):

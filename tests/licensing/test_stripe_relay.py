@@ -82,7 +82,9 @@ def test_a_subscription_from_its_trial_to_its_end(payments, simple):
     simple.clock.now = failed_at = month_end + HOUR
     cycled = event("updated", "active", month_end, month_end + 30 * DAY)
     failed = event("updated", "past_due", failed_at, month_end + 30 * DAY)
-    assert payments.deliver(failed, cycled)["expires_at"] == iso_time(failed_at)
+    failed["data"]["previous_attributes"] = {"status": "active"}
+    edited = event("updated", "past_due", failed_at + HOUR, month_end + 30 * DAY)
+    assert payments.deliver(failed, cycled, edited)["expires_at"] == iso_time(failed_at)
     assert device.renew() == "ok"
 
     last = event("updated", "active", failed_at + 1, month_end + 30 * DAY)

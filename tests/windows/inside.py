@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from veizik_base import disk
 from veizik_base.files import write_atomically
 from veizik_base.platform import accounts, files, hardware, links, machine, sockets
 from veizik_base.platform.child import Child
@@ -77,6 +78,13 @@ def test_a_replacement_outlasts_a_reader(tmp_path):
     threading.Timer(0.3, (tmp_path / "record").open("rb").close).start()
     write_atomically(tmp_path / "record", b"new")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"new"]
+
+
+def test_a_passing_file_outlives_its_name_and_a_hole_reads_as_zeros(tmp_path):
+    disk.write_sparse(path := tmp_path / "state", b"a\n", 5)
+    with files.open_passing(path) as file:
+        path.unlink()
+        assert file.read() == b"a\n\0\0\0"
 
 
 def test_marks_exclude_each_other_however_the_folder_is_spelt(tmp_path):

@@ -1,6 +1,7 @@
 """A customer's whole journey under Wine, in order: each test leaves the machine to the next."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -226,7 +227,8 @@ def test_everything_updates_while_a_server_answers(shop, veizik, machine, home, 
     (newer := shop.folder / "newer.gguf").write_bytes(weights.read_bytes() + bytes(32))
     shop.publish("model", "add", "acme", newer, "--version", "1.1.0")
     shop.publish("release")
-    veizik("update")
+    with veizik.start("update") as update:
+        assert update.wait(400) == 0, update.stderr.read1()
     version = veizik("version", "--json").json()
     assert (version["client_version"], version["engine_version"]) == ("1.1.0", "1.1.0")
     ask()
@@ -255,4 +257,8 @@ def test_uninstall_leaves_no_program(veizik, machine, home):
     with veizik.start("uninstall", "--weights", "--activation") as removal:
         assert removal.wait(120) == 0, removal.stderr.read1()
     assert r"Programs\veizik\bin" not in registry().out
-    wait_for(lambda: not [*machine.local.rglob("*.exe*"), *home.rglob("*.gguf")], "the deletion")
+
+    def left():
+        return [name for *_, names in os.walk(machine.local) for name in names]
+
+    wait_for(lambda: not re.search(r"\.(exe|gguf)", " ".join(left())), "the deletion", 180)

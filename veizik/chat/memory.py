@@ -7,7 +7,6 @@ from veizik.engine.saved_prompts import (
     SavedPrompts,
     Unsaved,
     restore_requests,
-    trim,
     usefulness,
     worth_searching,
 )
@@ -50,4 +49,3 @@ class Memory:
                 server.call("/slots/0?action=save", {"filename": self._file.name})
                 self._disk.save(self._caller, self._text, self._file.open("rb"))
         self._file.unlink(missing_ok=True)
-        trim(server.verified.site)

@@ -16,6 +16,7 @@ from veizik.site import Site
 from veizik_base import disk
 from veizik_base.errors import IntegrityError, MachineError
 from veizik_base.platform.accounts import make_folder
+from veizik_base.platform.layouts import HERE
 from veizik_base.platform.locks import mark_in_use
 from veizik_base.platform.processes import users_of
 from veizik_base.report import SILENT, Reporter, format_size
@@ -97,6 +98,7 @@ class Remover:
         for variant in variants:
             self.delete(variant)
         self.delete_packaged(packaged)
+        shutil.rmtree(store.site.saved_prompts / HERE.file_name(key), ignore_errors=True)
         if store.records_folder(key).is_dir():
             shutil.rmtree(store.records_folder(key))
         self.delete_unused_copies()
@@ -184,6 +186,7 @@ def remove_all(site: Site, reporter: Reporter = SILENT) -> Removal:
     remover = Remover(store, reporter=reporter)
     for key in store.recorded():
         remover.remove(key)
+    shutil.rmtree(site.saved_prompts, ignore_errors=True)
     imported = any(store.packaged_folder.glob("*/*/*"))  # Only an imported file is left there.
     for path in store.folder.glob("*/"):
         if not (imported and path == store.packaged_folder):

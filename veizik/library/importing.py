@@ -115,7 +115,7 @@ def _copy(store: WeightsStore, variant: Variant, reporter: Reporter) -> Variant:
     for source, (path, file) in zip(variant.paths, copied.placed, strict=True):
         if not disk.has_digest(path, file.sha256):
             make_folder(path.parent)
-            download(LocalFile(source), path, file.size, file.sha256, reporter)
+            download(LocalFile(source), path, file.size, file.sha256, reporter, "Copying")
     return copied
 
 

@@ -34,6 +34,7 @@ from veizik.guard.verify import VerifiedModel
 from veizik.guard.weights import WeightsChangedError
 from veizik.serve import upstream
 from veizik.serve.errors import ApiError
+from veizik_base.platform.files import open_passing
 
 # As in the engine: a prompt that shares less than this part of itself takes the oldest slot.
 _LEAST_SHARED = 0.1
@@ -159,11 +160,14 @@ class PromptCaches:
             await self._post(*request)
 
     async def _keep(self, slot: _Slot, prompt: _Prompt) -> None:
-        if len(prompt.text) >= self._too_long.get(prompt.caller, self._limit):
+        disk = self._disk if prompt.unsaved.worth_saving() else None
+        if not disk and len(prompt.text) >= self._too_long.get(prompt.caller, self._limit):
             return
         with self._file() as file:
             if await self._dump(slot, file) > self._limit:
                 self._too_long[prompt.caller] = len(prompt.text)
+                if disk:  # It is too large for the memory.
+                    self._writer.submit(disk.save, prompt.caller, prompt.text, open_passing(file))
                 return
             state = await asyncio.to_thread(file.read_bytes)
             self._displaced.pop(prompt, None)  # An equal key would keep its own `unsaved`.
@@ -199,7 +203,7 @@ class PromptCaches:
                     if (prompt := slot.prompt) and take(prompt):
                         with self._file() as file:
                             await self._dump(slot, file)
-                            write(prompt, file.open("rb"))
+                            write(prompt, open_passing(file))
 
     async def until_written(self) -> None:
         await asyncio.wrap_future(self._writer.submit(bool))

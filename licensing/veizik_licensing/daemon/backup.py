@@ -42,6 +42,8 @@ _TABLES = (
     schema.password_links,
     schema.devices,
     schema.device_keys,
+    schema.copies,
+    schema.counters,
     schema.enrolment_tokens,
     schema.audit,
     schema.admin_tokens,

@@ -50,7 +50,9 @@ def grant(service: Service, proof: Proof, wanted: WantedFile, *, sender: str, ba
     if store is None or store.size(wanted.model, wanted.sha256) is None:
         raise no_such_file(wanted.model)
     name = blob_name(wanted.model, wanted.sha256)
-    note = stock.publishers_note(store)
+    if (note := stock.publishers_note(store)) is None:  # The file may be withdrawn, or a beta.
+        message = "The licence service can't tell which files are on offer."
+        raise Problem(503, "unavailable", message, ask_vendor("Try again, or tell the vendor."))
     if name in note.withdrawn:
         message = f"The publisher has withdrawn this version of {wanted.model}."
         raise Problem(404, "no_such_file", message, "Run `veizik update`.")

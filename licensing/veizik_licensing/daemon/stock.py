@@ -90,15 +90,15 @@ def review(tx: Transaction, before: Sequence[str], after: Sequence[str]) -> dict
     }
 
 
-def publishers_note(store: BlobStore) -> ModelNote:
-    """Return the publisher's note, or an empty one, so that a damaged note stops no download."""
+def publishers_note(store: BlobStore) -> ModelNote | None:
+    """Return the publisher's note, or None if it can't be read."""
     try:
         return ModelNote.read_from(store)
     except VeizikError as error:
         _LOG.warning(
-            "Withdrawn files are not known. %s Run `veizik publish refresh`.", error.message
+            "No private model is given out. %s Run `veizik publish refresh`.", error.message
         )
-        return ModelNote()
+        return None
 
 
 def _stored(tx: Transaction) -> _Listing:
@@ -111,5 +111,5 @@ def _stored(tx: Transaction) -> _Listing:
 
 
 def _list(store: BlobStore) -> _Listing:
-    public = tuple(publishers_note(store).public)
+    public = tuple((publishers_note(store) or ModelNote()).public)
     return _Listing(models=tuple(sorted({*store.models(), *public})), public=public)

@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from itertools import islice
 
 import jsonschema
 import numpy as np
@@ -14,6 +15,8 @@ from tests.support.minilm import EMBEDDER
 from tests.support.needs import wait_for
 from tests.support.ollama import Ollama
 from tests.support.serving import HELLO, picture, serving
+from veizik.serve.answers.bodies import validate
+from veizik.serve.dialects.ollama import bodies
 
 FRANCE = "What is the capital of France? Answer in one sentence."
 LAMP = {"type": "function", "function": {"name": "lamp", "parameters": SWITCH}}
@@ -106,6 +109,21 @@ def test_a_python_function_is_a_tool(qwen):
     assert chat(qwen, tools=[add]).prompt_eval_count > chat(qwen).prompt_eval_count
 
 
+def test_results_find_their_calls_by_name_across_a_developers_message(qwen):
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "fg"]
+    said = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": calls}]
+    g, f = ({"role": "tool", "tool_name": name, "content": name} for name in "gf")
+    aside = {"role": "developer", "content": "Be brief."}
+    [request] = islice(validate(bodies.Chat, {"messages": [*said, g, f]}).attempts(), 1)
+    _, caller, *results = request.messages
+    assert [it.tool_call_id for it in results] == [it.id for it in reversed(caller.tool_calls)]
+
+    def tokens(*rest):
+        return client(qwen).chat(qwen.model, [*said, *rest], options=SHORT).prompt_eval_count
+
+    assert tokens(f, aside, g) == tokens(f, g, aside)
+
+
 def test_format_holds_the_answer_to_a_schema(smol):
     reply = chat(smol, format=SWITCH, options={"num_predict": 40})
     jsonschema.validate(json.loads(reply.message.content), SWITCH)
@@ -116,8 +134,13 @@ def test_generate_goes_on_from_its_context(smol):
     def generate(prompt, **fields):
         return client(smol).generate(smol.model, prompt, options=SHORT, **fields)
 
-    first = generate(FRANCE)
-    turns = [("user", FRANCE), ("assistant", first.response), ("user", "And Italy?")]
+    first = generate(FRANCE, system="Be brief.")
+    turns = [
+        ("system", "Be brief."),
+        ("user", FRANCE),
+        ("assistant", first.response),
+        ("user", "And Italy?"),
+    ]
     usual = smol.chat([{"role": role, "content": text} for role, text in turns])
     second = generate("And Italy?", context=first.context)
     assert second.prompt_eval_count == usual.usage.prompt_tokens

@@ -196,12 +196,9 @@ def _unquote_path(text: str) -> str:
         from urllib.parse import unquote
 
         return unquote(text.removeprefix("file://"), errors="surrogateescape")
-    # On Windows, a backslash is part of the path.
-    if text.startswith(("'", '"')) and text[0] == text[-1] and os.sep != "/":
-        return text[1:-1]
-    if text.startswith(("'", '"')) or ("\\" in text and os.sep == "/"):
+    if text.startswith(("'", '"')) or "\\" in text:
         with suppress(ValueError):
-            if len(words := shlex.split(text)) == 1:
+            if len(words := shlex.split(text.replace(os.sep, "/"))) == 1:
                 return words[0]
     return text
 

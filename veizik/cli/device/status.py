@@ -12,7 +12,6 @@ from veizik.cli import console
 from veizik.cli.shared.system import SystemFlag, site_of_engine, site_to_read
 from veizik.site import TOKEN_FILE
 from veizik.site.folders import SYSTEM_FOLDER
-from veizik_base.errors import UsageError
 from veizik_base.hints import LicenceCommand, run
 from veizik_base.times import show_relative, show_time
 from veizik_licensing.device.identity import regenerate_id
@@ -65,7 +64,7 @@ def device_id(
     regenerate: Annotated[
         bool, typer.Option("--regenerate", help="Take a new id. The old id keeps its seat.")
     ] = False,
-    keep_seat: Annotated[bool, typer.Option("--keep-seat", help="Has no effect.")] = False,
+    keep_seat: Annotated[bool, typer.Option("--keep-seat", hidden=True)] = False,
     system: SystemFlag = False,
     as_json: console.JsonFlag = False,
 ) -> None:
@@ -78,8 +77,6 @@ def device_id(
     """
     from veizik.device.status import identity_of
 
-    if keep_seat and not regenerate:
-        raise UsageError("--keep-seat goes with --regenerate.", "Give both.")
     site = site_of_engine(system, "device-id --regenerate") if regenerate else site_to_read(system)
     if regenerate:
         from veizik.device.seat import leave_old_id

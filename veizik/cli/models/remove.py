@@ -13,6 +13,7 @@ from veizik.library import pruning
 from veizik.library.deletion import Removal
 from veizik.library.removal import remove_mode, remove_model
 from veizik.model.modes import find_mode
+from veizik_base.errors import UsageError
 from veizik_base.report import format_size
 
 _RemovedMode = Annotated[
@@ -35,6 +36,11 @@ def remove(
     site = site_of_imports(
         system, shlex.join(["remove", model, *(("--mode", mode) if mode else ())])
     )
+    if (alias := site.config.alias(model)) and model not in known_models(site).store.recorded():
+        raise UsageError(
+            f"{alias} is only an alias of {site.config.target(alias)}, so nothing was removed.",
+            "Delete its table from config.toml, or remove the model by its own name.",
+        )
     chosen = None if mode is None else find_mode(mode)
     if chosen:
         key, removal = remove_mode(known_models(site), model, chosen, console.REPORTER)

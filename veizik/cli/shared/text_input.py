@@ -6,7 +6,9 @@ import re
 import stat
 import sys
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
+from typing import cast
 
 from veizik.cli import console
 from veizik_base.errors import InputError, UsageError, reading
@@ -40,7 +42,7 @@ def read_stdin(what: str) -> str:
         # A read might not wait, or might outlast a signal that another thread takes.
         while not is_readable(sys.stdin.fileno(), 0.2):
             pass
-        if not (piece := os.read(sys.stdin.fileno(), 1 << 16)):
+        if not (piece := cast(BufferedReader, sys.stdin.buffer).read1(1 << 16)):
             break
         data += piece
     return _decode(bytes(data), what)

@@ -77,7 +77,7 @@ class Answer:
         self._send_text(self._stops.feed(self._openers.flush()))
         self._send_text(self._stops.flush())
         reason = "tool_calls" if self._called and self._finish == "stop" else self._finish
-        if reason == "stop" and plan.whole_schema and not self._stops.found:
+        if reason == "stop" and plan.whole_schema:
             await asyncio.to_thread(self._validate, plan.whole_schema)
         self._usage.thinking = self._thinking_tokens
         self._reply.finish(self._index, reason, self._usage, self._stops.found)

@@ -69,7 +69,11 @@ class Conversation:
                 calls = [_call(call) for call in message.tool_calls]
                 turns.append(Turn(role, parts, message.reasoning_content, calls))
             elif role not in _INSTRUCTING:
-                turns.append(Turn(role, parts, call_id=message.tool_call_id))
+                # A system message among a turn's results must not part them from their calls.
+                place = len(turns)
+                while role == "tool" and place and turns[place - 1].parts[:1] == ["<system>"]:
+                    place -= 1
+                turns.insert(place, Turn(role, parts, call_id=message.tool_call_id))
             elif not turns:
                 system.append("\n".join(parts))
             elif any(parts):

@@ -27,7 +27,7 @@ from veizik.serve.pool.pool import HeldModel, Pool
 
 _VERSION = "0.24.0"  # of the API. Clients compare it to learn what they may send.
 _COMMANDS = {
-    "pull": "pull MODEL",
+    "pull": "pull OWNER/REPO",
     "create": "import NAME PATH",
     "blobs/{digest}": "import NAME PATH",
     "copy": "import NAME PATH",

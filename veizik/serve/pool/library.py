@@ -198,7 +198,7 @@ class LibraryReader:
 def _time(path: Path | os.DirEntry[str]) -> object:
     with suppress(OSError):
         status = path.stat()
-        return status.st_ino, status.st_ctime_ns, status.st_size
+        return status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size
     return None
 
 

@@ -10,6 +10,15 @@ read_at, read_into_at, write_at = os.pread, os.preadv, os.pwrite
 move = os.replace
 
 
+def allow_holes(descriptor: int) -> None:
+    """Let unwritten parts of a file take no space, which on Linux they never do."""
+
+
+def open_passing(path: Path) -> BinaryIO:
+    """Open a file for reading that may be deleted meanwhile."""
+    return path.open("rb")
+
+
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

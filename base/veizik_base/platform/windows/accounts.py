@@ -32,6 +32,18 @@ def account_of(pid: int) -> Account:
         return _text(security.GetTokenInformation(token, security.TokenUser)[0])
 
 
+def _own_new_files() -> None:
+    """An elevated process would give them to the administrators, and so lock its account out."""
+    with suppress(OSError), os_errors():
+        rights = security.TOKEN_QUERY | security.TOKEN_ADJUST_DEFAULT
+        token = security.OpenProcessToken(win32api.GetCurrentProcess(), rights)
+        account = security.GetTokenInformation(token, security.TokenUser)[0]
+        security.SetTokenInformation(token, security.TokenOwner, account)
+
+
+_own_new_files()
+
+
 def account_name() -> str:
     return str(win32api.GetUserName())
 

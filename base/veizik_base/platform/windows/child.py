@@ -46,8 +46,8 @@ def spawn(
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        # With a hidden console of its own, it does not get the user's Ctrl-C.
-        creationflags=subprocess.CREATE_NO_WINDOW | win32con.CREATE_SUSPENDED,
+        # With no console, it does not get the user's Ctrl-C.
+        creationflags=subprocess.DETACHED_PROCESS | win32con.CREATE_SUSPENDED,
     )
     try:
         with os_errors():

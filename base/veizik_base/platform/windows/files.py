@@ -1,5 +1,6 @@
 """Reads, writes, renames and syncs files."""
 
+import msvcrt
 import os
 import threading
 import time
@@ -9,7 +10,12 @@ from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
+import win32file
+
+from veizik_base.platform.windows.calls import os_errors
+
 _SEEKING = threading.Lock()  # Threads share a descriptor's position.
+_SET_SPARSE = 0x900C4  # FSCTL_SET_SPARSE
 _PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2)
 
 
@@ -31,6 +37,12 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
         return os.write(descriptor, data)
 
 
+def allow_holes(descriptor: int) -> None:
+    """Keep a write far into a file from filling all before it with zeros."""
+    with suppress(OSError), os_errors():
+        win32file.DeviceIoControl(msvcrt.get_osfhandle(descriptor), _SET_SPARSE, None, None)
+
+
 def move(source: Path, target: Path) -> None:
     """Rename, but outlast a reader or a virus scanner that has either file open for a moment."""
     for pause in _PAUSES:
@@ -39,6 +51,10 @@ def move(source: Path, target: Path) -> None:
             return
         time.sleep(pause)
     source.replace(target)
+
+
+def open_passing(path: Path) -> BinaryIO:
+    return os.fdopen(os.open(path, os.O_RDONLY | os.O_TEMPORARY), "rb")
 
 
 def sync(path: Path) -> None:

@@ -34,9 +34,18 @@ def link_command(command: Path, link: Path) -> None:
     client = link.parent / (read_link(link) or "")
     python = b'#!"%b"' % os.fsencode(client / "python/python.exe")
     launcher = _PYTHON.sub(lambda found: python, (client / WINDOWS.client).read_bytes())
-    with replacing(command) as partial:
+    with replacing(fresh := command.with_name(f".{command.name}.new")) as partial:
         partial.write_bytes(launcher)
-        _set_aside(command)
+    try:
+        fresh.replace(command)
+    except PermissionError:  # It is running.
+        aside = _set_aside(command)
+        try:
+            move(fresh, command)
+        except OSError:
+            aside.replace(command)
+            raise
+    _delete_old(command)
 
 
 def link_of(command: Path) -> Path | None:
@@ -52,7 +61,7 @@ def refresh_command(command: Path, link: Path) -> None:
 
 def remove_command(command: Path) -> None:
     _set_aside(command)
-    for old in command.parent.glob(f".{command.name}.*.old"):
+    for old in _delete_old(command):
         delete_after_exit(old)
     if not any(command.parent.glob("[!.]*")):
         _save_path([it for it in _saved_path() if Path(it) != command.parent])
@@ -94,13 +103,18 @@ def _client_of(command: Path) -> Path | None:
     return None
 
 
-def _set_aside(command: Path) -> None:
+def _set_aside(command: Path) -> Path:
     """Free the command's name. A running program can be renamed, though not deleted."""
-    with suppress(FileNotFoundError):
-        move(command, command.with_name(f".{command.name}.{os.urandom(4).hex()}.old"))
-    for old in command.parent.glob(f".{command.name}.*.old"):
+    move(command, aside := command.with_name(f".{command.name}.{os.urandom(4).hex()}.old"))
+    return aside
+
+
+def _delete_old(command: Path) -> list[Path]:
+    """Delete the commands that were set aside, and return those that are still running."""
+    for old in command.parent.glob(pattern := f".{command.name}.*.old"):
         with suppress(OSError):
             old.unlink()
+    return list(command.parent.glob(pattern))
 
 
 def _saved_path() -> list[str]:

@@ -98,7 +98,7 @@ class _Call(JsonObject):
 
 class Message(JsonObject):
     role: Annotated[
-        Literal["system", "user", "assistant", "tool"],
+        Literal["system", "user", "assistant", "tool", "developer"],
         BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
     ]
     content: str = ""
@@ -106,6 +106,7 @@ class Message(JsonObject):
     images: JsonList[str] = []
     tool_calls: JsonList[_Call] = []
     tool_call_id: str = ""
+    tool_name: str = ""
 
 
 class _Tool(JsonObject):
@@ -151,7 +152,7 @@ class Ask(Use):
             yield self._chat(messages, starts[dropped], tools)
 
     def _chat(self, messages: list[Message], start: int, tools: list[_Tool]) -> ChatRequest:
-        chat, unanswered = ChatBuilder({}, "messages"), list[str]()
+        chat, unanswered = ChatBuilder({}, "messages"), dict[str, str]()
         logprobs = {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
         for name, value in (self._settings() | logprobs).items():
             chat.set(name, value, name)
@@ -200,9 +201,8 @@ class Generate(Ask):
 
     def attempts(self) -> Iterator[ChatRequest | TextRequest]:
         if self.templated:
-            system = [Message(role="system", content=self.system)] if self.system else []
             question = Message(role="user", content=self.prompt, images=self.images)
-            return self._chats([*system, *self._earlier(), question], [])
+            return self._chats([*self._earlier(), question], [])
         if "".join(self.template.split()) not in ("", _BARE_TEMPLATE):
             raise invalid("template", 'fill it in yourself, and send the prompt with "raw": true.')
         for name in ("format", "images", "context"):
@@ -223,10 +223,17 @@ class Generate(Ask):
         return array("I", data + b" " * (-len(data) % 4)).tolist()
 
     def _earlier(self) -> list[Message]:
+        """Return the messages before the prompt. A new system message replaces the last one."""
         try:
-            return validate(_History, decode(array("I", self.context).tobytes() or b"{}")).messages
+            said = validate(_History, decode(array("I", self.context).tobytes() or b"{}")).messages
         except ApiError:
             raise invalid("context", "it is not from this server. Leave it out.") from None
+        if not self.system:
+            return said
+        return [
+            Message(role="system", content=self.system),
+            *(it for it in said if it.role != "system"),
+        ]
 
 
 def error_json(error: ApiError) -> Json:
@@ -238,11 +245,18 @@ def error_json(error: ApiError) -> Json:
     return {"error": "model not found. " * (error.code == "model_not_found") + error.message}
 
 
-def _add_message(chat: ChatBuilder, message: Message, number: int, unanswered: list[str]) -> None:
-    """Add a message. Ollama's calls need no ids, and its results then follow them in order."""
+def _add_message(
+    chat: ChatBuilder, message: Message, number: int, unanswered: dict[str, str]
+) -> None:
+    """Add a message. A result with no id belongs to its tool's first call, or else to the next.
+
+    `unanswered` has each waiting call's tool, by the call's id.
+    """
     where, call_id = f"messages[{number}]", message.tool_call_id
-    if message.role == "tool" and not call_id and unanswered:
-        call_id = unanswered.pop(0)
+    if message.role == "tool":
+        named = (key for key, name in unanswered.items() if name == message.tool_name)
+        call_id = call_id or next(named, next(iter(unanswered), ""))
+        unanswered.pop(call_id, None)
     chat.begin(message.role, where, call_id)
     for place, image in enumerate(message.images):
         url = image if image.startswith("data:") else f"data:;base64,{image}"
@@ -252,9 +266,10 @@ def _add_message(chat: ChatBuilder, message: Message, number: int, unanswered: l
     if message.tool_calls:
         unanswered.clear()
     for place, call in enumerate(message.tool_calls):
-        unanswered.append(call.id or f"{number:06}{place:03}")  # Mistral's must have nine digits.
+        key = call.id or f"{number:06}{place:03}"  # Mistral's must have nine digits.
+        unanswered[key] = call.function.name
         arguments = f"{where}.tool_calls[{place}].function.arguments"
-        chat.add_call(unanswered[-1], call.function.name, call.function.arguments, arguments)
+        chat.add_call(key, call.function.name, call.function.arguments, arguments)
 
 
 def _with_type_lists(function: Json) -> Json:

@@ -2,9 +2,11 @@
 
 from fastapi import APIRouter, Response
 
+from veizik_licensing.daemon import refusals
 from veizik_licensing.daemon.access import approvals
 from veizik_licensing.daemon.problems import NotFound
 from veizik_licensing.daemon.seating import seats
+from veizik_licensing.daemon.seating.occupancy import SeatsFull
 from veizik_licensing.daemon.web.pages.browser import (
     BrowserRequest,
     FormRequest,
@@ -44,6 +46,8 @@ def _answer(browser: BrowserRequest, approved: bool | None) -> Response:
         # The owner can't approve the device, so it never gets as far as being refused a seat.
         if full and approval.status == "pending":
             seats.record_shortage(tx, full)
+            why, device = SeatsFull(licence.id, full.usage, ".", ""), approval.device
+            refusals.record(tx, why, licence.id, device.id, device.name)
         known, pending = seats.get(tx, licence, approval.device.id), approval.status == "pending"
         name, is_off = (known or approval.device).name, known is not None and not known.enabled
         if approved is not None:
