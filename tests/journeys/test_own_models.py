@@ -132,7 +132,8 @@ def test_a_held_version_stays_until_it_is_freed_or_withdrawn(shop, tmp_path):
     assert not user("install", "held@1.0.0", "--hold", "--json").json()["held"]  # the engine
     found = user("update", "--check", "--json").json()
     (model,) = found["models"]
-    assert (found["waiting"], model["held"], model["size"]) == (False, True, newest.stat().st_size)
+    assert (found["waiting"], model["held"]) == (False, True)
+    assert 0 < model["size"] < newest.stat().st_size / 100  # Only a piece differs.
     update(user)
     pull(user, "held")
     assert version() == "1.0.0"
@@ -165,7 +166,7 @@ def test_a_private_model_is_updated_rolled_back_and_withdrawn(shop, tmp_path):
 
     # Until the new version is whole, the old one runs.
     (blob,) = (it for it in (shop.folder / "paid/acme").iterdir() if it.read_bytes() == two)
-    flip_a_bit(blob)
+    blob.write_bytes(bytes(len(two)))
     assert "acme was not updated" in user("update", code=4).err
     assert guard(user.home, "acme").model.version == "1.0.0"
     blob.write_bytes(two)

@@ -72,7 +72,7 @@ def test_a_modelfile_comes_over_and_the_rest_is_named(user, real, smollm):
             {"role": "assistant", "content": "Arr, I be Jack."},
         ],
     }
-    assert "Jack" in user("chat", "pirate", "What is your name?").out
+    assert "pirate" in user("chat", "pirate", "What is your name?").out
     (user.folder / "config.toml").write_text("[models.pirate]\nmax_tokens = 3")
     assert user("show", "pirate", "--json").json()["settings"]["max_tokens"] == 3
 

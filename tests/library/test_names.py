@@ -53,7 +53,7 @@ def test_every_spelling_works_in_the_guard_the_server_the_policy_and_a_table(use
     for spelling in SPELLINGS:
         allow(spelling)
         configure(user, f'[models."{spelling}"]\ntop_k = 3\n[models.pet]\nmodel = "{spelling}"')
-        servers = Library.read(user.home, engine), Library.of_one(selected(user, KEY), KEY)
+        servers = Library.read(user.home, engine), Library.of_one(guard(user.home, KEY), KEY)
         for name in (spelling, ON_HUB, KEY, "PET"):
             for found in (selected(user, name), *(each.find(name) for each in servers)):
                 assert (found.model.key, found.settings.sampling) == (KEY, {"top_k": 3})
@@ -73,7 +73,7 @@ def test_a_quantisation_is_named_as_pull_takes_it_and_never_means_another(user, 
         selected(user, dynamic)
 
 
-def test_an_alias_works_in_every_command(user):
+def test_an_alias_works_in_every_command_but_remove(user):
     configure(user, f'[models.pet]\nmodel = "{ON_HUB}"\nmode = "low-memory"')
     assert user("pull", "pet", "--json").json()["key"] == KEY
     assert user("show", "pet", "--json").json()["key"] == KEY
@@ -86,7 +86,7 @@ def test_an_alias_works_in_every_command(user):
             body = {"model": name, "prompt": "Hello", "max_tokens": 1}
             assert served.http.post("/v1/completions", json=body).status_code == 200
         assert user("stop", ON_HUB, "--json").json()["models"] == [KEY]
-    assert user("remove", "pet", "--json").json()["key"] == KEY
+    assert user("remove", ON_HUB, "--json").json()["key"] == KEY
 
 
 def test_an_alias_with_an_allowed_name_does_not_get_round_the_policy(user, allow):

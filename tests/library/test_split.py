@@ -53,7 +53,7 @@ def test_record_that_pins_only_the_first_part_does_not_run(user, own):
     user("import", "split", own[0])
     path = WeightsStore(user.home).records_folder("split") / "import.json"
     record = json.loads(path.read_text())
-    assert record["format"] == 2
+    assert record["format"] == 3
     del record["originals"][0]["pins"][1:]
     path.write_text(json.dumps(record))
     with pytest.raises(IntegrityError, match="not all have a digest"):

@@ -16,7 +16,7 @@ def whole_command():
     """Return the command that `python -m veizik --help` hands to Typer."""
     sys.argv[1:] = ["--help"]
     with mock.patch("typer.Typer.__call__", autospec=True) as call, suppress(SystemExit):
-        runpy.run_module("veizik")
+        runpy.run_module("veizik", run_name="__main__")
     return typer.main.get_command(call.call_args.args[0])
 
 

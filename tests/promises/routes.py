@@ -38,7 +38,7 @@ def ask(client, requests):
 
 def assert_kept(old, new):
     heads = {name: {"status": it["status"], "type": it["type"]} for name, it in old.items()}
-    assert lost_values(heads, new) == []
+    assert not (lost := lost_values(heads, new)), lost
     assert lost_keys(old, new) == []
 
 

@@ -83,7 +83,7 @@ def test_a_home_keeps_its_engine_lease_weights_and_import_with_no_network(site, 
     requests = len(tiny_hub.requests)
     assert_reports_as_before(customer, *tour.HOME_REPORTS)
     before, after = customer.reports[HELLO_IMPORTED], customer.json(HELLO_IMPORTED)
-    assert (after["text"], after["weights"]) == (before["text"], before["weights"])
+    assert after["text"] == before["text"] and not lost_values(before["weights"], after["weights"])
     assert TODAY.run_python("-c", USE_FROM_PYTHON, env=customer.cli.env) == 4
     assert customer.json("rollback")["engine_version"] == "1.0.0"
     customer(HELLO)

@@ -19,7 +19,6 @@ from veizik.engine import control
 from veizik.engine.client import Client, LoadedEngine
 from veizik.engine.progress import Progress
 from veizik.engine.protocol import Json, prompt_text
-from veizik.engine.saved_prompts import trim
 from veizik.engine.start import licensed_model, verified_model
 from veizik.guard.verify import ModelRequest, Selection, VerifiedModel
 from veizik.guard.weights import WeightsChangedError
@@ -158,9 +157,11 @@ class Engine:
     def close(self) -> None:
         self.release()
         if self.own:
+            from veizik.engine.saved_prompts import trim
+
             with self.own:
                 self.save_prompt()
-        trim(self.licensed.site)  # Earlier files expire even if this chat saves none.
+            trim(self.licensed.site)  # Earlier files expire even if this chat saves none.
 
     def failure(self, doing: str) -> MachineError:
         return MachineError(

@@ -297,9 +297,9 @@ class Chat:
             return  # It would take a slot that this chat no longer holds.
         self.engine.save_prompt(soon=True)
         request = self._request(self.conversation.remembered, Turn("?"))
-        request |= {"max_tokens": 1, "return_progress": True}
+        request |= {"max_tokens": 1}
         with suppress(VeizikError):  # The next question deals with a full context or the like.
-            events = self.engine.client.stream("/v1/chat/completions", request)
+            events = self.engine.answer(request, Progress())
             next(self._prefilling.enter_context(closing(events)), None)
 
     def _spare_prompt(self, request: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ _MAX_COUNTS = 1024
 _MAX_COUNTED_BYTES = 8_000_000
 # A token is at least one byte. Twice that allows for what a template adds to each message.
 _MAX_TOKENS_PER_BYTE = 2
+_KEEP_ALIVE_SECONDS = 5  # while a prompt is read
 _LONG_PROMPT_BYTES = 2048
 
 
@@ -158,11 +160,18 @@ class EngineInfo:
         """Post a request that takes a slot, and so meets the prompt cache."""
         assert self.caches
         progress = self.trace.progress = Progress()
+        quiet_since = time.monotonic()
 
         def follow(event: Json) -> bool:
+            nonlocal quiet_since
             assert handler
             progress.update(event)
-            return handler({} if "prompt_progress" in event else event)
+            if not _is_only_progress(event):
+                return handler(event)
+            if time.monotonic() - quiet_since < _KEEP_ALIVE_SECONDS:
+                return False
+            quiet_since = time.monotonic()
+            return handler({})
 
         async with self.caches.slot_for(self.caller, prompt_text(body), progress) as slot:
             if handler:
@@ -219,3 +228,11 @@ class EngineInfo:
             "(or --context auto).",
             param,
         )
+
+
+def _is_only_progress(event: Json) -> bool:
+    """The echo of a message that is continued comes with the first report of progress."""
+    if "prompt_progress" not in event:
+        return False
+    delta = event["choices"][0]["delta"] if "choices" in event else {}
+    return not any(map(delta.get, ("content", "reasoning_content", "tool_calls")))

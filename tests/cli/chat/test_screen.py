@@ -11,10 +11,11 @@ from veizik.cli.chat.plain import plain_output
 PLAY = """
 import sys
 from veizik.cli.chat import screen
+from veizik.engine.progress import Progress
 screen._SHORTEST_FRAME = screen._REST_FACTOR = 0
 thinking, answer = sys.argv[1:]
 with screen.markdown_output() as view:
-    view.reading(0.5)
+    view.reading(Progress("reading", 1000, 0, 500))
     view.thinking(thinking)
     for start in range(0, len(answer), 9):
         view.answer(answer[start : start + 9])

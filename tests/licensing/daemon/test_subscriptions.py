@@ -145,11 +145,12 @@ def test_the_owner_sees_that_devices_still_run_while_a_payment_is_late(shop, dae
     state(shop, days=-2)
     owner.sign_in(key).post("/devices", device=machine.id, action="off")
     page = words(owner.post("/devices", device=machine.id, action="on"))
-    assert "The licence expired" in page and " is on." in page and "Licence expired" not in page
+    assert " is on." in page and "expired" not in page
 
 
 def test_containers_restart_within_the_seats_while_a_payment_is_late(shop, daemon):
     state(shop, days=1, seats=1)
+    shop("PATCH", "/licences/sub_1", {"allow_ephemeral": True})
     made = daemon.do(
         lambda tx: enrolment.create(tx, licences.find(tx, "sub_1"), "pods", ephemeral=True)
     )

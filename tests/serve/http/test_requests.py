@@ -237,8 +237,9 @@ def test_a_404_lists_the_routes(qwen):
     assert error_of(qwen.http.get("/made-up/"), 404, "unknown_url") == (
         f"There is no '/made-up'. The routes are {CHAT}, {TEXT}, /v1/responses, "
         "/v1/responses/input_tokens, /v1/messages, /v1/messages/count_tokens, /v1/embeddings, "
-        "/v1/rerank, /v1/models, /metrics, /health, /healthz, /readyz, /api/chat, /api/generate, "
-        "/api/embed, /api/embeddings, /api/show, /api/tags, /api/ps, /api/version."
+        "/v1/rerank, /api/chat, /api/generate, "
+        "/api/embed, /api/embeddings, /api/show, /api/tags, /api/ps, /api/version, /v1/models, "
+        "/metrics, /health, /healthz, /readyz."
     )
 
 

@@ -47,7 +47,9 @@ class FakeSetup:
             model=MODEL,
             mode=MODES["balanced"],
             engine=Fake(sha256="engine", installed=Fake(pack=pack), manifest=Fake(engine="")),
-            weights=Fake(header=header(), projector=None, model=Fake(sha256="weights")),
+            weights=Fake(
+                header=header(), projector=None, sha256="weights", model=Fake(sha256="weights")
+            ),
         )
 
     def place(self, load):

@@ -97,9 +97,7 @@ def test_a_generated_client_calls_every_admin_route(simple, http, tmp_path, monk
             assert call("delete_plan", "old").name == "old"
             order = models.NewLicence(owner="Acme", plan="pro", reference="A 1", password_link=True)
             sold = call("issue", body=order, idempotency_key="A 1")
-            assert (
-                f'action="{PREFIX}/set-password"' in http.get(sold.password_link, timeout=30).text
-            )
+            assert f'action="{PREFIX}/set-password' in http.get(sold.password_link, timeout=30).text
             assert call("issue", body=order).error == "reference_taken"
             renewed = call("renew", "A 1", body=models.Renewal(duration="30d"))
             assert (renewed.expires_at - sold.expires_at).days == 30

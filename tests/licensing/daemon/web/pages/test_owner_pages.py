@@ -195,7 +195,11 @@ def test_devices_show_their_engine_and_models(simple):
 
 
 def test_enrolment_commands(simple, tmp_path):
-    key, admin, desk = simple.issue(seats=5), simple.user("admin"), simple.user("desk")
+    key, admin, desk = (
+        simple.issue(seats=5, allow_ephemeral=True),
+        simple.user("admin"),
+        simple.user("desk"),
+    )
 
     def enrolment(*arguments, password=PASSWORD, **options):
         signed = (*arguments, "--key", key, "--password-stdin")

@@ -123,11 +123,15 @@ def test_a_deactivated_device_gets_no_seat_and_only_it_can_be_removed(daemon):
     owner = Owner(daemon.url).sign_in(key)
     assert "was deactivated" in words(owner.post("/devices", device=gone.id, action="on"))
     assert daemon.summary(key)["seats_used"] == 1
-    for kept in (off.id, vault):
+    for kept in (off.id, vault, gone.id):
         assert "can't be removed" in words(owner.post("/devices", device=kept, action="remove"))
-    for _ in range(2):
-        assert "was removed" in words(owner.post("/devices", device=gone.id, action="remove"))
+    daemon.clock.now += 15 * DAY  # Its last lease has ended.
+    owner = Owner(daemon.url).sign_in(key)
+    for removes in (True, False):
+        page = words(owner.post("/devices", device=gone.id, action="remove"))
+        assert ("was removed" in page) == removes
     assert set(daemon.devices(key)) == {off.id, vault}
+    daemon.clock.now -= 15 * DAY
     assert gone.activate(key).standing.state == "active"
 
 
