@@ -18,6 +18,7 @@ import veizik.device.downloads  # noqa: F401  Each try is a fork, so this is imp
 from tests.installer.interrupt import attempt
 from veizik.library.pull import Puller
 from veizik.site import Site
+from veizik_base.pace import FIND_LIMITS, Limits
 from veizik_base.report import SILENT
 from veizik_installer.partial import bytes_held
 
@@ -28,6 +29,8 @@ def in_child(folder, model, point):
         os.environ.update(VEIZIK_HOME=str(folder), VEIZIK_CACHE=str(folder / "cache"))
         if point is None:
             logging.basicConfig(filename=folder / "log", level=logging.DEBUG)
+        else:  # What has come is recorded a few times a second.
+            FIND_LIMITS.set(lambda: Limits(1, 4_000_000))
         home = Site.locate()
         os._exit(attempt("kill", lambda _: Puller(home, SILENT).pull(model), folder, point))
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

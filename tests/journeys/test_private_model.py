@@ -13,7 +13,7 @@ from tests.support.daemon import PASSWORD, daemon_process
 from tests.support.hub import FakeHub
 
 HELLO = ("Hello", "--tokens", 2, "--threads", 1)
-STEP = 3  # A pull is killed at every seventh write, since trying them all is slow.
+STEP = 7  # A pull is killed at every seventh write, since trying them all is slow.
 
 
 @pytest.fixture(scope="module")

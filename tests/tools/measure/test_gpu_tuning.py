@@ -145,7 +145,7 @@ def test_a_tuning_gives_way_when_the_card_is_busy(setup):
     "change",
     [
         lambda setup: setattr(setup.verified.engine, "sha256", "newer"),
-        lambda setup: setattr(setup.verified.weights.model, "sha256", "other"),
+        lambda setup: setattr(setup.verified.weights, "sha256", "other"),
         lambda setup: setattr(setup.verified, "mode", MODES["fast"]),
         lambda setup: setattr(setup, "machine", replace(MACHINE, threads=7)),
         lambda setup: setattr(

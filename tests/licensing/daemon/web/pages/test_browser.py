@@ -18,6 +18,8 @@ from veizik_installer.publish import Publisher
 from veizik_installer.store import Store
 from veizik_licensing.daemon import vendor
 from veizik_licensing.daemon.access import owners, password_links
+from veizik_licensing.daemon.seating import seats
+from veizik_licensing.daemon.terms import licences
 
 expect.set_options(timeout=60_000)
 
@@ -207,6 +209,8 @@ def test_making_room_and_approving_survive_an_ended_sign_in_and_double_clicks(
 ):
     key, device = simple.issue(seats=2), simple.machine()
     device.activate(key).deactivate()
+    # Only a device whose last lease has ended can be removed.
+    simple.do(lambda tx: seats.update(tx, licences.find(tx, key).id, device.id, runs_until=0))
     simple.add_device(key, "old-laptop", ago=9 * DAY)
     simple.add_device(key, "lab-vault", ago=20 * DAY, offline_seconds=90 * DAY)
     pending = PendingDevice(simple)
