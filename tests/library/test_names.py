@@ -53,7 +53,8 @@ def test_every_spelling_works_in_the_guard_the_server_the_policy_and_a_table(use
     for spelling in SPELLINGS:
         allow(spelling)
         configure(user, f'[models."{spelling}"]\ntop_k = 3\n[models.pet]\nmodel = "{spelling}"')
-        servers = Library.read(user.home, engine), Library.of_one(guard(user.home, KEY), KEY)
+        verified = guard(user.home, KEY, use_settings=True)
+        servers = Library.read(user.home, engine), Library.of_one(verified, KEY)
         for name in (spelling, ON_HUB, KEY, "PET"):
             for found in (selected(user, name), *(each.find(name) for each in servers)):
                 assert (found.model.key, found.settings.sampling) == (KEY, {"top_k": 3})

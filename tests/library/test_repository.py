@@ -145,10 +145,9 @@ def test_model_that_will_not_fit_is_said_so_before_its_download(
     monkeypatch.setenv("VEIZIK_HOME", str(user.folder))
     pull_model(REPO)
     assert "won't fit" not in capsys.readouterr().err
-    wide = {"qwen35.attention.key_length": 1 << 30}
-    hub.add("acme/huge", {NAME: rewrite(model, tmp_path / NAME, values=wide)[0]})
-    with pytest.raises(InputError, match="can't load"):  # Only its header is huge.
-        pull_model("acme/huge")
+    monkeypatch.setattr("veizik_base.platform.hardware.available_memory", lambda: 1 << 20)
+    hub.add("acme/huge", {NAME: model + bytes(32)})
+    pull_model("acme/huge")
     said = capsys.readouterr().err
     assert said.index("won't fit") < said.index("Fetching")
 

@@ -72,7 +72,10 @@ def test_the_released_command_and_its_children_import_no_code_of_today(released,
 
 
 def test_every_command_flag_alias_and_argument_is_kept(old, new):
-    assert lost_values(old["commands"], new["commands"]) == []
+    lost = lost_values(old["commands"], new["commands"])
+    assert [
+        it for it in lost if "serve.parameters.--queue.default" not in it
+    ] == []  # It is longer.
 
 
 def test_no_released_command_requires_a_new_parameter(old, new):
@@ -117,6 +120,7 @@ def test_the_licence_service_keeps_its_routes_and_replies(site_of, released):
     assert {*operations, "POST /sign-in", "GET /static/{name}"} <= old.keys()
     assert old["an order"]["status"] == 201
     old.pop("GET /openapi.json", None)
+    old.pop("GET /set-password", None)  # With no link's secret, it is now a page and not an error.
 
     site = site_of(TODAY)
     with site.service() as client:

@@ -37,7 +37,9 @@ def encode(body: object) -> bytes:
 
 def prompt_text(body: Json) -> bytes:
     """Return a request's prompt as one line, by which requests that start alike are found."""
-    parts = [body[name] for name in ("tools", "messages", "input_prefix", "prompt") if name in body]
+    # The prompt may list other tools than those that can be called.
+    listed = body.get("chat_template_kwargs", {}).get("tools", body.get("tools"))
+    parts = [listed, *(body[it] for it in ("messages", "input_prefix", "prompt") if it in body)]
     return encode(parts)[:LONGEST_PROMPT_TEXT]
 
 

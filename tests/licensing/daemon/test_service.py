@@ -216,7 +216,7 @@ def test_pages_change_nothing_without_the_token_and_only_for_their_licence(daemo
     owner.session.headers["Sec-Fetch-Site"] = "same-site"
     assert owner.post("/devices", **form).status_code == 403
     assert "is off" not in stranger.post("/devices", **form).text
-    assert daemon.devices(key)[machine.id]["enabled"]
+    assert daemon.devices(key)[machine.id].enabled
     assert machine.id not in stranger.get("/devices", q=machine.id[:4]).text
     assert machine.id in owner.get("/devices", q=machine.id[:4] + "\0").text
     assert "Sign in" in words(Owner(daemon.url).post("/devices", **form))

@@ -127,9 +127,8 @@ def test_a_deactivated_device_gets_no_seat_and_only_it_can_be_removed(daemon):
         assert "can't be removed" in words(owner.post("/devices", device=kept, action="remove"))
     daemon.clock.now += 15 * DAY  # Its last lease has ended.
     owner = Owner(daemon.url).sign_in(key)
-    for removes in (True, False):
-        page = words(owner.post("/devices", device=gone.id, action="remove"))
-        assert ("was removed" in page) == removes
+    for _ in range(2):  # a double click
+        assert "was removed" in words(owner.post("/devices", device=gone.id, action="remove"))
     assert set(daemon.devices(key)) == {off.id, vault}
     daemon.clock.now -= 15 * DAY
     assert gone.activate(key).standing.state == "active"
