@@ -146,7 +146,7 @@ def test_model_that_will_not_fit_is_said_so_before_its_download(
     pull_model(REPO)
     assert "won't fit" not in capsys.readouterr().err
     monkeypatch.setattr("veizik_base.platform.hardware.available_memory", lambda: 1 << 20)
-    hub.add("acme/huge", {NAME: model + bytes(32)})
+    hub.add("acme/huge", {NAME: model.read_bytes() + bytes(32)})
     pull_model("acme/huge")
     said = capsys.readouterr().err
     assert said.index("won't fit") < said.index("Fetching")
