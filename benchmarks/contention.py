@@ -3,7 +3,9 @@
     python benchmarks/contention.py [--shape]
 
 `run` starts after the busy processes do. "Late" is a run in which they start at its first token,
-and `serve` was started before them. Both are compared with an engine that had them from the start.
+and both servers were started before them. All are compared with an engine that had them from the
+start. `serve` with no model changes its threads only for lasting work, so it first answers
+beside them for 20 seconds, untimed. Until it changes them, it is as quick as `serve MODEL`.
 """
 
 import json
@@ -32,6 +34,8 @@ from tests.support.cli import EXECUTABLE
 from tests.support.processes import busy_processes
 from veizik.cli.console import table
 from veizik_base.platform.hardware import default_threads
+
+_LASTING_SECONDS = 20
 
 
 def fixed(server, busy, tokens):
@@ -62,12 +66,16 @@ def served(port, name, busy, tokens):
     return (written - 1) / (timed[-1][0] - timed[0][0])
 
 
-def compare(scratch, name, engines, port, busy, tokens, rounds):
+def compare(scratch, name, engines, ports, busy, tokens, rounds):
+    (pinned, on_demand), began = ports, perf_counter()
+    while perf_counter() - began < _LASTING_SECONDS:
+        served(on_demand, name, busy, tokens)
     measures = {who: partial(fixed, engine, busy, tokens) for who, engine in engines.items()}
     measures["veizik run"] = partial(run, scratch, name, busy, 0, tokens)
     if busy:
         measures["veizik run, late"] = partial(run, scratch, name, 0, busy, tokens)
-    measures["veizik serve"] = partial(served, port, name, busy, tokens)
+    measures["veizik serve MODEL"] = partial(served, pinned, name, busy, tokens)
+    measures["veizik serve"] = partial(served, on_demand, name, busy, tokens)
     samples = in_turns(measures, rounds)
     best = max((samples[who] for who in engines), key=median)
     rows = [(who, spread(each, 1), f"{ratio(each, best):.2f}") for who, each in samples.items()]
@@ -90,9 +98,10 @@ def main():
             f"llama-server -t {threads}": stack.enter_context(start("-t", str(threads)))
             for threads in sorted({max(1, default_threads() - less) for less in range(3)})
         }
-        port = stack.enter_context(serving(name))
+        ports = stack.enter_context(serving(name)), stack.enter_context(serving())
         for busy in range(3):
-            compare(scratch, name, engines, port, busy, 20 if options.shape else 64, options.rounds)
+            tokens = 20 if options.shape else 64
+            compare(scratch, name, engines, ports, busy, tokens, options.rounds)
 
 
 if __name__ == "__main__":

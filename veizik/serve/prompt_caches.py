@@ -92,6 +92,7 @@ class PromptCaches:
         slots = server.load_options.slots
         self._free = [_Slot(number) for number in range(slots)]  # the longest unused first
         self.answers: dict[int, Progress] = {}  # by the number of each busy slot
+        self.reading_seconds = 0.0  # about how long the longest prompt would take to read again
         self._displaced: dict[_Prompt, bytes] = {}  # the oldest first
         self._too_long: dict[str, int] = {}  # by caller, a length whose state was over the limit
         self._disk = SavedPrompts(server) if on_disk else None
@@ -123,6 +124,9 @@ class PromptCaches:
         finally:
             if on_disk:  # Otherwise its total stays 0, so it is never worth saving.
                 prompt.unsaved.add(progress)
+            if progress.read_rate:
+                seconds = progress.prompt_tokens / progress.read_rate
+                self.reading_seconds = max(self.reading_seconds, seconds)
             del self.answers[slot.number]
             self._free.append(slot)
 

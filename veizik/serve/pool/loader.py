@@ -5,7 +5,8 @@ takes no new request, and is unloaded when its last one ends. A request holds on
 no request waits for ever, and no answer is cut short.
 
 The engine takes the memory of every slot at its start. So a chat model is loaded with one, and is
-loaded again with more when two requests need it at once.
+loaded again with more when two requests need it at once. It is also loaded again to change its
+number of threads, when other programs stay busy and when they have finished.
 """
 
 import asyncio
@@ -22,7 +23,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from veizik.engine.launch import LaunchOptions
-from veizik.engine.server import Server, machine_for
+from veizik.engine.server import Server, apply_settings, machine_for
 from veizik.guard.verify import VerifiedModel
 from veizik.model.kinds import CHAT
 from veizik.serve import prompt_caches
@@ -32,6 +33,7 @@ from veizik.serve.pool.ledger import choose_evictions, machine_after
 from veizik.serve.pool.resident import Resident, Wanted
 from veizik.serve.pool.settings import PoolSettings
 from veizik.serve.pool.sizing import Demand, base_load
+from veizik.serve.pool.threads import ThreadFit
 from veizik_base.errors import MachineError, NotAllowedError, VeizikError
 from veizik_base.report import Reporter
 
@@ -89,6 +91,9 @@ class Loader:
         """Return a loaded model that serves `wanted`, and is in use until `stack` is closed."""
         await self._wait_for_other_loads(wanted)
         resident = self.get(wanted)
+        if threads := resident.better_threads():
+            resident = self._replace(resident, "other programs call for another number of threads")
+            resident.threads = threads
         if resident.users and resident.can_grow and resident.loaded:
             with suppress(TimeoutError):
                 await asyncio.wait_for(resident.unused.wait(), _OVERLAP_SECONDS)
@@ -98,12 +103,18 @@ class Loader:
         await resident.until_loaded()
         if second and resident.can_grow:
             stack.close()
-            self.unload(resident, "requests came at once, so it is loaded with more slots")
-            resident, keep_seconds = self.get(resident.wanted), resident.keep_seconds
-            resident.crowded, resident.keep_seconds = True, keep_seconds
+            reason = "requests came at once, so it is loaded with more slots"
+            resident = self._replace(resident, reason)
+            resident.crowded = True
             stack.enter_context(resident.in_use())
             await resident.until_loaded()
         return resident
+
+    def _replace(self, old: Resident, reason: str) -> Resident:
+        self.unload(old, reason)
+        new = self.get(old.wanted)
+        new.crowded, new.threads, new.keep_seconds = old.slots > 1, old.threads, old.keep_seconds
+        return new
 
     async def _wait_for_other_loads(self, wanted: Wanted) -> None:
         """Wait while the model loads with other settings, since it may then serve `wanted` too."""
@@ -239,6 +250,9 @@ class Loader:
         alone = resident.users < 2 and not resident.crowded
         if chats and alone and not (settings.slots or settings.model):
             resident.most_slots, load = load.slots, replace(load, slots=1)
+        adapts = chats and not (load.threads or settings.model)
+        usual_threads = apply_settings(verified, load, machine).threads or machine.threads
+        load = replace(load, threads=load.threads or resident.threads)
         reserved = sum(each.outstanding for each in promised)
         apart = prompt_caches.engine_arguments(verified, shared=wanted.shared) if chats else ()
         launch = replace(_LAUNCH, arguments=_LAUNCH.arguments + apart)
@@ -252,6 +266,8 @@ class Loader:
             resident.close()
             raise
         resident.usual_context = demand.usual_context
+        if adapts and not (placement := server.placement).gpus:
+            resident.thread_fit = ThreadFit(server.child.pid, placement.threads, usual_threads)
         return []
 
     async def _unload(self, resident: Resident, reason: str) -> None:

@@ -15,6 +15,7 @@ from veizik.serve.engine import EngineInfo
 from veizik.serve.errors import ApiError, engine_stopped, for_log, from_veizik_error, try_later
 from veizik.serve.pool.ledger import Promise
 from veizik.serve.pool.settings import Context
+from veizik.serve.pool.threads import ThreadFit
 from veizik_base.errors import UnavailableError, VeizikError
 
 
@@ -42,6 +43,8 @@ class Resident:
         self.slots = self.running = self.waiting = 0  # The last two count answers.
         self.most_slots = 0  # the slots that it would be given for requests that come at once
         self.crowded = False  # It replaces an engine that had too few slots.
+        self.threads: int | None = None  # the number that suits the other work on the machine
+        self.thread_fit: ThreadFit | None = None  # None if the number of threads is fixed
         self.keep_seconds: float | None = None  # how long a client wants it kept while idle
         self.began = self.last_used = time.monotonic()
         self.phase: Phase = "waiting"  # of its load
@@ -59,6 +62,7 @@ class Resident:
         self.most_slots = max(self.most_slots, self.slots)
         self._free_slots = asyncio.Semaphore(self.slots)
         self.loaded, self.last_used = True, time.monotonic()
+        self._load_seconds = self.last_used - self.began
         self.settled.set()
 
     async def until_loaded(self) -> None:
@@ -86,12 +90,22 @@ class Resident:
             await self._free_slots.acquire()
         finally:
             self.waiting -= 1
+        if self.thread_fit and not self.running:
+            self.thread_fit.begin()
         self.running += 1
         try:
             yield
         finally:
             self.running -= 1
             self._free_slots.release()
+            if self.thread_fit:
+                self.thread_fit.count()
+
+    def better_threads(self) -> int | None:
+        """Return another number of threads, if that is worth a load and the loss of its caches."""
+        if self.users or not self.thread_fit or not self.engine.caches:
+            return None
+        return self.thread_fit.better(self._load_seconds + self.engine.caches.reading_seconds)
 
     @property
     def idle_seconds(self) -> float:

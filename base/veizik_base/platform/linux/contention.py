@@ -59,9 +59,24 @@ def is_contended(threads: int) -> bool:
         # One quiet moment settles it, so only a busy machine waits for the whole sample.
         while _running_tasks() > len(cpus) - threads + 1:
             if (seconds := time.monotonic() - began) >= _SAMPLE_SECONDS:
-                return _free(_loads(before, _busy_seconds(cpus), seconds)) < threads
+                loads = _loads(before, _busy_seconds(cpus), seconds)
+                return _free(sum(loads.values()), len(loads)) < threads
             time.sleep(_POLL_SECONDS)
     return False
+
+
+def seconds_used_by_others(pids: Collection[int]) -> float:
+    """Return a running total of the processor time of every process but these."""
+    with suppress(OSError, ValueError, LookupError):
+        busy = _busy_seconds(performance_cpus(os.sched_getaffinity(0)))
+        return sum(busy.values()) - sum(map(_process_seconds, pids))
+    return 0
+
+
+def threads_beside(load: float, most: int) -> int:
+    """Return how many threads to run while others keep `load` processors busy."""
+    cpus = len(performance_cpus(os.sched_getaffinity(0)))
+    return min(most, max(_free(load, cpus), math.ceil(most / 2)))
 
 
 def choose_cpus(loads: Loads, threads: int, current: Collection[int]) -> set[int]:
@@ -69,7 +84,7 @@ def choose_cpus(loads: Loads, threads: int, current: Collection[int]) -> set[int
 
     At most two threads share one, so that the process keeps its share of a crowded machine.
     """
-    free = _free(loads)
+    free = _free(sum(loads.values()), len(loads))
     if free >= threads:
         return set(loads)
     ranked = sorted(loads, key=lambda cpu: loads[cpu] + _COST_OF_MOVING * (cpu not in current))
@@ -98,9 +113,8 @@ def _tasks(pid: int) -> list[int]:
     return [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()]
 
 
-def _free(loads: Loads) -> int:
-    others = sum(loads.values()) - _LIGHT_LOAD - _IDLE_LOAD * len(loads)
-    return len(loads) - max(0, math.ceil(others))
+def _free(load: float, cpus: int) -> int:
+    return cpus - max(0, math.ceil(load - _LIGHT_LOAD - _IDLE_LOAD * cpus))
 
 
 def _loads(before: Loads, after: Loads, seconds: float) -> Loads:
