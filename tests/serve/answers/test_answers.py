@@ -70,13 +70,20 @@ def test_prompts_come_as_lists_and_as_token_ids(server, request):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_stop_strings_end_a_chat_answer(qwen, stream):
-    fixed = {"type": "json_schema", "json_schema": {"schema": {"const": "1 2 3 4 5 6"}}}
-    reply = qwen.chat(max_tokens=60, response_format=fixed, stop=["2 4", " 3 4"], stream=stream)
+def test_stop_strings_end_a_chat_answer(smol, stream):
+    whole = text_of(smol.chat("What is the sea?", max_tokens=20))
+    stop = whole[14:26]  # It spans tokens.
+    reply = smol.chat("What is the sea?", max_tokens=20, stop=["@@", stop], stream=stream)
     choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
     said = "".join((choice.delta if stream else choice.message).content or "" for choice in choices)
-    assert (said.lstrip(), choices[-1].finish_reason) == ('"1 2', "stop")
-    assert stream or 0 < reply.usage.completion_tokens < 60
+    assert (said, choices[-1].finish_reason) == (whole[:14], "stop")
+    assert stream or 0 < reply.usage.completion_tokens < 20
+
+
+def test_a_stop_string_that_spoils_a_json_answer_is_named(qwen):
+    fixed = {"type": "json_schema", "json_schema": {"schema": {"const": "1 2 3 4 5 6"}}}
+    response = qwen.post(max_tokens=60, response_format=fixed, stop=" 3 4")
+    assert "stop string" in error_of(response, 400, "invalid_value")
 
 
 def test_the_start_of_a_stop_string_is_not_lost_at_the_end(qwen):

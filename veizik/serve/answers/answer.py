@@ -92,6 +92,9 @@ class Answer:
             breach = Validator(schema).breach(parse_json(begun + "".join(self._sent)))
         except ValueError as cause:
             breach = f"it is not JSON: {cause}."
+        if breach and self._stops.found:
+            message = "A stop string ended the answer before it kept to the schema. Leave it out."
+            raise ApiError(400, "invalid_value", message, "stop")
         if breach:
             advice = "The engine can't enforce every rule. State it in the prompt, or try again."
             message = f"The answer breaks the schema: {breach} {advice}"
