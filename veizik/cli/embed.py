@@ -55,7 +55,7 @@ def embed(
         raise UsageError("There is no text to embed.", "Give it after the model, or pipe lines in.")
     for number, text in enumerate(texts or (), 1):
         if lines.NOT_TEXT.search(text):
-            raise InputError(f"Text {number} is not UTF-8.", "Convert it, as `iconv` does.")
+            raise InputError(f"Text {number} is not UTF-8.", "Convert it to UTF-8.")
     reporter = console.REPORTER
     verified = verified_model(
         Site.locate(),

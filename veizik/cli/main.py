@@ -20,8 +20,7 @@ from veizik.site.client import running_client
 from veizik_base import errors
 from veizik_base.pace import FIND_LIMITS, Limits
 from veizik_base.platform.accounts import is_administrator
-from veizik_base.platform.layouts import HERE, LINUX
-from veizik_base.platform.machine import require_linux
+from veizik_base.platform.machine import CAN_PUBLISH, require_linux
 from veizik_base.platform.terminal import prepare_streams
 
 _INTERRUPTED = 130
@@ -78,7 +77,7 @@ COMMANDS = {
     name: (section, target)
     for section, commands in _SECTIONS.items()
     for name, target in commands.items()
-    if not (name in _FOR_VENDORS and (running_client() or HERE is not LINUX))
+    if not (name in _FOR_VENDORS and (running_client() or not CAN_PUBLISH))
 }
 # No help lists `install-client`, which is the install script's to run.
 _RUNNABLE = {**COMMANDS, "install-client": ("Engine", "engine.install_client:install_client")}

@@ -26,7 +26,7 @@ def read_lines(stream: io.BufferedReader) -> Iterator[list[str]]:
             if len(line) > MAX_LINE:
                 fault, hint = f"is over the limit of {MAX_LINE:,} characters", "Split it."
             elif NOT_TEXT.search(line if index < len(lines) else line[-len(text) :]):
-                fault, hint = "is not UTF-8 or UTF-16 text", "Convert it, as `iconv` does."
+                fault, hint = "is not UTF-8 or UTF-16 text", "Save it as UTF-8."
             else:
                 continue
             yield lines[:index]

@@ -70,7 +70,7 @@ def _decode(data: bytes, what: str) -> str:
             raise
         console.warn(
             f"{refusal.message} What could not be read is replaced with U+FFFD. "
-            "`iconv` converts text from another encoding."
+            "Save the text as UTF-8."
         )
         return text.replace("\r\n", "\n").replace("\r", "\n")
 

@@ -11,6 +11,7 @@ import win32api
 from veizik_base.errors import UsageError
 from veizik_base.platform.windows.calls import machine_setting
 
+CAN_PUBLISH = False
 MACHINE_ID_FILES: tuple[Path, ...] = ()
 _FEATURES = {"sse4_2": 38, "avx": 39, "avx2": 40, "avx512f": 41}  # winnt.h's PF_ numbers
 _MEMORY = r"SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management"
