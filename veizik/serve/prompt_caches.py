@@ -92,13 +92,18 @@ class PromptCaches:
         slots = server.load_options.slots
         self._free = [_Slot(number) for number in range(slots)]  # the longest unused first
         self.answers: dict[int, Progress] = {}  # by the number of each busy slot
-        self.reading_seconds = 0.0  # about how long the longest prompt would take to read again
+        self._most_tokens, self._best_rate = 0, 1.0  # of the prompts so far
         self._displaced: dict[_Prompt, bytes] = {}  # the oldest first
         self._too_long: dict[str, int] = {}  # by caller, a length whose state was over the limit
         self._disk = SavedPrompts(server) if on_disk else None
         self._writer = _writer(server.verified.model.key)
         self._earlier_writes = self._writer.submit(bool)  # those of the model's last engine
         self._saving = asyncio.Lock()
+
+    @property
+    def reading_seconds(self) -> float:
+        """About how long the longest prompt would take to read again."""
+        return self._most_tokens / self._best_rate
 
     @asynccontextmanager
     async def slot_for(
@@ -124,9 +129,8 @@ class PromptCaches:
         finally:
             if on_disk:  # Otherwise its total stays 0, so it is never worth saving.
                 prompt.unsaved.add(progress)
-            if progress.read_rate:
-                seconds = progress.prompt_tokens / progress.read_rate
-                self.reading_seconds = max(self.reading_seconds, seconds)
+            self._most_tokens = max(self._most_tokens, progress.prompt_tokens)
+            self._best_rate = max(self._best_rate, progress.read_rate)
             del self.answers[slot.number]
             self._free.append(slot)
 

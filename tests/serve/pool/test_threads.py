@@ -17,13 +17,15 @@ from veizik_base.platform.linux import contention
 @pytest.fixture
 def answer(monkeypatch):
     """Returns a function that lets seconds of answering pass, on a machine of eight processors."""
-    now = SimpleNamespace(time=0.0, used=0.0)
+    now = SimpleNamespace(time=0.0, used=0.0, load=0)
     monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: now.time))
     monkeypatch.setattr(threads, "seconds_used_by_others", lambda pids: now.used)
+    monkeypatch.setattr(threads, "is_contended", lambda count: round(now.load) > 8 - count)
     monkeypatch.setattr(contention, "performance_cpus", lambda cpus: range(8))
 
     def answer(fit, seconds, load):
         now.time, now.used = now.time + seconds, now.used + seconds * load
+        now.load = load
         fit.count()
 
     return answer
@@ -39,22 +41,30 @@ def answer(monkeypatch):
         (8, 1, 200, 60, 7),
         (8, 8, 11, 0, 4),  # It keeps its share of a full machine.
         (4, 0, 11, 0, 8),
-        (7, 0, 11, 0, None),  # One more thread would gain little.
+        (7, 0, 11, 0, None),  # One more thread gains little, so it takes longer.
+        (7, 0, 40, 0, 8),
     ],
 )
 def test_threads_change_once_more_time_was_lost_than_a_change_costs(
     answer, running, load, seconds, cost, better
 ):
-    fit = threads.ThreadFit(0, running, most=8)
+    fit = threads.ThreadFit(0, running, 8, load_seconds=1)
     answer(fit, seconds, load)
     assert fit.better(cost) == better
 
 
 def test_brief_work_does_not_add_up(answer):
-    fit = threads.ThreadFit(0, 8, most=8)
+    fit = threads.ThreadFit(0, 8, 8, load_seconds=1)
     for _ in range(20):
         answer(fit, 3, load=2)
         answer(fit, 5, load=0)
+    assert fit.better(0) is None
+
+
+def test_work_that_has_just_ended_changes_nothing(answer):
+    fit = threads.ThreadFit(0, 8, 8, load_seconds=1)
+    answer(fit, 60, load=2)
+    answer(fit, 0.1, load=0)
     assert fit.better(0) is None
 
 

@@ -93,8 +93,8 @@ class Answer:
         except ValueError as cause:
             breach = f"it is not JSON: {cause}."
         if breach and self._stops.found:
-            message = "A stop string ended the answer before it kept to the schema. Leave it out."
-            raise ApiError(400, "invalid_value", message, "stop")
+            message = f"The answer ended at a stop string, and breaks the schema: {breach}"
+            raise ApiError(400, "invalid_value", f"{message} Try without `stop`.", "stop")
         if breach:
             advice = "The engine can't enforce every rule. State it in the prompt, or try again."
             message = f"The answer breaks the schema: {breach} {advice}"

@@ -35,7 +35,7 @@ from veizik.serve.pool.settings import PoolSettings
 from veizik.serve.pool.sizing import Demand, base_load
 from veizik.serve.pool.threads import ThreadFit
 from veizik_base.errors import MachineError, NotAllowedError, VeizikError
-from veizik_base.report import Reporter
+from veizik_base.report import Reporter, plural
 
 _T = TypeVar("_T")
 # The engine continues a last message from the assistant only when a request asks for that.
@@ -92,7 +92,7 @@ class Loader:
         await self._wait_for_other_loads(wanted)
         resident = self.get(wanted)
         if threads := resident.better_threads():
-            resident = self._replace(resident, "other programs call for another number of threads")
+            resident = self._replace(resident, f"{plural(threads, 'thread')} would now be quicker")
             resident.threads = threads
         if resident.users and resident.can_grow and resident.loaded:
             with suppress(TimeoutError):
@@ -250,8 +250,7 @@ class Loader:
         alone = resident.users < 2 and not resident.crowded
         if chats and alone and not (settings.slots or settings.model):
             resident.most_slots, load = load.slots, replace(load, slots=1)
-        adapts = chats and not (load.threads or settings.model)
-        usual_threads = apply_settings(verified, load, machine).threads or machine.threads
+        usual, began = load, time.monotonic()
         load = replace(load, threads=load.threads or resident.threads)
         reserved = sum(each.outstanding for each in promised)
         apart = prompt_caches.engine_arguments(verified, shared=wanted.shared) if chats else ()
@@ -266,8 +265,10 @@ class Loader:
             resident.close()
             raise
         resident.usual_context = demand.usual_context
-        if adapts and not (placement := server.placement).gpus:
-            resident.thread_fit = ThreadFit(server.child.pid, placement.threads, usual_threads)
+        if chats and not (usual.threads or settings.model or server.placement.gpus):
+            most = apply_settings(verified, usual, machine).threads or machine.threads
+            threads, seconds = server.placement.threads, time.monotonic() - began
+            resident.thread_fit = ThreadFit(server.child.pid, threads, most, seconds)
         return []
 
     async def _unload(self, resident: Resident, reason: str) -> None:

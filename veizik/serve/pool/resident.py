@@ -17,6 +17,7 @@ from veizik.serve.pool.ledger import Promise
 from veizik.serve.pool.settings import Context
 from veizik.serve.pool.threads import ThreadFit
 from veizik_base.errors import UnavailableError, VeizikError
+from veizik_base.platform.hardware import available_memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class Resident:
         self.users = 0  # the requests that use it or wait for it
         self.slots = self.running = self.waiting = 0  # The last two count answers.
         self.most_slots = 0  # the slots that it would be given for requests that come at once
-        self.crowded = False  # It replaces an engine that had too few slots.
+        self.crowded = False  # It replaces an engine that needed more than one slot.
         self.threads: int | None = None  # the number that suits the other work on the machine
         self.thread_fit: ThreadFit | None = None  # None if the number of threads is fixed
         self.keep_seconds: float | None = None  # how long a client wants it kept while idle
@@ -62,7 +63,6 @@ class Resident:
         self.most_slots = max(self.most_slots, self.slots)
         self._free_slots = asyncio.Semaphore(self.slots)
         self.loaded, self.last_used = True, time.monotonic()
-        self._load_seconds = self.last_used - self.began
         self.settled.set()
 
     async def until_loaded(self) -> None:
@@ -103,9 +103,13 @@ class Resident:
 
     def better_threads(self) -> int | None:
         """Return another number of threads, if that is worth a load and the loss of its caches."""
-        if self.users or not self.thread_fit or not self.engine.caches:
+        if self.users or not (self.loaded and self.thread_fit and self.engine.caches):
             return None
-        return self.thread_fit.better(self._load_seconds + self.engine.caches.reading_seconds)
+        threads = self.thread_fit.better(self.engine.caches.reading_seconds)
+        # The other programs may have taken the memory that a new load would ask for.
+        return (
+            threads if threads and available_memory() > self.server.placement.host_bytes else None
+        )
 
     @property
     def idle_seconds(self) -> float:
