@@ -93,7 +93,7 @@ def test_a_customer_installs_activates_and_gets_an_answer(shop, veizik, home):
     answer = veizik("chat", "acme", "--temperature", 0, "--max-tokens", 20, stdin=QUESTION).out
     assert "Paris" in answer and "\r" not in answer
     checks = {it["name"]: it for it in veizik("doctor", "--json").json()}
-    assert "neither files nor network" in checks["sandbox"]["detail"]
+    assert "your files and the network" in checks["sandbox"]["detail"]
     assert "acme" in veizik("fit", "acme").out
 
 
@@ -214,6 +214,7 @@ def test_everything_updates_while_a_server_answers(shop, veizik, machine, home, 
     assert httpx.post(f"{url}/chat/completions", json=body, timeout=60).status_code == 403
     says("running server answers", veizik, "--debug", "chat", "acme", "Hi", "--max-tokens", 2)
     says("acme", veizik, "ps")
+    assert "veizik stop" in veizik("remove", "acme", code=1).err
     [address] = shop.folder.glob("临时, files/veizik-engine-*/engine.sock")
     port, key = map(json.loads(address.read_bytes()).get, ("port", "key"))
     assert httpx.get(f"http://127.0.0.1:{port}/props").status_code == 401

@@ -26,6 +26,7 @@ from veizik.site.config import MIN_CONTEXT
 from veizik_base.errors import UsageError
 from veizik_base.files import user_path
 from veizik_base.hints import Hint, InstallCommand
+from veizik_base.platform.layouts import HERE
 from veizik_base.report import plural
 from veizik_base.times import parse_duration
 
@@ -252,9 +253,9 @@ def _announce(started: "ServerInfo", *, needs_key: bool) -> None:
         console.say(Hint("  A model that ", pull, " fetches is offered at once."))
     if name := next((name for name in names if started.models[name] == "chat"), None):
         question = {"model": name, "messages": [{"role": "user", "content": "Hello"}]}
-        key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
-        console.say(
-            f"Try it{', with one of your keys in KEY' if needs_key else ''}:\n"
-            f"  curl {started.url}/chat/completions{key} -H 'Content-Type: application/json' "
-            f"-d {shlex.quote(json.dumps(question))}"
+        command = HERE.post_json.format(
+            url=f"{started.url}/chat/completions",
+            key=HERE.key_option if needs_key else "",
+            body=shlex.quote(json.dumps(question)),
         )
+        console.say(f"Try it{', with one of your keys in KEY' if needs_key else ''}:\n  {command}")

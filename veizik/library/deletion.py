@@ -18,7 +18,7 @@ from veizik_base.errors import IntegrityError, MachineError
 from veizik_base.platform.accounts import make_folder
 from veizik_base.platform.layouts import HERE
 from veizik_base.platform.locks import mark_in_use
-from veizik_base.platform.processes import users_of
+from veizik_base.platform.processes import CAN_DELETE_IN_USE, users_of
 from veizik_base.report import SILENT, Reporter, format_size
 from veizik_installer.weights.cache import hub_cache
 from veizik_installer.weights.deletion import (
@@ -94,7 +94,7 @@ class Remover:
         with suppress(IntegrityError):
             variants += store.pulled(key)
         packaged = store.packaged_files(key)
-        self.warn_if_in_use(key, [*packaged, *(path for it in variants for path in it.paths)])
+        self.check_in_use(key, [*packaged, *(path for it in variants for path in it.paths)])
         for variant in variants:
             self.delete(variant)
         self.delete_packaged(packaged)
@@ -115,8 +115,13 @@ class Remover:
                 with suppress(OSError):  # It has other parts still.
                     path.parent.rmdir()
 
-    def warn_if_in_use(self, key: str, paths: list[Path]) -> None:
+    def check_in_use(self, key: str, paths: list[Path]) -> None:
         if users := users_of(paths):
+            if not CAN_DELETE_IN_USE:
+                raise MachineError(
+                    f"{key} is in use, so it was not removed.",
+                    "Run `veizik stop`, close any chat that uses it, and try again.",
+                )
             self._reporter.warn(
                 f"{key} is in use by process {', '.join(users)}. That goes on working, and keeps "
                 "the disk space, until it stops."

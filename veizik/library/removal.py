@@ -40,7 +40,7 @@ def remove_mode(
         choice = choose(mode_for(mode, model.kind), model.variants, store.converted(model.key))
         if choice is None or choice.convert_to or not choice.exact:
             return model.key, None
-        remover.warn_if_in_use(model.key, choice.variant.paths)
+        remover.check_in_use(model.key, choice.variant.paths)
         remover.delete(choice.variant)
     return model.key, remover.removal
 

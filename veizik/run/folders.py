@@ -33,7 +33,8 @@ class Folders:
         """Work out the folders from --out, --name, --resume and --resume-from."""
         if name is not None and not _is_name(name):
             raise UsageError(
-                f"--name {name!r} is not a plain folder name.", "Put the path in --out."
+                f"--name {name!r} is not a plain folder name that {HERE.system} allows.",
+                "Choose another name, or put a path in --out.",
             )
         if resume and resume_from is not None:
             raise UsageError("--resume and --resume-from can't be combined.", "Give one of them.")

@@ -20,6 +20,8 @@ class Layout(Struct, frozen=True, kw_only=True):
     run_fetched: str
     run_local: str
     run_checked: str
+    post_json: str  # a command for the usual shell
+    key_option: str  # adds the API key in the variable KEY to that command
     forbidden: str  # matches the characters that make a file's name unusable
 
     def library(self, name: str) -> str:
@@ -46,6 +48,8 @@ LINUX = Layout(
     run_fetched="curl -fsSL {} | sh",
     run_local="sh {}",
     run_checked="echo '{sha256}  install.sh' | sha256sum -c && sh install.sh",
+    post_json="curl {url}{key} -H 'Content-Type: application/json' -d {body}",
+    key_option=' -H "Authorization: Bearer $KEY"',
     forbidden="/",
 )
 WINDOWS = Layout(
@@ -62,6 +66,8 @@ WINDOWS = Layout(
     run_local="powershell -ExecutionPolicy Bypass -File {}",
     run_checked="if ((Get-FileHash install.ps1).Hash -eq '{sha256}') "
     "{{ powershell -ExecutionPolicy Bypass -File install.ps1 }}",
+    post_json="(irm {url}{key} -Method Post -ContentType application/json -Body {body}).choices",
+    key_option=' -Headers @{Authorization = "Bearer $env:KEY"}',
     # Windows drops a last dot or space, and takes some names for devices.
     forbidden=r'(?i)[\x00-\x1f<>:"/\\|?*]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d) *(\.|$)).',
 )

@@ -84,6 +84,8 @@ def verify(system: SystemFlag = False, as_json: console.JsonFlag = False) -> Non
         if not damage:
             files = result.engine_files
             console.say(f"engine {installed.pack.version}: all {files} files are as signed")
+        else:
+            console.note("The publisher's models can't be checked until the engine is repaired.")
         for key in dict.fromkeys(finding.model for finding in result.weights):
             if not any(fault.model == key for fault in faults):
                 console.say(f"{key}: all weights are as pinned")

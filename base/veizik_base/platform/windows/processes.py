@@ -13,6 +13,7 @@ import win32file
 
 from veizik_base.platform.windows.calls import SHARING_VIOLATION, os_errors
 
+CAN_DELETE_IN_USE = False
 APART: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}
 
 

@@ -6,4 +6,4 @@ def offered() -> tuple[str, ...]:
 
 
 def shortfall() -> str:
-    return "but on Windows neither files nor network"
+    return "but on Windows the engine can still reach your files and the network"
