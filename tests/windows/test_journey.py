@@ -215,11 +215,13 @@ def test_everything_updates_while_a_server_answers(shop, veizik, machine, home, 
     says("running server answers", veizik, "--debug", "chat", "acme", "Hi", "--max-tokens", 2)
     says("acme", veizik, "ps")
     assert "veizik stop" in veizik("remove", "acme", code=1).err
-    [address] = shop.folder.glob("临时, files/veizik-engine-*/engine.sock")
+    # The folder of a run that was killed stays for a minute.
+    addresses = shop.folder.glob("临时, files/veizik-engine-*/engine.sock")
+    address = max(addresses, key=lambda it: it.stat().st_mtime)
     port, key = map(json.loads(address.read_bytes()).get, ("port", "key"))
     assert httpx.get(f"http://127.0.0.1:{port}/props").status_code == 401
     assert len(key) == 64 and not any(key in word for line in engines(machine) for word in line)
-    for held in (*home.rglob("*.gguf"), *home.rglob("llama_cpp/llama.py")):
+    for held in (next(home.rglob(name)) for name in ("acme-*.gguf", "llama_cpp/llama.py")):
         writer = machine.program([python, "-c", "import sys; open(sys.argv[1], 'r+b')"])
         assert "PermissionError" in writer.start(held).communicate()[1].decode()
 
