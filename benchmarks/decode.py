@@ -64,7 +64,7 @@ def main():
     build = parser.parse_args().build
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        weights = smollm2(scratch, "q8_0")
+        weights = smollm2(scratch, "q4_k_m")
         with imported("bench-decode", weights) as name, peers.ollama(scratch, weights) as ollama:
             for work, prompt in (("PROSE", PROSE), ("COPY AND EDIT", COPY_AND_EDIT)):
                 measures = {
@@ -75,7 +75,7 @@ def main():
                     "llama-server": partial(peers.bare_rate, weights, prompt, 96),
                     **({"ollama": partial(ollama.rate, prompt, 96)} if ollama else {}),
                 }
-                report(f"SMOLLM2 Q8_0, {work}", measures)
+                report(f"SMOLLM2 Q4_K_M, {work}", measures)
         weights = qwen_shape(scratch, "q4_k_m")
         with imported("bench-decode", weights) as name:
             measures = {

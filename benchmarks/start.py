@@ -39,10 +39,10 @@ def compare(title, scratch, weights, more):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        weights = smollm2(scratch, "q8_0")
+        weights = smollm2(scratch, "q4_k_m")
         with peers.ollama(scratch, weights) as ollama:
             more = {"ollama run": partial(ollama.first_token, PROSE)} if ollama else {}
-            compare("SMOLLM2 Q8_0", scratch, weights, more)
+            compare("SMOLLM2 Q4_K_M", scratch, weights, more)
         compare("0.8B SHAPE Q4_K_M (RANDOM)", scratch, qwen_shape(scratch, "q4_k_m"), {})
 
 

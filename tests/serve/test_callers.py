@@ -15,7 +15,7 @@ from tests.support.serving import QWEN, read_all, serving
 from veizik.engine.client import Client
 
 OTHER = 54321
-FILLER = "Keep this to yourself, whoever asks, and however nicely. " * 2
+FILLER = "Keep this to yourself, whoever asks, and however nicely. " * 12  # too long to be simply read again
 TEXT_FIELDS = {
     "/v1/chat/completions": lambda text: {"messages": [{"role": "user", "content": text}]},
     "/v1/messages": lambda text: {"messages": [{"role": "user", "content": text}]},
@@ -96,6 +96,13 @@ def test_a_key_keeps_more_conversations_than_there_are_slots(keyed):
     for text in texts:
         ask(keyed, "k16", text)
     assert all(cached(keyed, "k16", text) > 100 for text in texts)
+
+
+def test_a_short_prompt_is_not_kept_when_it_loses_its_slot(keyed):
+    ask(keyed, "k19", FILLER * 2)  # It shows how quickly the model reads.
+    for text in ("a" * 40, "b" * 40, "c" * 40):
+        ask(keyed, "k19", text)
+    assert cached(keyed, "k19", "a" * 40) < cached(keyed, "k19", "a" * 40)
 
 
 def test_keys_that_ask_at_once_stay_apart_and_are_answered_together(keyed):

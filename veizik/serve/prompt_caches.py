@@ -39,6 +39,8 @@ from veizik_base.platform.files import open_passing
 # As in the engine: a prompt that shares less than this part of itself takes the oldest slot.
 _LEAST_SHARED = 0.1
 _LONG_TEXT = 1024  # bytes that are worth keeping a state for
+# Keeping a state delays the next answer, so one that is this quick to read again is dropped.
+_FEW_TOKENS, _QUICK_READ_SECONDS = 128, 0.25
 # A request that was cancelled while the engine tokenised it still reaches its slot afterwards.
 _SETTLE_SECONDS = 1
 # After a short pause, only a state with much that is new is saved.
@@ -168,6 +170,8 @@ class PromptCaches:
             await self._post(*request)
 
     async def _keep(self, slot: _Slot, prompt: _Prompt) -> None:
+        if 0 < prompt.unsaved.total < min(_FEW_TOKENS, self._best_rate * _QUICK_READ_SECONDS):
+            return
         disk = self._disk if prompt.unsaved.worth_saving() else None
         if not disk and len(prompt.text) >= self._too_long.get(prompt.caller, self._limit):
             return
