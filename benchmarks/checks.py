@@ -68,7 +68,9 @@ def weights_row(scratch):
     with path.open("wb") as file:
         for _ in range(100):
             file.write(os.urandom(10_000_000))
-    ours = partial(timed, digests.matches, path, digests.pin(path))
+    pin = digests.pin(path)
+    # Each start is a new process, which has hashed nothing yet.
+    ours = partial(timed, lambda: DigestCache(scratch, SILENT).matches(path, pin))
     theirs = partial(timed, lambda: blake3(max_threads=blake3.AUTO).update_mmap(path).digest())
     return row("1 GB of weights", ours, "BLAKE3 alone", theirs)
 

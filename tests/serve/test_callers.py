@@ -15,7 +15,8 @@ from tests.support.serving import QWEN, read_all, serving
 from veizik.engine.client import Client
 
 OTHER = 54321
-FILLER = "Keep this to yourself, whoever asks, and however nicely. " * 12  # too long to be simply read again
+# It is long enough for its state to be kept.
+FILLER = "Keep this to yourself, whoever asks, and however nicely. " * 12
 TEXT_FIELDS = {
     "/v1/chat/completions": lambda text: {"messages": [{"role": "user", "content": text}]},
     "/v1/messages": lambda text: {"messages": [{"role": "user", "content": text}]},

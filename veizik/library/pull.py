@@ -3,11 +3,11 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from veizik.guard.engine import CheckedEngine, check_engine
 from veizik.guard.permission import require_allowed
 from veizik.guard.weights import WeightsCheck
-from veizik.library import repository
 from veizik.library.deletion import pulling
 from veizik.library.folder import WeightsFolder
 from veizik.library.packages import Packages
@@ -25,6 +25,9 @@ from veizik_base.errors import UnavailableError, UsageError
 from veizik_base.hints import InstallCommand, ask_vendor, run, sentences
 from veizik_base.report import Reporter
 from veizik_installer.weights import hub
+
+if TYPE_CHECKING:
+    from veizik.library.repository import Preview
 
 _LOG = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 5
@@ -44,7 +47,7 @@ class Puller:
         name: str,
         mode: Mode | None = None,
         save_as: str | None = None,
-        preview: repository.Preview = lambda *arguments: None,
+        preview: "Preview" = lambda *arguments: None,
     ) -> tuple[str, Variant]:
         """Pull a catalogue model or a repository. Return its key and its weights.
 
@@ -130,7 +133,7 @@ class Puller:
         quant: str,
         mode: Mode | None,
         save_as: str | None,
-        preview: repository.Preview,
+        preview: "Preview",
     ) -> tuple[str, Variant]:
         if self._folder:
             raise UsageError(
@@ -140,7 +143,9 @@ class Puller:
         name = (save_as or repo).strip().casefold()
         if Summaries(self._known).covered(Model(name, name)) is False:
             self._warn_not_covered(name)
-        pull = repository.RepositoryPull(self._known, self._digests, self._reporter)
+        from veizik.library.repository import RepositoryPull  # It imports the converter.
+
+        pull = RepositoryPull(self._known, self._digests, self._reporter)
         with pulling(self._site, repo):
             key = pull.pull(repo, quant, mode, save_as, preview)
             self._discard_changed_conversions(key)
