@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from blake3 import blake3
+
 from veizik_base import pace
 from veizik_base.errors import IntegrityError, UnavailableError
 from veizik_base.report import Reporter, format_size
@@ -19,7 +21,7 @@ from veizik_installer.remote import Remote, require_size, too_long
 from veizik_installer.reuse import Reusable
 from veizik_installer.web import TransientError
 from veizik_manifests.digests import Digester, Digests
-from veizik_manifests.pieces import piece_digest
+from veizik_manifests.pieces import DIGEST_BYTES
 
 _LOG = logging.getLogger(__name__)
 _MIN_RANGE_BYTES, _MAX_RANGE_BYTES = 4 << 20, 64 << 20
@@ -118,15 +120,21 @@ class Transfer:
         end = piece.end if piece else min(start + _HASH_BYTES, self._size)
         if start == end or self._file.held.gaps(start, end):
             return False
-        data = self._file.read(start, end)
-        if len(data) < end - start:
-            raise UnavailableError("Another program has cut the download short.", "Try again.")
-        if piece and start not in self._fetched_again and piece_digest(data) != piece.digest:
+        hasher, piece_hasher = self._hasher.copy(), blake3()
+        for offset in range(start, end, _HASH_BYTES):
+            data = self._file.read(offset, stop := min(offset + _HASH_BYTES, end))
+            if len(data) < stop - offset:
+                raise UnavailableError("Another program has cut the download short.", "Try again.")
+            hasher.update(data)
+            if piece:
+                piece_hasher.update(data)
+        wrong = piece and piece_hasher.hexdigest(DIGEST_BYTES) != piece.digest
+        if wrong and start not in self._fetched_again:
             _LOG.debug("The piece at byte %d is wrong, so it is fetched again.", start)
             self._fetched_again.add(start)
             self._file.drop(start, end)
         else:
-            self._hasher.update(data)
+            self._hasher = hasher
         return True
 
     def _start_requests(self) -> None:

@@ -32,6 +32,12 @@ class Digester:
         self._sha256.update(data)
         self._blake3.update(data)
 
+    def copy(self) -> "Digester":
+        other = Digester()
+        other.size = self.size
+        other._sha256, other._blake3 = self._sha256.copy(), self._blake3.copy()
+        return other
+
     def result(self) -> Digests:
         return Digests(self.size, self._sha256.hexdigest(), self._blake3.hexdigest())
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from blake3 import blake3
 
 MAX_PIECE_BYTES = 16 << 20
+DIGEST_BYTES = 16
 
 
 class Piece(NamedTuple):
@@ -22,7 +23,7 @@ class Piece(NamedTuple):
 
 
 def piece_digest(data: bytes) -> str:
-    return blake3(data).hexdigest(16)
+    return blake3(data).hexdigest(DIGEST_BYTES)
 
 
 def describe_pieces(path: Path, cuts: Iterable[int]) -> str:
