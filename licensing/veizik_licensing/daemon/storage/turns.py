@@ -2,7 +2,8 @@
 
 A frozen replica can hold a licence's row, and every transaction that waits for the row holds a
 connection. So only a few transactions of a licence run at once. The rest queue while those keep
-ending, and are turned away once they have stalled.
+ending, and are turned away once they have stalled. The queue keeps its order, since the database
+ends a transaction that is passed over for long.
 """
 
 import threading
@@ -20,6 +21,7 @@ class Turns:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._starts: dict[str, list[float]] = {}  # of the turns in progress, by licence
+        self._queue: list[tuple[str, object]] = []  # the licence and a ticket of each that waits
 
     @contextmanager
     def for_transaction(self) -> Iterator[Callable[[str], None]]:
@@ -42,11 +44,20 @@ class Turns:
 
     def _begin(self, licence_id: str) -> float:
         with self._changed:
-            while len(starts := self._starts.setdefault(licence_id, [])) >= _AT_ONCE:
-                patience = starts[-1] + _STALLED_AFTER_SECONDS - time.monotonic()
-                if patience <= 0:
-                    message, hint = "The service is busy with this licence.", "Try again shortly."
-                    raise Problem(503, "busy", message, hint, {"Retry-After": "5"})
-                self._changed.wait(patience)
-            starts.append(time.monotonic())
-            return starts[-1]
+            self._queue.append(place := (licence_id, object()))
+            try:
+                while True:
+                    starts, now = self._starts.get(licence_id, []), time.monotonic()
+                    first = next(each for each in self._queue if each[0] == licence_id)
+                    if len(starts) < _AT_ONCE and first is place:
+                        self._starts[licence_id] = [*starts, now]
+                        return now
+                    since = starts[-1] if len(starts) >= _AT_ONCE else now
+                    if (patience := since + _STALLED_AFTER_SECONDS - now) <= 0:
+                        message = "The service is busy with this licence."
+                        hint = "Try again shortly."
+                        raise Problem(503, "busy", message, hint, {"Retry-After": "5"})
+                    self._changed.wait(patience)
+            finally:
+                self._queue.remove(place)
+                self._changed.notify_all()
