@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from blake3 import blake3
-
 from veizik_base import pace
 from veizik_base.errors import IntegrityError, UnavailableError
 from veizik_base.report import Reporter, format_size
@@ -21,7 +19,7 @@ from veizik_installer.remote import Remote, require_size, too_long
 from veizik_installer.reuse import Reusable
 from veizik_installer.web import TransientError
 from veizik_manifests.digests import Digester, Digests
-from veizik_manifests.pieces import DIGEST_BYTES
+from veizik_manifests.pieces import PieceDigester
 
 _LOG = logging.getLogger(__name__)
 _MIN_RANGE_BYTES, _MAX_RANGE_BYTES = 4 << 20, 64 << 20
@@ -120,7 +118,7 @@ class Transfer:
         end = piece.end if piece else min(start + _HASH_BYTES, self._size)
         if start == end or self._file.held.gaps(start, end):
             return False
-        hasher, piece_hasher = self._hasher.copy(), blake3()
+        hasher, piece_hasher = self._hasher.copy(), PieceDigester()
         for offset in range(start, end, _HASH_BYTES):
             data = self._file.read(offset, stop := min(offset + _HASH_BYTES, end))
             if len(data) < stop - offset:
@@ -128,8 +126,7 @@ class Transfer:
             hasher.update(data)
             if piece:
                 piece_hasher.update(data)
-        wrong = piece and piece_hasher.hexdigest(DIGEST_BYTES) != piece.digest
-        if wrong and start not in self._fetched_again:
+        if piece and start not in self._fetched_again and piece_hasher.result() != piece.digest:
             _LOG.debug("The piece at byte %d is wrong, so it is fetched again.", start)
             self._fetched_again.add(start)
             self._file.drop(start, end)

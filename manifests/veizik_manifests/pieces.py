@@ -13,7 +13,6 @@ from typing import NamedTuple
 from blake3 import blake3
 
 MAX_PIECE_BYTES = 16 << 20
-DIGEST_BYTES = 16
 
 
 class Piece(NamedTuple):
@@ -22,8 +21,19 @@ class Piece(NamedTuple):
     digest: str
 
 
+class PieceDigester:
+    def __init__(self, start: bytes = b"") -> None:
+        self._hasher = blake3(start)
+
+    def update(self, data: bytes) -> None:
+        self._hasher.update(data)
+
+    def result(self) -> str:
+        return self._hasher.hexdigest(16)
+
+
 def piece_digest(data: bytes) -> str:
-    return blake3(data).hexdigest(DIGEST_BYTES)
+    return PieceDigester(data).result()
 
 
 def describe_pieces(path: Path, cuts: Iterable[int]) -> str:

@@ -21,7 +21,7 @@ def answer(monkeypatch):
     monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: now.time))
     monkeypatch.setattr(threads, "seconds_used_by_others", lambda pids: now.used)
     monkeypatch.setattr(threads, "is_contended", lambda count: round(now.load) > 8 - count)
-    monkeypatch.setattr(contention, "performance_cpus", lambda cpus: range(8))
+    monkeypatch.setattr(contention, "_quick_cpus", lambda *allowed: range(8))
 
     def answer(fit, seconds, load):
         now.time, now.used = now.time + seconds, now.used + seconds * load

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from veizik_base.platform.linux.hardware import cores, performance_cpus
@@ -68,27 +69,24 @@ def is_contended(threads: int) -> bool:
 def seconds_used_by_others(pids: Collection[int]) -> float:
     """Return a running total of the processor time of every process but these."""
     with suppress(OSError, ValueError, LookupError):
-        busy = _busy_seconds(performance_cpus(os.sched_getaffinity(0)))
+        busy = _busy_seconds(_quick_cpus(*os.sched_getaffinity(0)))
         return sum(busy.values()) - sum(map(_process_seconds, pids))
     return 0
 
 
 def threads_beside(load: float, most: int) -> int:
     """Return how many threads to run while others keep `load` processors busy."""
-    cpus = len(performance_cpus(os.sched_getaffinity(0)))
-    return min(most, max(_free(load, cpus), math.ceil(most / 2)))
+    cpus = len(_quick_cpus(*os.sched_getaffinity(0)))
+    return min(most, _cpus_to_take(_free(load, cpus), most))
 
 
 def choose_cpus(loads: Loads, threads: int, current: Collection[int]) -> set[int]:
-    """Return the processors on which `threads` threads should run.
-
-    At most two threads share one, so that the process keeps its share of a crowded machine.
-    """
+    """Return the processors on which `threads` threads should run."""
     free = _free(sum(loads.values()), len(loads))
     if free >= threads:
         return set(loads)
     ranked = sorted(loads, key=lambda cpu: loads[cpu] + _COST_OF_MOVING * (cpu not in current))
-    return set(ranked[: max(free, math.ceil(threads / 2))])
+    return set(ranked[: _cpus_to_take(free, threads)])
 
 
 def keep_on_free_cpus(pid: int, threads: int, ended: threading.Event) -> None:
@@ -109,12 +107,23 @@ def keep_on_free_cpus(pid: int, threads: int, ended: threading.Event) -> None:
                         os.sched_setaffinity(task, chosen)
 
 
+@cache
+def _quick_cpus(*allowed: int) -> frozenset[int]:
+    """A server asks at every answer, and finding out reads a file for each processor."""
+    return frozenset(performance_cpus(allowed))
+
+
 def _tasks(pid: int) -> list[int]:
     return [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()]
 
 
 def _free(load: float, cpus: int) -> int:
     return cpus - max(0, math.ceil(load - _LIGHT_LOAD - _IDLE_LOAD * cpus))
+
+
+def _cpus_to_take(free: int, threads: int) -> int:
+    """Take at least one for two threads, so that a process keeps its share of a crowded machine."""
+    return max(free, math.ceil(threads / 2))
 
 
 def _loads(before: Loads, after: Loads, seconds: float) -> Loads:

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from veizik_base.platform.linux.standby import parent_id
 
-# With these options of Popen, a process has no terminal, and Ctrl-C does not reach it.
 CAN_DELETE_IN_USE = True
+# With these options of Popen, a process has no terminal, and Ctrl-C does not reach it.
 APART: dict[str, Any] = {"start_new_session": True}
 _PR_SET_PDEATHSIG = 1
 
