@@ -24,6 +24,7 @@ from veizik_installer import install as installer
 from veizik_installer.clients import Clients
 from veizik_installer.store import Origin, Store
 from veizik_installer.verify import verify_pack
+from veizik_licensing.licence_key import new_key
 
 
 def release(vendor, version, launcher=QUICK, **options):
@@ -282,13 +283,14 @@ def test_a_client_that_does_not_start_is_not_used_and_stops_no_engine(vendor, cl
 def test_a_running_command_keeps_its_files_and_a_unit_outlasts_them(vendor, client):
     clients = clients_of(vendor, Store(client.home.data))
     assert f"ExecStart={clients.publisher.command} serve" in client("serve", "--systemd-unit").out
-    reads_stdin = ("install", "--key", "KEY", "--password-stdin")
+    reads_stdin = ("install", "--key", new_key(), "--password-stdin")
     with client.start(*reads_stdin, stdin=subprocess.PIPE) as waiting:
         try:
             wait_for(lambda: users_of([clients.installed().path]), "the client to start")
             for version in ("1.1.0", "1.2.0"):
                 release(vendor, version)
                 clients.update(None)
+            assert waiting.poll() is None
             assert unpacked(clients) == ["1.0.0", "1.1.0", "1.2.0"]
         finally:
             waiting.kill()
