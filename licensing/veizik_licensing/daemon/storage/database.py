@@ -102,7 +102,7 @@ class Database:
         self._engine = _sqlite(location) if isinstance(location, Path) else _postgres(location)
         # SQLite waits for its lock by sleeping and retrying. This lock is quicker and fairer.
         self._writer = threading.Lock()
-        self._turns = Turns()
+        self._turns = Turns(longest_wait=_IDLE_SECONDS - 1)
 
     def writing(self, *, bulk: bool = False) -> AbstractContextManager[sa.Connection]:
         """Begin a transaction. A `bulk` one, such as a migration, may wait for minutes."""

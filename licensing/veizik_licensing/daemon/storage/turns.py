@@ -1,9 +1,8 @@
-"""Keeps the transactions of one licence from taking all of a process's connections.
+"""Keeps a stalled licence from holding a process's connections.
 
 A frozen replica can hold a licence's row, and every transaction that waits for the row holds a
-connection. So only a few transactions of a licence run at once. The rest queue while those keep
-ending, and are turned away once they have stalled. The queue keeps its order, since the database
-ends a transaction that is passed over for long.
+connection. So only a few transactions of a licence run at once. The rest queue in order, and are
+turned away once the running ones have stalled, or before the database would end them as idle.
 """
 
 import threading
@@ -18,8 +17,8 @@ _STALLED_AFTER_SECONDS = 2
 
 
 class Turns:
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
+    def __init__(self, longest_wait: float) -> None:
+        self._longest_wait, self._changed = longest_wait, threading.Condition()
         self._starts: dict[str, list[float]] = {}  # of the turns in progress, by licence
         self._queue: list[tuple[str, object]] = []  # the licence and a ticket of each that waits
 
@@ -43,6 +42,7 @@ class Turns:
                 self._changed.notify_all()
 
     def _begin(self, licence_id: str) -> float:
+        deadline = time.monotonic() + self._longest_wait
         with self._changed:
             self._queue.append(place := (licence_id, object()))
             try:
@@ -53,7 +53,7 @@ class Turns:
                         self._starts[licence_id] = [*starts, now]
                         return now
                     since = starts[-1] if len(starts) >= _AT_ONCE else now
-                    if (patience := since + _STALLED_AFTER_SECONDS - now) <= 0:
+                    if (patience := min(since + _STALLED_AFTER_SECONDS, deadline) - now) <= 0:
                         message = "The service is busy with this licence."
                         hint = "Try again shortly."
                         raise Problem(503, "busy", message, hint, {"Retry-After": "5"})
