@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -203,12 +204,26 @@ def test_sigterm_lets_open_requests_finish(reader):
         assert not engine.is_running()
 
 
+def test_signals_that_come_together_count_as_one(reader):
+    with serving(reader, *QWEN) as served:
+        with paused(served.engine):
+            waiting = served.open_request(max_tokens=20)
+            served.wait_for_metric("slots_busy", 1)
+            # Two of one kind would merge while the server is stopped.
+            for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGINT, signal.SIGCONT):
+                served.process.send_signal(number)
+            wait_for(lambda: "Finishing 1 open request." in served.log, "the drain")
+        assert '"finish_reason": "length"' in read_all(waiting)
+        assert served.process.wait() == 130
+
+
 def test_a_second_signal_stops_at_once(reader):
     with serving(reader, *QWEN, *ENDLESS) as served:
         connection = served.open_request()
         served.wait_for_metric("slots_busy", 1)
         served.process.terminate()
         wait_for(lambda: "Finishing 1 open request." in served.log, "the drain")
+        time.sleep(0.3)  # A quicker one counts as the first, repeated.
         served.process.terminate()
         assert "engine_unavailable" in read_all(connection)
         assert served.process.wait() == 0

@@ -5,6 +5,7 @@ The model is the tiny Qwen, whose linear layers can't be rewound.
 
 import json
 import os
+import re
 import stat
 import time
 
@@ -85,8 +86,11 @@ def test_chat_shares_its_state_with_a_server_and_run_uses_none(user):
     saved = files(user)
     assert user("run", *QWEN[:1], OPENING, "--mode", "quality", "--tokens", 2).code == 0
     with serving(user, *SERVE) as served:
-        assert reused_by_chat(user, "How?") > 600
+        reused = reused_by_chat(user, "How?")
+        assert reused > 600
         assert served.metric("model_loads_total") == 1
+        line = rf"chat [\d.]+ s, {QWEN[0]}, \d+ tokens read at .*, {reused} reused, 6 written"
+        wait_for(lambda: re.search(line, served.log), "the log", 10)
         chat(user, "A secret. " * 200, "--no-save")
         user("stop")
         assert files(user) == saved

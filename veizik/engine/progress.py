@@ -36,6 +36,17 @@ class Progress(Struct):
         elif event:  # An event is nearly always one token, and the last has the exact count.
             self.phase, self.written_tokens = "writing", self.written_tokens + 1
 
+    @property
+    def summary(self) -> str:
+        """A finished answer's counts and speeds, for a log."""
+
+        def at(rate: float) -> str:
+            return f" at {rate:.1f}/s" if rate else ""
+
+        read = f"{self.read_tokens} tokens read{at(self.read_rate)}"
+        written = f"{self.written_tokens} written{at(self.write_rate)}"
+        return f"{read}, {self.reused_tokens} reused, {written}"
+
     def __str__(self) -> str:
         if self.phase == "reading" and self.prompt_tokens:
             unread = self.prompt_tokens - self.reused_tokens

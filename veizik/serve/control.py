@@ -87,8 +87,10 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 class Controller:
-    def __init__(self, pool: Pool, url: str, stop: Callable[[], None]) -> None:
-        self._pool, self._url, self._stop = pool, url, stop
+    def __init__(
+        self, pool: Pool, url: str, stop: Callable[[], None], log: Callable[[str], None] | None
+    ) -> None:
+        self._pool, self._url, self._stop, self._log = pool, url, stop, log
 
     async def __call__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answer one connection's requests. A model that it holds is released when it closes."""
@@ -198,9 +200,15 @@ class Controller:
                         begin = await lent.begins.get()
                     await answering.aclose()
                     text, lent.progress = begin.text.encode(), Progress()
+                    answering.callback(self._log_answer, resident, lent.progress, time.monotonic())
                     slot = caches.slot_for(caller, text, lent.progress, on_disk=begin.on_disk)
                     _send(writer, control.ReadySlot(await answering.enter_async_context(slot)))
             raise InterruptedError  # The slot is then treated as after any cancelled request.
+
+    def _log_answer(self, resident: Resident, progress: Progress, began: float) -> None:
+        if self._log:
+            seconds = time.monotonic() - began
+            self._log(f"chat {seconds:.2f} s, {resident.wanted.key}, {progress.summary}")
 
 
 @asynccontextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import math
 import os
 import signal
 import socket
@@ -35,6 +36,8 @@ _LOG = logging.getLogger(__name__)
 _SHUTDOWN_TIMEOUT_SECONDS = 300
 # Longer than clients keep a connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 120
+# A wrapper such as `timeout` signals both its child and the process group, which is one request.
+_REPEATED_SIGNAL_SECONDS = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +84,7 @@ def serve(
         url = base_url(access.address, listener.getsockname()[1])
         app = with_cors(App(pool, access, reporter, log), access.origins)
         protocol = DeadlineProtocol if access.needs_key else _AccountProtocol
-        http = _HttpServer(app, protocol, pool, url, private, reporter, on_started)
+        http = _HttpServer(app, protocol, pool, url, private, reporter, on_started, log)
         gc.freeze()  # A full collection would otherwise stall every stream.
         gc.set_threshold(2000)
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
@@ -129,6 +132,7 @@ class _HttpServer(uvicorn.Server):
         private: socket.socket | None,
         reporter: Reporter,
         on_started: Callable[[ServerInfo], None],
+        log: Callable[[str], None] | None,
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -147,7 +151,8 @@ class _HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         self._pool, self._url, self._private = pool, url, private
-        self._reporter, self._on_started = reporter, on_started
+        self._reporter, self._on_started, self._log = reporter, on_started, log
+        self._signalled = -math.inf
         self.interrupted = False
         self.failure: Exception | None = None  # why the server could not go on
 
@@ -155,7 +160,7 @@ class _HttpServer(uvicorn.Server):
         await super().startup(sockets)
         pool = self._pool
         if self._private:
-            controller = control.Controller(pool, self._url, self.stop)
+            controller = control.Controller(pool, self._url, self.stop, self._log)
             self._control = await asyncio.start_server(
                 controller, sock=self._private.dup(), limit=control.LONGEST_REQUEST
             )
@@ -193,6 +198,9 @@ class _HttpServer(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted |= sig == signal.SIGINT
+        if time.monotonic() - self._signalled < _REPEATED_SIGNAL_SECONDS:
+            return
+        self._signalled = time.monotonic()
         if self.should_exit:
             threading.Thread(target=self._stop_now, daemon=True).start()
         self.stop()

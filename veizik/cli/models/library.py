@@ -156,6 +156,7 @@ def pull(
     The first pull pins a repository's digests.
 
     An interrupted download is resumed. Files that are already here are checked and repaired.
+    `download_connections` and `download_rate` in config.toml limit a download.
 
     Example: `veizik pull qwen35_4b --mode quality`
     """

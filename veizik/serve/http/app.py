@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Collection
 
+from msgspec import structs
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -157,13 +158,14 @@ def _work(exchange: Exchange, status: int) -> str:
         return f", {model}, left while {progress}"
     if not usage:
         return f", {model}"
-
-    def at(rate: float) -> str:
-        return f" at {rate:.1f}/s" if rate else ""
-
-    read = f"{usage.prompt - usage.cached} tokens read{at(progress.read_rate)}"
-    written = f"{usage.completion} written{at(progress.write_rate)}"
-    return f", {model}, {read}, {usage.cached} reused, {written}"
+    # The usage also counts a request with several choices, or one that writes nothing.
+    total = structs.replace(
+        progress,
+        read_tokens=usage.prompt - usage.cached,
+        reused_tokens=usage.cached,
+        written_tokens=usage.completion,
+    )
+    return f", {model}, {total.summary}"
 
 
 def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
