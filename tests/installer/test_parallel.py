@@ -130,7 +130,8 @@ def test_sixteen_connections_share_one_redirect_and_fetch_each_byte_once(host, f
 
 def test_an_address_that_expires_is_asked_for_once(host, fetch):
     def expire_halfway(request, data):
-        host.signature |= start_of(request) > len(DATA) // 2
+        if start_of(request) > len(DATA) // 2:
+            host.signature = 1
         return serve_bytes(request, data)
 
     host.serve = expire_halfway

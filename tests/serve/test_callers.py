@@ -109,7 +109,8 @@ def test_a_short_prompt_is_not_kept_when_it_loses_its_slot(keyed):
 def test_keys_that_ask_at_once_stay_apart_and_are_answered_together(keyed):
     with ThreadPoolExecutor(2) as threads:
         assert [*threads.map(lambda key: cached(keyed, key, FILLER), ("k17", "k18"))] == [0, 0]
-    long = body_of("Go on.") | {"stream": True, "ignore_eos": True, "max_tokens": 4000}
+    long = body_of("Go on.") | {"stream": True, "ignore_eos": True}
+    del long["max_tokens"]  # It must outlast the other request.
     with keyed.http.stream("POST", "/v1/chat/completions", json=long) as stream:
         lines = stream.iter_lines()
         next(lines)

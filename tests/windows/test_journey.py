@@ -104,7 +104,7 @@ def test_a_run_resumes_in_a_long_folder_with_the_same_text(veizik, machine, pyth
         "--temperature",
         0,
         "--tokens",
-        60,
+        200,
         "--checkpoint-every",
         4,
         "--out",

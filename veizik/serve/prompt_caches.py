@@ -170,6 +170,7 @@ class PromptCaches:
             await self._post(*request)
 
     async def _keep(self, slot: _Slot, prompt: _Prompt) -> None:
+        # A total of 0 is unknown, as for a prompt that must stay off the disk.
         if 0 < prompt.unsaved.total < min(_FEW_TOKENS, self._best_rate * _QUICK_READ_SECONDS):
             return
         disk = self._disk if prompt.unsaved.worth_saving() else None

@@ -87,8 +87,6 @@ def test_threads_are_bound_only_where_it_helps(
 
 def test_threads_are_bound_to_performance_cores_alone(monkeypatch):
     first = min(os.sched_getaffinity(0))
-    monkeypatch.setattr(
-        "veizik_base.platform.linux.contention.performance_cpus", lambda cpus: {first}
-    )
+    monkeypatch.setattr("veizik_base.platform.linux.contention._quick_cpus", lambda *cpus: {first})
     monkeypatch.setattr(os, "nice", lambda increment: 0)
     assert openmp_settings(1, contended=False, gpu=False)["OMP_PLACES"] == f"{{{first}}}"

@@ -75,7 +75,7 @@ def test_a_server_beside_lasting_work_takes_fewer_threads_and_fails_no_request(w
     (user.folder / "config.toml").write_text("[models.one]\ncontext = 512\n")
 
     def threads_after_an_answer():
-        assert served.post(model="one", max_tokens=20, ignore_eos=True).status_code == 200
+        assert served.post(model="one", max_tokens=400, ignore_eos=True).status_code == 200
         command = served.engine.cmdline()
         return int(command[command.index("--threads") + 1])
 

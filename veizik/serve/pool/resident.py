@@ -106,10 +106,11 @@ class Resident:
         if self.users or not (self.loaded and self.thread_fit and self.engine.caches):
             return None
         threads = self.thread_fit.better(self.engine.caches.reading_seconds)
+        if not threads:
+            return None
         # The other programs may have taken the memory that a new load would ask for.
-        return (
-            threads if threads and available_memory() > self.server.placement.host_bytes else None
-        )
+        once_unloaded = available_memory() + self.server.child.private_memory()
+        return threads if once_unloaded > self.server.placement.host_bytes else None
 
     @property
     def idle_seconds(self) -> float:

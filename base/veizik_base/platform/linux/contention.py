@@ -33,7 +33,7 @@ def openmp_settings(threads: int, *, contended: bool, gpu: bool) -> dict[str, st
     # Left free, two threads end up on one core when other work starts, and spin in each other's
     # way. Binding fewer threads than cores would crowd every engine onto the first cores. It would
     # also confine a GPU driver's threads, and starve a process of low priority.
-    quick = cores(performance_cpus(os.sched_getaffinity(0)))
+    quick = cores(_quick_cpus(*os.sched_getaffinity(0)))
     bound = threads == len(quick) and not gpu and os.nice(0) <= 0
     places = ",".join(f"{{{','.join(map(str, core))}}}" for core in quick)
     settings = {"OMP_PLACES": places, "OMP_PROC_BIND": "true"} if bound else {}
@@ -53,7 +53,7 @@ def unbind_other_threads(pid: int) -> None:
 
 def is_contended(threads: int) -> bool:
     """Return whether other programs leave fewer than `threads` processors free."""
-    cpus = performance_cpus(os.sched_getaffinity(0))
+    cpus = _quick_cpus(*os.sched_getaffinity(0))
     threads = min(threads, len(cpus))
     with suppress(OSError, ValueError, LookupError):
         before, began = _busy_seconds(cpus), time.monotonic()
@@ -122,7 +122,7 @@ def _free(load: float, cpus: int) -> int:
 
 
 def _cpus_to_take(free: int, threads: int) -> int:
-    """Take at least one for two threads, so that a process keeps its share of a crowded machine."""
+    """Take at least one processor for every two threads, as a fair share of a crowded machine."""
     return max(free, math.ceil(threads / 2))
 
 
