@@ -50,6 +50,13 @@ class Schema(msgspec.Struct, frozen=True):
         return values
 
 
+def compile_schemas(base: type[msgspec.Struct] = Schema) -> None:
+    """Have msgspec read every imported schema's annotations now, and not at its first use."""
+    for kind in base.__subclasses__():
+        msgspec.json.Decoder(kind)
+        compile_schemas(kind)
+
+
 class _Versioned(msgspec.Struct):
     format: Annotated[int, msgspec.Meta(ge=1)]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from blake3 import blake3
 from msgspec import Struct
 
-_CHUNK_BYTES = 4 << 20
-_MIN_BYTES_FOR_THREADS = 256 << 10
+_MIN_CHUNK_BYTES, _CHUNK_BYTES = 64 << 10, 4 << 20
+_MIN_BYTES_FOR_THREADS = 1 << 20  # in one chunk
 
 
 class Digests(Struct, frozen=True):
@@ -55,12 +55,11 @@ def digest_file(source: Path | int, progress: Callable[[int], None] | None = Non
 def blake3_file(source: Path | int) -> str:
     """Return a file's BLAKE3 digest, which is the one that every start checks."""
     with _from_start(source) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size < _MIN_BYTES_FOR_THREADS:
-            return blake3(file.readall()).hexdigest()
-        # The file is not mapped, since a mapped file that shrinks would kill this process.
-        hasher = blake3(max_threads=blake3.AUTO)
-        buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
+        # The file is not mapped, since a mapped file that shrinks would kill this process. Getting
+        # a buffer's memory costs more than hashing it, so a small file gets a small one.
+        share = os.fstat(file.fileno()).st_size // 16
+        buffer = memoryview(bytearray(min(max(share, _MIN_CHUNK_BYTES), _CHUNK_BYTES)))
+        hasher = blake3(max_threads=blake3.AUTO if share >= _MIN_BYTES_FOR_THREADS else 1)
         while count := file.readinto(buffer):
             hasher.update(buffer[:count])
         return hasher.hexdigest()

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Annotated, Any, NoReturn
 
@@ -222,13 +222,16 @@ def _download_limits(arguments: list[str]) -> Limits:
     return (Site.of_system() if for_system else site).config.download_limits
 
 
+@cache
+def parser_for(name: str) -> Any:
+    """Return the parser of one command, which a standby process builds ahead of its callers."""
+    return typer.main.get_command(build_app([name], completion=False))
+
+
 def _dispatch(arguments: list[str]) -> int:
     if arguments[0] in _FOR_VENDORS:
         require_linux(f"`veizik {arguments[0]}`")
-    if arguments[0] in _RUNNABLE:
-        app = build_app(arguments[:1], completion=False)
-    else:
-        app = build_app(COMMANDS)
+    app = parser_for(arguments[0]) if arguments[0] in _RUNNABLE else build_app(COMMANDS)
     code = app(arguments, prog_name="veizik", standalone_mode=False, obj=_commands_with)
     return code if isinstance(code, int) else 0
 

@@ -18,7 +18,6 @@ _FLAGS = ("--continue", "-c", "--debug", "--json", "--no-save", "--no-stdin")
 _OPTIONS = ("--context", "--max-tokens", "--mode", "--reasoning", "--system", "--temperature")
 _MODULES = (
     "veizik.chat.session",
-    "veizik.cli.chat.command",
     "veizik.chat.saved",
     "veizik.site.policy",
     "platformdirs",
@@ -66,9 +65,14 @@ def _prepare() -> Callable[[], object]:
     import gc
     from importlib import import_module
 
+    from veizik_base.schema import compile_schemas
+
     for module in _MODULES:
         import_module(module)
-    main: Callable[[], object] = import_module("veizik.cli.main").main
+    command_line = import_module("veizik.cli.main")
+    command_line.parser_for("chat")
+    compile_schemas()
+    main: Callable[[], object] = command_line.main
     gc.freeze()  # A fork would otherwise copy every page that a collection reads.
     return main
 
