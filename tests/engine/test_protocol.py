@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.failing_engine import TEMPLATE_ERROR, error_body, failing_engine
 from veizik.engine.client import Client
+from veizik.serve import upstream
 from veizik.serve.errors import ApiError
 from veizik.serve.upstream import post
 from veizik_base.errors import MachineError, UsageError
@@ -75,3 +76,28 @@ def test_a_stream_that_breaks_off_is_a_failure(address, rest, status, said):
         blocking, served = failures(address, stream=True)
     assert (served.status, type(blocking)) == (status, MachineError)
     assert said in served.message and said in blocking.message
+
+
+def test_the_first_token_does_not_wait_behind_a_report_of_progress(address, monkeypatch):
+    monkeypatch.setattr(upstream, "_BATCH_SECONDS", 3600)
+
+    async def first_token():
+        seen = asyncio.Queue()
+
+        async def engine(reader, writer):
+            writer.write(b'HTTP/1.1 200 OK\r\n\r\ndata: {"prompt_progress": {}}\n\n')
+            while "prompt_progress" not in await seen.get():
+                pass
+            writer.write(TOKEN)
+            await reader.read()
+            writer.close()
+
+        def handler(event):
+            seen.put_nowait(event)
+            return "content" in event
+
+        async with await asyncio.start_unix_server(engine, address), asyncio.timeout(30):
+            await post(address, "/completion", {}, handler)
+        return seen.get_nowait()
+
+    assert asyncio.run(first_token())["content"] == "a"

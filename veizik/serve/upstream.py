@@ -96,7 +96,8 @@ class _Connection(asyncio.Protocol):
                     self._opened = True
                     handler({})
                 for event in response.events():
-                    self._due = due
+                    if event and "prompt_progress" not in event:
+                        self._due = due
                     if handler(event):
                         self._end(None)
                         return
