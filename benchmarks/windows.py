@@ -33,7 +33,7 @@ def through_veizik(veizik, out):
     return seconds, json.loads((out / "run.json").read_bytes())["tokens_per_second"]
 
 
-def bare(engine, weights):
+def bare(engine, weights, *, stream):
     with httpx.Client(timeout=120) as client:
         began = time.perf_counter()
         process = engine.start("--model", weights, "--port", 0, "--ctx-size", 4096)
@@ -43,7 +43,8 @@ def bare(engine, weights):
             body = {"prompt": _PROMPT, "temperature": 0, "ignore_eos": True}
             client.post(url, json=body | {"n_predict": 1})
             seconds = time.perf_counter() - began
-            timings = client.post(url, json=body | {"n_predict": _TOKENS}).json()["timings"]
+            reply = client.post(url, json=body | {"n_predict": _TOKENS, "stream": stream})
+            timings = json.loads(reply.text.split("data: ")[-1])["timings"]
         finally:
             process.kill()
             process.communicate()
@@ -62,15 +63,20 @@ def main():
             engine = machine.program([scratch / "engine/llama-server.exe"])
             jobs = {
                 "veizik run": lambda: through_veizik(veizik, scratch / "run"),
-                "llama-server": lambda: bare(engine, weights),
+                "llama-server": lambda: bare(engine, weights, stream=False),
+                "llama-server, streamed": lambda: bare(engine, weights, stream=True),
             }
-            ours, theirs = (zip(*rows, strict=True) for rows in in_turns(jobs, _ROUNDS).values())
+            columns = [zip(*rows, strict=True) for rows in in_turns(jobs, _ROUNDS).values()]
     names = ("Seconds to the first token", "Tokens a second")
     rows = [
-        (it, spread(a, 2), spread(b, 2), f"{ratio(a, b):.2f}")
-        for it, a, b in zip(names, ours, theirs, strict=True)
+        (
+            it,
+            *(spread(each, 2) for each in (ours, *theirs)),
+            *(f"{ratio(ours, each):.2f}" for each in theirs),
+        )
+        for it, ours, *theirs in zip(names, *columns, strict=True)
     ]
-    table(rows, ("Under Wine", *jobs, "Ratio"))
+    table(rows, ("Under Wine", *jobs, "Ratio", "To streamed"))
 
 
 if __name__ == "__main__":
