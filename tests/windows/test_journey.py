@@ -113,7 +113,7 @@ def test_a_run_resumes_in_a_long_folder_with_the_same_text(veizik, machine, pyth
     with machine.program([python, "-m", "veizik"]).start(
         "run", "acme", *options, "--name", "First"
     ) as run:
-        wait_for(lambda: list(out.glob("First/checkpoint/state-??.bin")), "a later checkpoint")
+        wait_for(lambda: list(out.glob("First/checkpoint/state-??*.bin")), "a later checkpoint")
         run.kill()
     wait_for(lambda: not engines(machine), "the engine to end with its parent")
     assert not (out / "First/run.json").exists()

@@ -178,7 +178,7 @@ def _read_shared_flags(arguments: list[str]) -> tuple[list[str], set[str]]:
     if {"-h", *_SHARED_FLAGS}.isdisjoint(arguments):
         return arguments, set()
     named = [word for word in arguments if word in _RUNNABLE][:1]
-    command: Any = typer.main.get_command(build_app(named, completion=False))
+    command = parser_for(*named)
     kept: list[str] = []
     words, flags = iter(arguments), set()
     for word in words:
@@ -223,9 +223,9 @@ def _download_limits(arguments: list[str]) -> Limits:
 
 
 @cache
-def parser_for(name: str) -> Any:
-    """Return the parser of one command, which a standby process builds ahead of its callers."""
-    return typer.main.get_command(build_app([name], completion=False))
+def parser_for(*names: str) -> Any:
+    """Return the parser of these commands. A standby process builds it ahead of its callers."""
+    return typer.main.get_command(build_app(names, completion=False))
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -239,8 +239,7 @@ def _dispatch(arguments: list[str]) -> int:
 def _commands_with(option: str) -> list[str]:
     """Return the commands for models that have this option. A command gets this as `obj`."""
     names = [name for name, (under, _) in COMMANDS.items() if under in ("Use a model", "Models")]
-    app = build_app(names, completion=False)
-    group: Any = typer.main.get_command(app)
+    group = parser_for(*names)
     return [n for n, it in group.commands.items() if any(option in p.opts for p in it.params)]
 
 

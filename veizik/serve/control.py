@@ -208,7 +208,8 @@ class Controller:
     def _log_answer(self, resident: Resident, progress: Progress, began: float) -> None:
         if self._log:
             seconds = time.monotonic() - began
-            self._log(f"chat {seconds:.2f} s, {resident.wanted.key}, {progress.summary}")
+            work = progress.summary if progress.phase == "writing" else f"left while {progress}"
+            self._log(f"chat {seconds:.2f} s, {resident.wanted.key}, {work}")
 
 
 @asynccontextmanager

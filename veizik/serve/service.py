@@ -37,7 +37,7 @@ _SHUTDOWN_TIMEOUT_SECONDS = 300
 # Longer than clients keep a connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 120
 # A wrapper such as `timeout` signals both its child and the process group, which is one request.
-_REPEATED_SIGNAL_SECONDS = 0.2
+_REPEATED_SIGNAL_SECONDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,7 +197,7 @@ class _HttpServer(uvicorn.Server):
         self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.interrupted |= sig == signal.SIGINT
+        self.interrupted |= sig != signal.SIGTERM  # Windows has Ctrl-Break too.
         if time.monotonic() - self._signalled < _REPEATED_SIGNAL_SECONDS:
             return
         self._signalled = time.monotonic()

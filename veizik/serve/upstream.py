@@ -96,8 +96,8 @@ class _Connection(asyncio.Protocol):
                     self._opened = True
                     handler({})
                 for event in response.events():
-                    if event and "prompt_progress" not in event:
-                        self._due = due
+                    if event:  # What follows a report of progress may be the first token.
+                        self._due = 0 if "prompt_progress" in event else due
                     if handler(event):
                         self._end(None)
                         return
