@@ -1,7 +1,8 @@
 """Fills a partial file over several connections, and hashes it while they run.
 
 Each request has a thread, which only receives and writes. The calling thread hands out ranges in
-the file's order, so that its hashing can follow close behind them.
+the file's order, so that its hashing can follow close behind them. While one connection keeps the
+hashing busy, more would only take processor time from it.
 """
 
 import logging
@@ -25,6 +26,7 @@ _LOG = logging.getLogger(__name__)
 _MIN_RANGE_BYTES, _MAX_RANGE_BYTES = 4 << 20, 64 << 20
 _HASH_BYTES = 1 << 20
 _SECONDS_BETWEEN_SAVES = 0.05
+_MOST_IDLE_SECONDS = 0.08  # that the hashing waits, beyond its work, before connections are added
 _SILENT_SECONDS = 5  # after which one request among several is given up
 _SECONDS_BEFORE_MORE = 10  # after a refusal, before more connections are tried
 
@@ -63,6 +65,7 @@ class Transfer:
         self._most = self._allowed = limits.useful_connections
         self._more_at = 0.0
         self._takes_ranges = False  # Only a server that has answered one range is asked for more.
+        self._idle_seconds, self._one_is_enough = 0.0, False
         self._requests: list[_Request] = []
         self._request_ended = threading.Event()
         self.in_one_answer = not file.held.size
@@ -71,6 +74,7 @@ class Transfer:
         """Get the bytes that the file lacks, and return the digests of the whole."""
         try:
             self._copy_pieces(reporter)
+            self._one_is_enough = not self._file.held.size  # Those bytes would hide a slow server.
             web.retrying(
                 self._run,
                 tries=len(web.PAUSES) + 1,
@@ -101,8 +105,12 @@ class Transfer:
             self._collect()
             self._start_requests()
             self._report()
-            if not self._hash_more() and self._requests:
+            began = time.monotonic()
+            if not (worked := self._hash_more()) and self._requests:
                 self._request_ended.wait(_SECONDS_BETWEEN_SAVES)
+            seconds = time.monotonic() - began
+            self._idle_seconds = max(0, self._idle_seconds + (-seconds if worked else seconds))
+            self._one_is_enough &= self._idle_seconds < _MOST_IDLE_SECONDS
         self._progress(self._size)
 
     def _report(self) -> None:
@@ -138,7 +146,8 @@ class Transfer:
         if self._allowed < self._most and time.monotonic() > self._more_at:
             self._allowed = min(2 * self._allowed, self._most)
             self._more_at = time.monotonic() + _SECONDS_BEFORE_MORE
-        while len(self._requests) < (self._allowed if self._takes_ranges else 1):
+        most = self._allowed if self._takes_ranges and not self._one_is_enough else 1
+        while len(self._requests) < most:
             taken = Spans(*self._file.held, *((it.start, it.end) for it in self._requests))
             if not (gaps := taken.gaps(0, self._size)):
                 return

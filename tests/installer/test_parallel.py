@@ -75,6 +75,7 @@ class Counting:
 @pytest.fixture(autouse=True)
 def _small_ranges(monkeypatch):
     monkeypatch.setattr(transfer, "_MIN_RANGE_BYTES", RANGE)
+    monkeypatch.setattr(transfer, "_MOST_IDLE_SECONDS", 0)  # Such ranges come too quickly.
 
 
 @pytest.fixture
@@ -126,6 +127,16 @@ def test_sixteen_connections_share_one_redirect_and_fetch_each_byte_once(host, f
     host.serve = wait_for_the_others
     fetch()
     assert (met, len(host.asked("/file")), sum(host.sent)) == ([True], 1, len(DATA))
+
+
+@pytest.mark.parametrize(("patience", "several"), [(0.08, True), (3600, False)])
+def test_connections_are_added_once_the_hashing_has_waited(
+    host, fetch, monkeypatch, patience, several
+):
+    monkeypatch.setattr(transfer, "_MOST_IDLE_SECONDS", patience)
+    host.serve = counting = Counting()
+    fetch()
+    assert (counting.most > 1) == several
 
 
 def test_an_address_that_expires_is_asked_for_once(host, fetch):
