@@ -176,6 +176,9 @@ class Transfer:
                     self._failed(request, request.error, count)
 
     def _failed(self, request: _Request, error: Exception, count: int) -> None:
+        if self._one_is_enough and self._takes_ranges and self._allowed > 1:
+            # It ran alone only to save work, so its failure counts as that of one among several.
+            self._one_is_enough, request.alone, count = False, False, self._allowed
         if isinstance(error, IntegrityError) and not request.first:
             # The length of an answer to a range says nothing about the file.
             self._file.drop(request.start, request.position)

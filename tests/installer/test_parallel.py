@@ -139,6 +139,20 @@ def test_connections_are_added_once_the_hashing_has_waited(
     assert (counting.most > 1) == several
 
 
+def test_one_refusal_does_not_fail_a_download_on_one_fast_connection(host, fetch, monkeypatch):
+    monkeypatch.setattr(transfer, "_MOST_IDLE_SECONDS", 3600)
+
+    def refuse_the_third(request, data):
+        if len(host.sent) == 2 and not refused:
+            refused.append(request)
+            return Reply(429, headers={"Retry-After": 600})
+        return serve_bytes(request, data)
+
+    host.serve, refused = refuse_the_third, []
+    fetch()
+    assert refused
+
+
 def test_an_address_that_expires_is_asked_for_once(host, fetch):
     def expire_halfway(request, data):
         if start_of(request) > len(DATA) // 2:
